@@ -1,0 +1,1 @@
+"""GPU compute from Python with no vendor runtime."""

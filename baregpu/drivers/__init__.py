@@ -1,0 +1,1 @@
+"""Userspace drivers, one package per vendor. Each offers `probe(host)`."""
