@@ -1,0 +1,1 @@
+"""The translating core that the front ends of all instruction sets share (docs/engine.md)."""

@@ -1,0 +1,17 @@
+"""How a dispatch can fail, other than by a memory fault."""
+
+
+class IllegalInstruction(Exception):
+    """A wave reached an instruction that is invalid, traps, or that the engine does not implement."""
+
+    def __init__(self, instruction: str, address: int, reason: str) -> None:
+        super().__init__(f"{instruction} at {address:#x}: {reason}")
+        self.instruction, self.address, self.reason = instruction, address, reason
+
+
+class InvalidLaunch(Exception):
+    """The launch state is one that the hardware or the engine cannot run."""
+
+
+class Stopped(Exception):
+    """The dispatch was abandoned because its engine was told to stop."""
