@@ -1,0 +1,1 @@
+"""The generator behind autogen_stubs.sh."""
