@@ -1,13 +1,21 @@
 ; Sleeping and waking on an event: an i32 that counts changes, then an i32 that counts sleepers.
-; Waiters yield for a while before they sleep, since waking a sleeper takes tens of microseconds.
 
 declare i64 @syscall(i64, ...)
 declare i32 @sched_yield()
 
 ; Returns when the event's count is no longer %seen, or after %timeout (a timespec, or null), or spuriously.
+define internal void @event_sleep(ptr %event, i32 %seen, ptr %timeout) {
+  %sleepers = getelementptr i32, ptr %event, i64 1
+  atomicrmw add ptr %sleepers, i32 1 seq_cst
+  %expected = zext i32 %seen to i64
+  call i64 (i64, ...) @syscall(i64 $SYS_FUTEX, ptr %event, i64 $FUTEX_WAIT_PRIVATE, i64 %expected, ptr %timeout)
+  atomicrmw sub ptr %sleepers, i32 1 seq_cst
+  ret void
+}
+
+; As event_sleep, but yields for a while first, since waking a sleeper takes tens of microseconds.
 define internal void @event_wait(ptr %event, i32 %seen, ptr %timeout) {
 entry:
-  %sleepers = getelementptr i32, ptr %event, i64 1
   br label %poll
 poll:
   %round = phi i32 [0, %entry], [%next, %yield]
@@ -20,10 +28,7 @@ yield:
   %more = icmp ult i32 %next, $YIELDS_BEFORE_SLEEP
   br i1 %more, label %poll, label %sleep
 sleep:
-  atomicrmw add ptr %sleepers, i32 1 seq_cst
-  %expected = zext i32 %seen to i64
-  call i64 (i64, ...) @syscall(i64 $SYS_FUTEX, ptr %event, i64 $FUTEX_WAIT_PRIVATE, i64 %expected, ptr %timeout)
-  atomicrmw sub ptr %sleepers, i32 1 seq_cst
+  call void @event_sleep(ptr %event, i32 %seen, ptr %timeout)
   br label %done
 done:
   ret void

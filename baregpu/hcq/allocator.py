@@ -1,0 +1,109 @@
+"""A caching allocator: asking a kernel driver for memory takes several system calls, so blocks are kept."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from baregpu.core.units import GIB, KIB, MIB, CpuAddress, GpuAddress, align_up
+
+ALIGNMENT = 256
+"""Of every block, and so of every buffer."""
+SLAB_BYTES = 2 * MIB
+LARGEST_SLAB_BLOCK = 128 * KIB
+LARGE_GRANULE = 64 * KIB
+CLASSES_PER_DOUBLING = 16
+CACHE_LIMIT = 1 * GIB
+"""Beyond this many idle bytes, a miss drops the cache before it asks for more."""
+
+
+@dataclass(eq=False, slots=True)
+class Region:
+    """Memory from a driver, which may subclass this to remember its handles."""
+
+    address: GpuAddress
+    size: int
+    cpu_address: CpuAddress | None
+    """Set only where CPU access is fast and coherent with the device."""
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    region: Region
+    address: GpuAddress
+    cpu_address: CpuAddress | None
+    size: int
+    free_list: list["Block"]
+
+    def release(self) -> None:
+        """One atomic step and no lock, because the garbage collector may call it anywhere."""
+        self.free_list.append(self)
+
+
+def size_class(size: int) -> int:
+    if size <= LARGEST_SLAB_BLOCK:
+        return max(ALIGNMENT, 1 << (size - 1).bit_length())
+    return align_up(size, max(LARGE_GRANULE, (1 << (size.bit_length() - 1)) // CLASSES_PER_DOUBLING))
+
+
+class Allocator:
+    """Blocks of one kind of memory. Small ones are cut from slabs; each large one is a region of its own."""
+
+    def __init__(self, allocate: Callable[[int], Region], free: Callable[[Region], None]) -> None:
+        self._allocate = allocate
+        self._free = free
+        self._lock = threading.Lock()
+        self._free_lists: defaultdict[int, list[Block]] = defaultdict(list)
+        self._blocks_cut: dict[Region, int] = {}
+        self._open_slabs: dict[int, Region] = {}
+
+    def take_cached(self, size: int) -> Block | None:
+        try:
+            return self._free_lists[size_class(size)].pop()
+        except IndexError:
+            return None
+
+    def take(self, size: int) -> Block:
+        """Raises whatever the driver raises, usually OutOfMemory."""
+        if block := self.take_cached(size):
+            return block
+        if self.cached_bytes() > CACHE_LIMIT:
+            self.trim()
+        size = size_class(size)
+        with self._lock:
+            region = self._slab_with_room(size) if size <= LARGEST_SLAB_BLOCK else self._allocate(size)
+            number = self._blocks_cut.get(region, 0)
+            self._blocks_cut[region] = number + 1
+        offset = number * size
+        cpu_address = None if region.cpu_address is None else CpuAddress(region.cpu_address + offset)
+        return Block(region, GpuAddress(region.address + offset), cpu_address, size, self._free_lists[size])
+
+    def cached_bytes(self) -> int:
+        return sum(size * len(blocks) for size, blocks in self._free_lists.copy().items())
+
+    def held_bytes(self) -> int:
+        """All that the driver has given us, in use or cached."""
+        return sum(region.size for region in self._blocks_cut.copy())
+
+    def trim(self) -> None:
+        """Give every idle region back to the driver."""
+        with self._lock:
+            idle = []
+            for size in list(self._free_lists):
+                while block := self.take_cached(size):
+                    idle.append(block)
+            counts = Counter(block.region for block in idle)
+            unused = {region for region, count in counts.items() if count == self._blocks_cut[region]}
+            for block in idle:
+                if block.region not in unused:
+                    block.release()
+            self._open_slabs = {size: slab for size, slab in self._open_slabs.items() if slab not in unused}
+            for region in unused:
+                del self._blocks_cut[region]
+                self._free(region)
+
+    def _slab_with_room(self, size: int) -> Region:
+        slab = self._open_slabs.get(size)
+        if slab is None or self._blocks_cut[slab] * size == SLAB_BYTES:
+            slab = self._open_slabs[size] = self._allocate(SLAB_BYTES)
+        return slab

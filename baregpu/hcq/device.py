@@ -1,0 +1,324 @@
+"""A device: memory, kernels, queues, and what happens when work fails."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import math
+import operator
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from baregpu.core.chips import Chip
+from baregpu.core.errors import CompileError, DeviceFault, DeviceUnavailable, Error, OutOfMemory
+from baregpu.core.image import MAX_IMAGE_BYTES
+from baregpu.core.units import KIB, format_bytes
+from baregpu.hcq import transfer
+from baregpu.hcq.allocator import Allocator, Block, Region
+from baregpu.hcq.buffer import Allocation, Buffer, as_bytes
+from baregpu.hcq.commands import CommandBuffer
+from baregpu.hcq.encoder import Kernel
+from baregpu.hcq.queue import Queue, QueueKind, Submission
+from baregpu.hcq.signal import Signal
+from baregpu.host.clock import FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS
+from baregpu.host.interface import Host
+
+DEFAULT_TIMEOUT_SECONDS = 120.0
+SLEEP_SLICE_SECONDS = 0.05
+"""How often a wait wakes to look for faults, progress and Ctrl-C."""
+RECLAIM_SECONDS = 10.0
+"""How long an allocation that does not fit waits for queued work to let go of memory."""
+RING_BYTES = 256 * KIB
+MAX_ALLOCATION_BYTES = 1 << 47
+
+_devices: weakref.WeakSet[Device] = weakref.WeakSet()
+
+
+class Device(ABC):
+    ticks_per_second: float
+    """Of the clock that `Encoder.timestamp` stores. Set by the driver."""
+
+    def __init__(self, host: Host, name: str, chip: Chip) -> None:
+        self.host = host
+        self.name = name
+        self.chip = chip
+        self.failure: Error | None = None
+        """Why the device cannot be used any more."""
+        self.frees = 0
+        """Counts `Buffer.free` calls, so that a replay checks its buffers only after one."""
+        self.queues: list[Queue] = []
+        self.device_memory = Allocator(lambda size: self.allocate_region(size, host=False), self.free_region)
+        self.host_memory = Allocator(lambda size: self.allocate_region(size, host=True), self.free_region)
+        self._named_queues: dict[str, Queue] = {}
+        self._lock = threading.RLock()
+        self._forked = False
+        _devices.add(self)
+
+    # What a driver provides.
+
+    @abstractmethod
+    def allocate_region(self, size: int, host: bool) -> Region:
+        """Device memory, or pinned and coherent host memory that may also hold commands. Raises OutOfMemory."""
+
+    @abstractmethod
+    def free_region(self, region: Region) -> None: ...
+
+    @abstractmethod
+    def free_bytes(self, host: bool) -> int:
+        """About how much more of that memory could be allocated."""
+
+    @abstractmethod
+    def open_queue(self, kind: QueueKind, ring_bytes: int) -> Queue:
+        """`ring_bytes` is a power of two, at least 4 KiB."""
+
+    @abstractmethod
+    def load_kernel(self, image: bytes, name: str) -> Kernel:
+        """Raises CompileError for an image that is damaged, is for another chip, or lacks the kernel."""
+
+    @abstractmethod
+    def poll_fault(self) -> DeviceFault | None:
+        """A fault that the device has reported, with its address if known; never blocks.
+
+        hcq adds the kernel's name and the kernel's log, then calls `Queue.stop` and `Queue.restart`. Where the
+        device cannot go on, one of those raises DeviceUnavailable, which every later call then repeats.
+        """
+
+    # The public surface.
+
+    def alloc(self, nbytes: int, *, host: bool = False, name: str = "buffer") -> Buffer:
+        """Memory with undefined contents: the device's own, or with `host`, pinned host memory."""
+        if self.failure is not None:
+            self.check_usable()
+        nbytes = operator.index(nbytes)
+        if nbytes < 0:
+            raise ValueError(f"cannot allocate {nbytes} bytes")
+        allocator = self.host_memory if host else self.device_memory
+        block = allocator.take_cached(nbytes) or self._take_block(allocator, nbytes)
+        self.host.buffers.created(self.name, block.address, nbytes, name)
+        return Buffer(Allocation(self, block, name), block.address, nbytes)
+
+    def load(self, image: bytes, name: str) -> Kernel:
+        """The kernel called `name` in a file of the vendor's format, from any compiler."""
+        self.check_usable()
+        content = as_bytes(image)
+        if not isinstance(name, str):
+            raise TypeError(f"a kernel's name is a str, not {type(name).__name__}")
+        if len(content) > MAX_IMAGE_BYTES:
+            raise CompileError(f"a kernel image may have at most {format_bytes(MAX_IMAGE_BYTES)}")
+        return self.load_kernel(bytes(content), name)
+
+    def commands(self, queue: str = "compute") -> CommandBuffer:
+        """An empty command buffer for the "compute" queue, or for the "copy" queue, which runs no kernels."""
+        if queue not in ("compute", "copy"):
+            raise ValueError(f"the queues are 'compute' and 'copy', not {queue!r}")
+        return CommandBuffer(self.queue(queue))
+
+    def signal(self, value: int = 0) -> Signal:
+        signal = Signal(self, "signal")
+        signal.set(value)
+        return signal
+
+    def submit(self, commands: CommandBuffer, bindings: Sequence[Buffer | int] = ()) -> Submission:
+        """Queue the commands behind earlier ones of their queue. Blocks only while the ring is full."""
+        if not isinstance(commands, CommandBuffer):
+            raise TypeError(f"submit takes a command buffer, not {type(commands).__name__}")
+        if commands.device is not self:
+            raise ValueError(f"these commands are for {commands.device.name}, not {self.name}")
+        self.check_usable()
+        return commands.queue.submit(commands.finalise(), bindings)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for all that has been submitted."""
+        self.check_usable()
+        for queue in self.queues:
+            for submission in queue.unfinished()[-1:]:
+                submission.wait(timeout)
+            queue.retire()
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name} ({self.chip.name})>"
+
+    def __str__(self) -> str:
+        return self.name
+
+    # Queues and transfers.
+
+    def queue(self, name: str) -> Queue:
+        """ "compute", "copy", or "transfer": a copy queue of our own, which no user's wait can stall."""
+        if name not in self._named_queues:
+            self.check_usable()
+            with self._lock:
+                if name not in self._named_queues:
+                    self._named_queues[name] = self.create_queue("compute" if name == "compute" else "copy")
+        return self._named_queues[name]
+
+    def create_queue(self, kind: QueueKind, ring_bytes: int = RING_BYTES) -> Queue:
+        with self._lock:
+            queue = self.open_queue(kind, ring_bytes)
+            self.queues = [*self.queues, queue]
+            return queue
+
+    def submissions_using(self, allocation: Allocation) -> list[Submission]:
+        """The latest unfinished one of each queue."""
+        found = []
+        for queue in self.queues:
+            if queue.in_flight:
+                found += next(([s] for s in reversed(queue.unfinished()) if s.uses(allocation)), [])
+        return found
+
+    def wait_for_users(self, buffer: Buffer) -> None:
+        self.check_usable()
+        for submission in self.submissions_using(buffer.allocation):
+            submission.wait()
+
+    def upload(self, buffer: Buffer, source: memoryview) -> None:
+        self.wait_for_users(buffer)
+        transfer.upload(buffer, source)
+
+    def download(self, buffer: Buffer, destination: memoryview) -> None:
+        self.wait_for_users(buffer)
+        transfer.download(buffer, destination)
+
+    def drop_caches(self) -> None:
+        self.device_memory.trim()
+        self.host_memory.trim()
+
+    def _take_block(self, allocator: Allocator, nbytes: int) -> Block:
+        def retire() -> None:
+            for queue in self.queues:
+                queue.retire()
+
+        def collect() -> None:
+            gc.collect()
+            self.drop_caches()
+
+        def drain() -> None:
+            self.wait_until(lambda: not any(q.unfinished() for q in self.queues), self.progress, RECLAIM_SECONDS)
+            retire()
+            self.drop_caches()
+
+        cause = None
+        if nbytes < MAX_ALLOCATION_BYTES:
+            for reclaim in (retire, collect, drain):
+                reclaim()
+                try:
+                    return allocator.take(nbytes)
+                except OutOfMemory as error:
+                    cause = error.with_traceback(None)
+        free = self.free_bytes(host=allocator is self.host_memory)
+        raise OutOfMemory(
+            f"{self.name}: asked for {format_bytes(nbytes)}, but {format_bytes(free)} are free"
+        ) from cause
+
+    # Waiting, and failure.
+
+    def timeout(self, seconds: float | None) -> float:
+        if seconds is not None and not 0 <= seconds < math.inf:
+            raise ValueError(f"a timeout is a finite number of seconds, at least 0, not {seconds!r}")
+        return DEFAULT_TIMEOUT_SECONDS if seconds is None else seconds
+
+    def progress(self) -> object:
+        """Something that differs whenever queued work has come closer to its end."""
+        return [(q.timeline.value, q.phase.value, [s.value for s in q.awaited_signals()]) for q in self.queues]
+
+    def wait_until(
+        self,
+        condition: Callable[[], bool],
+        progress: Callable[[], object],
+        timeout: float | None = None,
+        sleep: Callable[[float], None] | None = None,
+    ) -> bool:
+        """False after `timeout` seconds in which `progress()` did not change. Raises the device's faults."""
+        patience = self.timeout(timeout)
+        self.check_usable()
+        if sleep is not None:
+            sleep(min(patience, SLEEP_SLICE_SECONDS))
+            if condition():
+                return True
+        clock, pause = self.host.clock, FIRST_PAUSE_SECONDS
+        seen, deadline = progress(), clock.now() + patience
+        while True:
+            now = clock.now()
+            if condition():
+                return True
+            self.check_fault()
+            if (latest := progress()) != seen:
+                seen, deadline = latest, now + patience
+            elif now >= deadline:
+                return False
+            if sleep is not None:
+                sleep(min(deadline - now, SLEEP_SLICE_SECONDS))
+            else:
+                clock.sleep(pause)
+                pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+    def check_process(self) -> None:
+        if self._forked:
+            self.check_usable()
+
+    def check_usable(self) -> None:
+        if self.failure is not None:
+            raise copy.copy(self.failure)
+
+    def check_fault(self) -> None:
+        self.check_usable()
+        with self._lock:
+            self.check_usable()
+            fault = self.poll_fault()
+            if fault is None:
+                return
+            kernels = [name for queue in self.queues for name in queue.running_kernels()]
+            message = f"{self.name}: {fault}"
+            if kernels:
+                message += f" in kernel {' or '.join(map(repr, kernels))}"
+            if log := self.host.kernel_log():
+                message += f" ({log[-1]})"
+            fault = DeviceFault(message, address=fault.address, kernel=kernels[0] if kernels else None)
+            self.cancel_work(fault)
+        raise copy.copy(fault)
+
+    def healthy(self) -> bool:
+        try:
+            self.check_fault()
+        except Error:
+            return False
+        return True
+
+    def cancel_work(self, cause: Error) -> None:
+        """Fail every unfinished submission with `cause`, and recover if the device can."""
+        with self._lock:
+            if self.failure is not None:
+                return
+            # Until the queues run again, this turns away new work and frees threads that wait with a lock held.
+            self.failure = cause
+        for queue in self.queues:
+            with queue.lock:
+                for submission in queue.unfinished():
+                    submission.failure = cause
+        try:
+            for queue in self.queues:
+                if any(submission.failure for submission in queue.in_flight.copy()):
+                    queue.stop()
+                    queue.timeline.set(queue.submitted)
+                    queue.retire()
+                    queue.restart()
+        except Error as error:
+            # What was in flight stays allocated: the device may still write to it.
+            self.failure = type(error)(f"{error} (after: {cause})")
+        else:
+            self.failure = None
+
+
+def _disown_devices() -> None:
+    for device in _devices:
+        device._forked = True
+        device.failure = DeviceUnavailable(
+            f"{device.name} was opened before this process forked; open devices after the fork, "
+            "or use multiprocessing's 'spawn' start method"
+        )
+
+
+os.register_at_fork(after_in_child=_disown_devices)

@@ -1,0 +1,195 @@
+"""Queues: submissions run in order, and each ends by raising the queue's timeline to its own value."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+from baregpu.core.errors import DeviceTimeout, Error
+from baregpu.hcq.buffer import Allocation, Buffer
+from baregpu.hcq.encoder import Encoder
+from baregpu.hcq.recording import Recording
+from baregpu.hcq.ring import Ring
+from baregpu.hcq.signal import Signal, Word
+from baregpu.hcq.stream import Stream
+
+if TYPE_CHECKING:
+    from baregpu.hcq.device import Device
+
+QueueKind = Literal["compute", "copy"]
+
+
+class Submission:
+    """Queued work. It holds all that the work uses until the work is over."""
+
+    __slots__ = ("bindings", "failure", "kept", "queue", "recording", "ring_start", "value")
+
+    def __init__(self, queue: Queue, value: int, recording: Recording, bindings: Sequence[Buffer | int]) -> None:
+        self.queue = queue
+        self.value = value
+        self.recording: Recording | None = recording
+        self.bindings = bindings
+        self.kept: tuple[object, ...] = ()
+        self.ring_start = queue.ring.written
+        self.failure: Error | None = None
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Block until the work is done.
+
+        After `timeout` seconds without progress, all work queued on the device is cancelled and
+        DeviceTimeout is raised.
+        """
+        if self.failure is None:
+            self.queue.wait_for(self.value, timeout)
+        if self.failure is not None:
+            raise copy.copy(self.failure)
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self.failure is not None or self.queue.timeline.value >= self.value or not self.queue.device.healthy()
+
+    def uses(self, allocation: Allocation) -> bool:
+        recording = self.recording
+        return (recording is not None and allocation in recording.allocations) or any(
+            not isinstance(value, int) and value.allocation is allocation for value in self.bindings
+        )
+
+    def keep(self, thing: object) -> None:
+        self.kept += (thing,)
+
+    def release(self) -> None:
+        self.recording, self.bindings, self.kept = None, (), ()
+
+
+class Queue(ABC):
+    ring: Ring
+    """Set by the driver, at creation and again at each `restart`."""
+
+    def __init__(self, device: Device, kind: QueueKind) -> None:
+        self.device = device
+        self.kind = kind
+        self.timeline = Signal(device, f"{kind} timeline")
+        self.phase = Word(device, f"{kind} progress")
+        self.submitted = 0
+        self.in_flight: deque[Submission] = deque()
+        self.lock = threading.RLock()
+        """Held while submitting, also through back-pressure. Waiting never takes it."""
+        self._retiring = threading.Lock()
+
+    @abstractmethod
+    def encoder(self, stream: Stream) -> Encoder: ...
+
+    @abstractmethod
+    def push(self, commands: Buffer, encoder: Encoder, value: int) -> None:
+        """Call `make_room`, write the ring, and ring the doorbell. Called with `lock` held.
+
+        The ring calls `commands` (host memory; perhaps empty), which must see all that earlier submissions, the host
+        and finished work on other queues wrote, code included. It then signals the timeline with `value`, as
+        `Encoder.signal` would, and wakes `sleep`. `encoder` is the one that wrote the commands.
+        """
+
+    @abstractmethod
+    def sleep(self, value: int, seconds: float) -> None:
+        """Block, without the GIL, until the timeline reaches `value` or `seconds` pass. May return early.
+
+        Several threads may sleep at once, and none may miss its wake-up.
+        """
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Abandon all queued work, so that it touches no memory after this returns. If that fails, raise Error."""
+
+    @abstractmethod
+    def restart(self) -> None:
+        """After `stop`: start again with an empty ring. The timeline already holds `submitted`."""
+
+    def submit(self, recording: Recording, bindings: Sequence[Buffer | int] = ()) -> Submission:
+        with self.lock:
+            self.device.check_usable()
+            self.retire()
+            instance = recording.instantiate(bindings)
+            submission = Submission(self, self.submitted + 1, recording, bindings)
+            ring = self.ring
+            # Noted first, so that Ctrl-C can never leave the device with work whose memory we think is free.
+            self.in_flight.append(submission)
+            self.submitted = submission.value
+            try:
+                self.push(instance.commands, recording.encoder, submission.value)
+            except BaseException:
+                if ring.written == submission.ring_start and self.in_flight and self.in_flight[-1] is submission:
+                    self.in_flight.pop()
+                    self.submitted -= 1
+                raise
+            instance.last_used = submission.value
+            return submission
+
+    def make_room(self, size: int) -> None:
+        """Back-pressure: block until `size` bytes fit the ring. `size` is at most a third of the ring."""
+        while self.ring.room < size:
+            self.wait_for(self.in_flight[0].value)
+
+    def wait_for(self, value: int, timeout: float | None = None) -> None:
+        timeline = self.timeline
+        if timeline.value < value:
+            self.wait_until(lambda: timeline.value >= value, timeout, lambda seconds: self.sleep(value, seconds))
+        self.retire()
+
+    def wait_until(
+        self,
+        condition: Callable[[], bool],
+        timeout: float | None = None,
+        sleep: Callable[[float], None] | None = None,
+    ) -> None:
+        """Wait for something that this queue's work brings about; if the device hangs, recover and raise."""
+        device = self.device
+        if not device.wait_until(condition, device.progress, timeout, sleep):
+            error = DeviceTimeout(
+                f"{device.name}: no progress for {device.timeout(timeout):g} s in {self.describe_work()}; "
+                "all queued work was cancelled"
+            )
+            device.cancel_work(error)
+            raise copy.copy(device.failure or error)
+
+    def retire(self) -> None:
+        """Let go of all that finished submissions hold."""
+        in_flight = self.in_flight
+        if in_flight:
+            with self._retiring:
+                completed = self.timeline.value
+                while in_flight and in_flight[0].value <= completed:
+                    submission = in_flight.popleft()
+                    # Its own packets may go on past the signal, so only earlier ones are surely consumed.
+                    self.ring.consumed = max(self.ring.consumed, submission.ring_start)
+                    submission.release()
+
+    def unfinished(self) -> list[Submission]:
+        completed = self.timeline.value
+        return [submission for submission in self.in_flight.copy() if submission.value > completed]
+
+    def running_kernels(self) -> list[str]:
+        """The kernels that the oldest unfinished submission had reached."""
+        for submission in self.unfinished()[:1]:
+            if recording := submission.recording:
+                phase = self.phase.value if self.phase.value < len(recording.phases) else 0
+                return list(dict.fromkeys(kernel.name for kernel in recording.phases[phase]))
+        return []
+
+    def awaited_signals(self) -> list[Signal]:
+        recordings = [submission.recording for submission in self.unfinished()[:1]]
+        return [signal for recording in recordings if recording for signal in recording.awaited]
+
+    def describe_work(self) -> str:
+        suspects = [f"kernel {name!r}" for name in self.running_kernels()]
+        suspects += [f"a wait on a signal that is at {signal.value}" for signal in self.awaited_signals()[:1]]
+        return " or ".join(suspects) or f"the {self.kind} queue"
+
+    def skip_to(self, value: int) -> None:
+        """Move an idle queue's timeline forward."""
+        with self.lock:
+            self.wait_for(self.submitted)
+            self.submitted = max(value, self.submitted)
+            self.timeline.set(self.submitted)

@@ -1,0 +1,214 @@
+"""Finalising a command buffer: barriers, encoding, and its copies in memory that the device can read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from baregpu.core.image import ArgKind, Dim3
+from baregpu.core.units import align_up
+from baregpu.hcq.allocator import ALIGNMENT
+from baregpu.hcq.buffer import Allocation, Buffer, byte_range
+from baregpu.hcq.encoder import Kernel
+from baregpu.hcq.signal import Signal, Timestamp
+from baregpu.hcq.stream import DATA_SLOT, Late, Operand, RelocationTable, Stream
+from baregpu.native.loader import address_of, ffi
+
+if TYPE_CHECKING:
+    from baregpu.hcq.queue import Queue
+
+REPLAYS_IN_FLIGHT = 2
+HAZARD_WINDOW = 256
+"""A barrier is forced after this many accesses, which keeps finalising linear in the number of commands."""
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """Memory that is bound at submission. A parameter that is written must not overlap any other memory in use."""
+
+    slot: int
+    address: int
+    """Relative to the bound buffer."""
+    nbytes: int
+
+    def __getitem__(self, key: slice) -> Parameter:
+        offset, nbytes = byte_range(key, self.nbytes)
+        return Parameter(self.slot, self.address + offset, nbytes)
+
+
+Range = Buffer | Parameter
+
+
+def overlap(a: Range, b: Range) -> bool:
+    return (
+        a.address < b.address + b.nbytes
+        and b.address < a.address + a.nbytes
+        and getattr(a, "slot", None) == getattr(b, "slot", None)
+    )
+
+
+class Recorder:
+    """Feeds an encoder, with a barrier wherever a command conflicts with one that may still be running."""
+
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+        self.stream = Stream()
+        self.encoder = queue.encoder(self.stream)
+        self.allocations: set[Allocation] = set()
+        self.awaited: list[Signal] = []
+        self.phases: list[list[Kernel]] = [[]]
+        """The kernels between one barrier and the next."""
+        self._reads: list[Range] = []
+        self._writes: list[Range] = []
+        self._running = False
+        self._touches_anything = False
+
+    def dispatch(
+        self, kernel: Kernel, args: Sequence[Range | Late | bytes], grid: Dim3, block: Dim3, shared: int
+    ) -> None:
+        accesses: dict[ArgKind, list[Range]] = {ArgKind.READ: [], ArgKind.WRITE: []}
+        operands: list[Operand | bytes] = []
+        raw_pointer = False
+        for slot, value in zip(kernel.signature.args, args, strict=True):
+            if isinstance(value, Buffer | Parameter):
+                accesses[slot.kind].append(value)
+                operands.append(self._operand(value))
+            else:
+                raw_pointer |= slot.kind is not ArgKind.VALUE
+                operands.append(value)
+        self._order(accesses[ArgKind.READ], accesses[ArgKind.WRITE], raw_pointer)
+        if not self.phases[-1]:
+            self.encoder.mark(self.queue.phase.address, len(self.phases) - 1)
+        self.phases[-1].append(kernel)
+        self.encoder.dispatch(kernel, operands, grid, block, shared)
+
+    def copy(self, dst: Range, src: Range) -> None:
+        self._order([src], [dst])
+        self.encoder.copy(self._operand(dst), self._operand(src), dst.nbytes)
+
+    def fill(self, dst: Buffer, pattern: bytes) -> None:
+        self._order([], [dst])
+        self._operand(dst)
+        end = dst.address + dst.nbytes
+        first_word = min(align_up(dst.address, 4), end)
+        last_word = max(end - end % 4, first_word)
+        if last_word > first_word:
+            self.encoder.fill(first_word, int.from_bytes(pattern, "little"), last_word - first_word)
+        # Engines fill whole words, so ragged ends are copied from the data section.
+        for start, stop in ((dst.address, first_word), (last_word, end)):
+            if stop > start:
+                offset = self.stream.data.reserve(4, 4)
+                self.stream.data.content[offset:] = pattern
+                self.encoder.copy(start, self.stream.data_address(offset + start % 4), stop - start)
+
+    def barrier(self) -> None:
+        if self._running:
+            self.encoder.barrier()
+        if self.phases[-1]:
+            self.phases.append([])
+        self._reads, self._writes, self._running, self._touches_anything = [], [], False, False
+
+    def wait(self, signal: Signal, value: int) -> None:
+        self.awaited.append(signal)
+        self.allocations.add(signal.buffer.allocation)
+        self.encoder.wait(signal.address, value)
+
+    def signal(self, signal: Signal, value: int) -> None:
+        self.allocations.add(signal.buffer.allocation)
+        self.encoder.signal(signal.address, value)
+
+    def timestamp(self, stamp: Timestamp) -> None:
+        self.allocations.add(stamp.buffer.allocation)
+        self.encoder.timestamp(stamp.address)
+
+    def _operand(self, memory: Range) -> Operand:
+        if isinstance(memory, Parameter):
+            return Late(memory.slot, memory.address)
+        self.allocations.add(memory.allocation)
+        return memory.address
+
+    def _order(self, reads: list[Range], writes: list[Range], touches_anything: bool = False) -> None:
+        if (
+            touches_anything
+            or self._touches_anything
+            or len(self._reads) + len(self._writes) > HAZARD_WINDOW
+            or any(overlap(a, b) for a in self._writes for b in reads + writes)
+            or any(overlap(a, b) for a in self._reads for b in writes)
+        ):
+            self.barrier()
+        self._reads += reads
+        self._writes += writes
+        self._running, self._touches_anything = True, touches_anything
+
+
+class Instance:
+    """One copy of a recording's bytes in host memory: the commands, then the data."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.buffer = recording.queue.device.alloc(len(recording.image), host=True, name="commands")
+        self.commands = self.buffer[: recording.command_bytes]
+        self.last_used = 0
+        """The timeline value of the latest submission that reads it."""
+        self.buffer.view()[:] = recording.image
+        self._cpu_address = self.buffer.cpu_address or 0
+        self._values = ffi.new("uint64_t[]", 1 + recording.parameters)
+        self._values_address = address_of(ffi.buffer(self._values))
+        self._values[DATA_SLOT] = self.buffer.address + recording.data_offset
+        self.patch(recording.fixed_relocations, [])
+
+    def patch(self, table: RelocationTable, values: list[int]) -> None:
+        self._values[1 : 1 + len(values)] = values
+        table.apply(self._cpu_address, self._values_address)
+
+
+class Recording:
+    """A finalised command buffer. It keeps alive every buffer, signal and kernel that it names."""
+
+    def __init__(self, recorder: Recorder, parameters: int) -> None:
+        recorder.encoder.finish()
+        self.queue = recorder.queue
+        self.encoder = recorder.encoder
+        """Kept so that a driver can note what the commands need at submission, such as scratch memory."""
+        self.allocations = recorder.allocations
+        self.awaited = recorder.awaited
+        self.phases = recorder.phases
+        self.parameters = parameters
+
+        commands, data = recorder.stream.commands, recorder.stream.data
+        self.command_bytes = len(commands.content)
+        self.data_offset = align_up(self.command_bytes, ALIGNMENT)
+        self.image = commands.content.ljust(self.data_offset, b"\0") + data.content
+        relocations = commands.relocations + [r._replace(offset=r.offset + self.data_offset) for r in data.relocations]
+        self.fixed_relocations = RelocationTable([r for r in relocations if r.value.slot == DATA_SLOT])
+        self._parameter_relocations = RelocationTable([r for r in relocations if r.value.slot != DATA_SLOT])
+        self._instances = [Instance(self)]
+        self._frees_seen = -1
+
+    def instantiate(self, bindings: Sequence[Buffer | int]) -> Instance:
+        """The bytes to run, patched for `bindings`. Called with the queue's lock held."""
+        if len(bindings) != self.parameters:
+            raise TypeError(f"these commands have {self.parameters} parameters, but {len(bindings)} were bound")
+        frees = self.queue.device.frees
+        if self._frees_seen != frees:
+            for allocation in self.allocations:
+                allocation.live_block()
+            self._frees_seen = frees
+        if not bindings:
+            return self._instances[0]
+        instance = self._idle_instance()
+        values = [value if isinstance(value, int) else value.address for value in bindings]
+        instance.patch(self._parameter_relocations, values)
+        return instance
+
+    def _idle_instance(self) -> Instance:
+        completed = self.queue.timeline.value
+        for instance in self._instances:
+            if instance.last_used <= completed:
+                return instance
+        if len(self._instances) < REPLAYS_IN_FLIGHT:
+            self._instances.append(Instance(self))
+            return self._instances[-1]
+        instance = min(self._instances, key=lambda candidate: candidate.last_used)
+        self.queue.wait_for(instance.last_used)
+        return instance

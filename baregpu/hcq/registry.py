@@ -1,0 +1,79 @@
+"""Devices by name. The top of the package says where they come from, so no lower layer imports a driver."""
+
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from baregpu.core import settings
+from baregpu.core.errors import DeviceUnavailable
+from baregpu.hcq.device import Device
+
+GPU_FAMILIES = ("amd", "nv", "cuda", "qcom")
+_NAME = re.compile(r"([a-z]+)(?::(\d{1,4}))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """What probing found. Probing only reads; `open` is the first thing that may change the device."""
+
+    name: str
+    """Such as "amd:0". Unusable devices keep their numbers."""
+    chip: str
+    description: str
+    open: Callable[[], Device]
+    problem: str | None = None
+    """Why it cannot be opened, and the command that mends that."""
+
+
+class Registry:
+    probe: Callable[[str], list[Candidate]]
+    """The devices of one family."""
+
+    def __init__(self) -> None:
+        self._opened: dict[str, Device] = {}
+        self._lock = threading.Lock()
+        self._first_usable: str | None = None
+
+    def candidates(self) -> list[Candidate]:
+        return [candidate for family in (*GPU_FAMILIES, "cpu") for candidate in self.probe(family)]
+
+    def device(self, name: str | Device | None = None) -> Device:
+        """Open a device, once per process. The default is BAREGPU_DEVICE, else the first usable GPU, else cpu."""
+        if isinstance(name, Device):
+            return name
+        if name is None:
+            name = settings.default_device() or self._default_name()
+        if not isinstance(name, str):
+            raise TypeError(f"a device is named by a str such as 'cpu' or 'amd:0', not {name!r}")
+        return self._opened.get(name) or self._open(name)
+
+    def _default_name(self) -> str:
+        if self._first_usable is None:
+            self._first_usable = next(found.name for found in self.candidates() if found.problem is None)
+        return self._first_usable
+
+    def _open(self, name: str) -> Device:
+        for device in list(self._opened.values()):
+            device.check_process()
+        match = _NAME.fullmatch(name.strip().lower())
+        if match is None or match[1] not in (*GPU_FAMILIES, "cpu"):
+            raise DeviceUnavailable(f"{name[:80]!r} is not a device name; {self._choices()}")
+        family, number = match[1], int(match[2] or 0)
+        name = "cpu" if (family, number) == ("cpu", 0) else f"{family}:{number}"
+        with self._lock:
+            if name not in self._opened:
+                candidate = next((found for found in self.probe(family) if found.name == name), None)
+                if candidate is None:
+                    hint = "" if settings.mock_machine() or family != "amd" else " (MOCKGPU=1 adds a mock amd:0)"
+                    raise DeviceUnavailable(f"there is no device {name}; {self._choices()}{hint}")
+                if candidate.problem is not None:
+                    raise DeviceUnavailable(f"{name} cannot be used: {candidate.problem}")
+                self._opened[name] = candidate.open()
+            return self._opened[name]
+
+    def _choices(self) -> str:
+        return f"this machine has {', '.join(candidate.name for candidate in self.candidates())}"
+
+
+REGISTRY = Registry()

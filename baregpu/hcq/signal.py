@@ -1,0 +1,63 @@
+"""Signals and timestamps: 64-bit words in host memory that both the host and a device can reach."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING
+
+from baregpu.core.errors import DeviceTimeout, Error
+from baregpu.native.loader import ffi
+
+if TYPE_CHECKING:
+    from baregpu.hcq.device import Device
+
+WORD_BYTES = 8
+WORD_POINTER = ffi.typeof("uint64_t *")
+
+
+def signal_value(value: int) -> int:
+    value = operator.index(value)
+    if not 0 <= value < 1 << 64:
+        raise ValueError(f"a signal holds an unsigned 64-bit value, not {value}")
+    return value
+
+
+class Word:
+    """The start of a zeroed block of 256 bytes; a driver may use the rest as it likes."""
+
+    def __init__(self, device: Device, name: str) -> None:
+        self.device = device
+        self.buffer = device.alloc(256, host=True, name=name)
+        self.buffer.view()[:] = bytes(self.buffer.nbytes)
+        self.address = self.buffer.address
+        self._word = ffi.cast(WORD_POINTER, self.buffer.cpu_address)
+
+    @property
+    def value(self) -> int:
+        self.device.check_process()
+        value: int = self._word[0]
+        return value
+
+    def set(self, value: int) -> None:
+        self.device.check_process()
+        self._word[0] = signal_value(value)
+
+
+class Signal(Word):
+    """A counter that should only grow. Waiting for a value means waiting for that value or a greater one."""
+
+    def wait(self, value: int, timeout: float | None = None) -> None:
+        """Block the host. `timeout` counts seconds in which the signal does not move; it cancels no work."""
+        value = signal_value(value)
+        if not self.device.wait_until(lambda: self.value >= value, lambda: self.value, timeout):
+            raise DeviceTimeout(f"{self.device.name}: a signal stayed at {self.value} while we waited for {value}")
+
+
+class Timestamp(Word):
+    @property
+    def seconds(self) -> float:
+        """When the latest submission got here, on the device's clock. Only differences mean anything."""
+        self.device.wait_for_users(self.buffer)
+        if not self.value:
+            raise Error("this timestamp has no value: submit its command buffer first")
+        return self.value / self.device.ticks_per_second
