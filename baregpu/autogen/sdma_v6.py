@@ -2,6 +2,7 @@
 # Package: linux-source-7.2 7.2.13-1 (Debian sid)
 # SHA-256: 30a8c5fc63f9028a62e6d7b3f7f43bee67425dbce2a05fceba83f9b87c92083d
 # Header: drivers/gpu/drm/amd/amdgpu/sdma_v6_0_0_pkt_open.h
+# With the additions in tools/autogen.
 # fmt: off
 """The packets of AMD's copy engines, version 6."""
 
@@ -57,6 +58,7 @@ SDMA_SUBOP_POLL_MEM_VERIFY = 3
 SDMA_SUBOP_VM_INVALIDATION = 4
 SDMA_OP_AQL_COPY = 0
 SDMA_OP_AQL_BARRIER_OR = 0
+SDMA_SUBOP_USER_GCR = 1
 
 GCR_CONTROL = BitFields("GCR_CONTROL", {
     "gli_inv": (0, 2),

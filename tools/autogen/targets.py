@@ -128,6 +128,8 @@ TARGETS = {
                 }
             ),
         ),
+        # The cache request that a user's queue may make (ROCr's sdma_registers.h).
+        overlay="#define SDMA_SUBOP_USER_GCR 1",
     ),
     # Cards from gfx11 on report their segments in the discovery table, so Linux has no header of
     # their own. The two that packets address have not moved since gfx10.
