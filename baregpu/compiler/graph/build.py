@@ -1,0 +1,169 @@
+"""Constructors for graph nodes. They fold what is trivial; checking users' input is the tensor layer's job."""
+
+import itertools
+from collections.abc import Sequence
+
+from baregpu.compiler.graph.node import Kind, Node, node
+from baregpu.compiler.index import Dim, Shape, capacity, upper
+from baregpu.compiler.ops import COMPARISONS, Op
+from baregpu.core.dtypes import DType, bool_
+
+Region = tuple[tuple[Dim, int], ...]
+"""The start and the step on each axis."""
+
+MAX_CONCAT_PARTS = 8
+LONG_REDUCTION = 1 << 16
+REDUCTION_CHUNK = 1 << 12
+FEW_OUTPUTS = 1 << 10
+SELF_READ_SEARCH = 64
+
+
+def constant(value: bool | int | float, dtype: DType, shape: Shape = ()) -> Node:
+    return broadcast(node(Kind.CONSTANT, dtype, (), (), dtype.encode(value)), shape)
+
+
+def arange(start: Dim, step: int, shape: Shape, dtype: DType) -> Node:
+    return constant(0, dtype, shape) if 0 in shape else node(Kind.RANGE, dtype, shape, (), (start, step))
+
+
+def _derived(op: Op | Kind, dtype: DType, shape: Shape, sources: tuple[Node, ...], arg: object = None) -> Node:
+    """An empty result depends on nothing, so no kernel ever reads an empty buffer."""
+    return constant(0, dtype, shape) if 0 in shape else node(op, dtype, shape, sources, arg)
+
+
+def elementwise(op: Op, *sources: Node) -> Node:
+    return _derived(op, bool_ if op in COMPARISONS else sources[-1].dtype, sources[0].shape, sources)
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    return x if x.dtype is dtype else _derived(Op.CAST, dtype, x.shape, (x,))
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    """A symbolic axis may move among axes of size 1, but is neither split nor merged."""
+    if x.op is Kind.RESHAPE:
+        x = x.sources[0]
+    return x if x.shape == shape else _derived(Kind.RESHAPE, x.dtype, shape, (x,))
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
+    if x.op is Kind.PERMUTE:
+        x, order = x.sources[0], [x.arg[axis] for axis in order]
+    shape = tuple(x.shape[axis] for axis in order)
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    return reshape(x, shape) if moved == sorted(moved) else _derived(Kind.PERMUTE, x.dtype, shape, (x,), tuple(order))
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    if x.shape == shape:
+        return x
+    if x.op is Kind.BROADCAST:
+        x = x.sources[0]
+    if 0 in shape:
+        x = constant(0, x.dtype)
+    x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+    return x if x.shape == shape else node(Kind.BROADCAST, x.dtype, shape, (x,))
+
+
+def _is_whole(x: Node, region: Region, shape: Shape) -> bool:
+    return shape == x.shape and all(part == (0, 1) for part in region)
+
+
+def slice_of(x: Node, region: Region, shape: Shape) -> Node:
+    return x if _is_whole(x, region, shape) else _derived(Kind.SLICE, x.dtype, shape, (x,), region)
+
+
+def narrow(x: Node, axis: int, start: Dim, size: Dim) -> Node:
+    region = tuple((start if each == axis else 0, 1) for each in range(len(x.shape)))
+    return slice_of(x, region, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+
+
+def update(x: Node, region: Region, value: Node) -> Node:
+    """`x` with one slice replaced. The plan writes in place when nothing else needs the old contents."""
+    if _is_whole(x, region, value.shape):
+        return value
+    if 0 in value.shape or value is slice_of(x, region, value.shape):
+        return x
+    if value.op is Kind.UPDATE and value.sources[0] is slice_of(x, region, value.shape):
+        # A write through a view touches only its own part of the view.
+        nested = zip(region, value.arg, strict=True)
+        return update(x, tuple((start + at * step, step * by) for (start, step), (at, by) in nested), value.sources[1])
+    if _reads(value, x):
+        value = stored(value)  # cheaper than the copy of all of x that the plan would otherwise make
+    return node(Kind.UPDATE, x.dtype, x.shape, (x, value), region)
+
+
+def _reads(value: Node, x: Node) -> bool:
+    nearest = [value]
+    for each in itertools.islice(nearest, SELF_READ_SEARCH):
+        nearest += each.sources
+    return x in nearest
+
+
+def stored(x: Node) -> Node:
+    if x.op in (Kind.BUFFER, Kind.STORED, Kind.UPDATE):
+        return x
+    return _derived(Kind.STORED, x.dtype, x.shape, (x,))
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    first = parts[0]
+    parts = [part for part in parts if part.shape[axis] != 0] or [first]
+    if len(parts) > MAX_CONCAT_PARTS:
+        groups = range(0, len(parts), MAX_CONCAT_PARTS)
+        return concat([stored(concat(parts[start : start + MAX_CONCAT_PARTS], axis)) for start in groups], axis)
+    shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
+    return parts[0] if len(parts) == 1 else _derived(Kind.CONCAT, first.dtype, shape, tuple(parts), axis)
+
+
+def take(x: Node, indices: Node, axis: int) -> Node:
+    return _derived(Kind.TAKE, x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), (x, indices), axis)
+
+
+def identity(op: Op, dtype: DType) -> int | float:
+    least, greatest = dtype.limits
+    return {Op.ADD: 0, Op.MAXIMUM: least, Op.MINIMUM: greatest}[op]
+
+
+def reduce(op: Op, x: Node, axes: Sequence[int]) -> Node:
+    """The axes go. A node reduces its last axis only, so the others are moved there and merged."""
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    symbolic = [axis for axis in axes if not isinstance(x.shape[axis], int)]
+    fixed = sorted(axis for axis in axes if axis not in symbolic)
+    x = permute(x, kept + symbolic + fixed)
+    outer = x.shape[: len(kept) + len(symbolic)]
+    x = _reduce_last(op, reshape(x, (*outer, capacity(x.shape[len(outer) :]))))
+    for _ in symbolic:
+        x = _reduce_last(op, x)
+    return x
+
+
+def _reduce_last(op: Op, x: Node) -> Node:
+    shape, length = x.shape[:-1], x.shape[-1]
+    if length == 0:
+        return constant(identity(op, x.dtype), x.dtype, shape)
+    if length == 1:
+        return reshape(x, shape)
+    if isinstance(length, int) and length >= LONG_REDUCTION and capacity(shape) < FEW_OUTPUTS:
+        # Too few outputs to occupy a device: reduce chunks first. Sums come out more accurate too.
+        chunks, tail = divmod(length, REDUCTION_CHUNK)
+        body = reshape(narrow(x, len(shape), 0, length - tail), (*shape, chunks, REDUCTION_CHUNK))
+        total = _reduce_last(op, _reduce_last(op, body))
+        return elementwise(op, total, _reduce_last(op, narrow(x, len(shape), length - tail, tail))) if tail else total
+    return _derived(Kind.REDUCE, x.dtype, shape, (x,), op)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """[..., m, k] by [..., k, n], with equal batch shapes."""
+    shape, depth = (*a.shape[:-1], b.shape[-1]), a.shape[-1]
+    if depth in (0, 1) or (capacity(shape[-2:]) == 1 and upper(depth) >= LONG_REDUCTION):
+        return plain_matmul(a, b)
+    return _derived(Kind.MATMUL, a.dtype, shape, (a, b))
+
+
+def plain_matmul(a: Node, b: Node) -> Node:
+    """What MATMUL means: the reference for its schedules."""
+    shape = (*a.shape, b.shape[-1])
+    left = broadcast(reshape(a, (*a.shape, 1)), shape)
+    right = broadcast(reshape(b, (*b.shape[:-2], 1, *b.shape[-2:])), shape)
+    return reduce(Op.ADD, elementwise(Op.MULTIPLY, left, right), [len(shape) - 2])

@@ -1,0 +1,103 @@
+"""Decides which nodes are stored in memory. Each stored node is one kernel, with all the rest inlined.
+
+One sweep, from the outputs back: when a node's turn comes, all its uses are known. It is inlined if
+that computes each of its elements about once. A kernel holds at most one reduction, and only where
+the elementwise operations after it keep the order of its elements.
+"""
+
+import enum
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from baregpu.compiler.graph.node import REDUCTIONS, VIEWS, Kind, Node
+from baregpu.compiler.ops import Op
+
+MAX_KERNEL_NODES = 96
+"""Bounds a kernel's arguments, its compile time, and the recursion that lowers it."""
+MAX_FREE_NODES = 16
+
+
+class Access(enum.IntEnum):
+    IN_ORDER = 0
+    ONCE = 1
+    REPEATED = 2
+
+
+class Use(NamedTuple):
+    kernel: Node
+    path: int
+    """Equal for uses that read the same element at the same time, and so share one computation."""
+    access: Access
+
+
+def stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
+    """In topological order, without the parameters."""
+    forced = set(outputs)
+    for each in order:
+        if each.op in (Kind.STORED, Kind.UPDATE):
+            forced.add(each)
+        if each.op is Kind.UPDATE:
+            forced.add(each.sources[0])
+    free = _free_nodes(order)
+    uses: defaultdict[Node, set[Use]] = defaultdict(set)
+    paths: dict[tuple[int, Node, int], int] = {}
+    sizes: Counter[Node] = Counter()
+    reducing: set[Node] = set()
+
+    def may_inline(each: Node, own: set[Use]) -> bool:
+        if each in forced:
+            return False
+        if each in free:
+            return True
+        if any(sizes[use.kernel] >= MAX_KERNEL_NODES for use in own):
+            return False
+        if each.op in VIEWS or _widens(each):
+            return True
+        use, *others = own
+        if each.op in REDUCTIONS:
+            return not others and use.access is Access.IN_ORDER and use.kernel not in reducing
+        return not others and use.access is not Access.REPEATED
+
+    stored = []
+    for each in reversed(order):
+        own = uses.pop(each, set())
+        if each.op is Kind.PARAMETER:
+            continue
+        if not may_inline(each, own):
+            stored.append(each)
+            own = {Use(each, 0, Access.IN_ORDER)}
+        for use in own:
+            sizes[use.kernel] += each not in free
+            if each.op in REDUCTIONS:
+                reducing.add(use.kernel)
+            for number, source in enumerate(each.sources):
+                same_element = isinstance(each.op, Op) or each.op is Kind.STORED
+                path = use.path if same_element else paths.setdefault((use.path, each, number), len(paths) + 1)
+                uses[source].add(Use(use.kernel, path, max(use.access, _access(each, number))))
+    return stored[::-1]
+
+
+def _access(user: Node, operand: int) -> Access:
+    if isinstance(user.op, Op) or user.op in (Kind.RESHAPE, Kind.STORED, Kind.UPDATE):
+        return Access.IN_ORDER
+    if user.op in (Kind.BROADCAST, Kind.MATMUL) or (user.op is Kind.TAKE and operand == 1):
+        return Access.REPEATED
+    return Access.ONCE
+
+
+def _widens(each: Node) -> bool:
+    """Storing such a cast would cost more traffic than repeating it: half-precision weights stay as they are."""
+    return each.op is Op.CAST and each.dtype.itemsize >= each.sources[0].dtype.itemsize
+
+
+def _free_nodes(order: Sequence[Node]) -> dict[Node, int]:
+    """Small expressions that read no memory, such as a causal mask, and their sizes."""
+    free: dict[Node, int] = {}
+    for each in order:
+        plain = isinstance(each.op, Op) or each.op in VIEWS or each.op in (Kind.CONSTANT, Kind.RANGE)
+        if plain and all(source in free for source in each.sources):
+            size = 1 + sum(free[source] for source in each.sources)
+            if size <= MAX_FREE_NODES:
+                free[each] = size
+    return free

@@ -1,0 +1,166 @@
+"""The tensor graph: pure, interned nodes, with a printer and a verifier."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+from baregpu.compiler.index import Index, Shape, Var, capacity, lower, variables
+from baregpu.compiler.ops import Op, type_problem
+from baregpu.core.dtypes import DType
+from baregpu.core.errors import CompileError
+
+
+class Kind(enum.StrEnum):
+    """Everything but the elementwise operations. The comment gives the sources, then `arg`."""
+
+    BUFFER = enum.auto()  # none; the tensor layer's storage
+    PARAMETER = enum.auto()  # none; its number
+    CONSTANT = enum.auto()  # none; the bit pattern of a scalar
+    RANGE = enum.auto()  # none; (start, step), for a scalar or a vector
+    RESHAPE = enum.auto()  # x
+    PERMUTE = enum.auto()  # x; the order of the axes
+    BROADCAST = enum.auto()  # x, of the same rank
+    SLICE = enum.auto()  # x; (start, step) for each axis
+    CONCAT = enum.auto()  # the parts; the axis
+    TAKE = enum.auto()  # x, and a vector of indices, which are clamped; the axis
+    REDUCE = enum.auto()  # x, whose last axis goes; the Op
+    MATMUL = enum.auto()  # [..., m, k] and [..., k, n]
+    UPDATE = enum.auto()  # x, and the value for a slice of it; (start, step) for each axis
+    STORED = enum.auto()  # x, which is kept in memory and not fused onward
+
+
+VIEWS = frozenset([Kind.RESHAPE, Kind.PERMUTE, Kind.BROADCAST, Kind.SLICE])
+REDUCTIONS = frozenset([Kind.REDUCE, Kind.MATMUL])
+
+
+class Node:
+    """Made by `node`, so that equal nodes are the same object, or by `buffer`."""
+
+    __slots__ = ("__weakref__", "arg", "dtype", "op", "shape", "sources")
+
+    def __init__(self, op: Op | Kind, dtype: DType, shape: Shape, sources: tuple[Node, ...], arg: Any) -> None:
+        self.op = op
+        self.dtype = dtype
+        self.shape = shape
+        self.sources = sources
+        self.arg = arg
+
+    @property
+    def nbytes(self) -> int:
+        return capacity(self.shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+
+
+def node(op: Op | Kind, dtype: DType, shape: Shape, sources: tuple[Node, ...] = (), arg: Any = None) -> Node:
+    key = (op, dtype, shape, sources, arg)
+    found = _interned.get(key)
+    if found is None:
+        found = _interned[key] = Node(op, dtype, shape, sources, arg)
+    return found
+
+
+def buffer(storage: object, dtype: DType, shape: Shape) -> Node:
+    """A new leaf, equal to no other."""
+    return Node(Kind.BUFFER, dtype, shape, (), storage)
+
+
+def topological(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
+    """Sources before their users, in a repeatable order and with no recursion. The walk stops at `leaves`."""
+    order: dict[Node, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        current = stack[-1]
+        pending = [] if current in leaves else [source for source in current.sources if source not in order]
+        if pending:
+            stack += reversed(pending)
+        else:
+            order[stack.pop()] = None
+    return list(order)
+
+
+def rebuilt(order: Iterable[Node], replacements: Mapping[Node, Node]) -> dict[Node, Node]:
+    """Each node of a topological order, with `replacements` put in."""
+    new = dict(replacements)
+    for old in order:
+        if old not in new:
+            new[old] = node(old.op, old.dtype, old.shape, tuple(new[source] for source in old.sources), old.arg)
+    return new
+
+
+def symbols(order: Iterable[Node]) -> list[Var]:
+    """The variables in the nodes' sizes and offsets, sorted by name."""
+    found: set[Var] = set()
+    stack: list[object] = [part for each in order for part in (each.shape, each.arg)]
+    while stack:
+        part = stack.pop()
+        if isinstance(part, tuple):
+            stack += part
+        elif isinstance(part, Index):
+            found |= variables(part)
+    return sorted(found, key=lambda symbol: symbol.key)
+
+
+def format_graph(roots: Iterable[Node]) -> str:
+    """Text that is the same exactly when the structure is."""
+    names: dict[Node, str] = {}
+    lines = []
+    for each in topological(roots):
+        names[each] = f"%{len(names)}"
+        operands = [names[source] for source in each.sources]
+        if each.op is Kind.CONSTANT:
+            operands.append(f"{each.dtype.decode(each.arg)} ({each.arg:#x})")
+        elif each.arg is not None and each.op is not Kind.BUFFER:
+            operands.append(str(each.arg))
+        lines.append(f"{names[each]}: {each.dtype}{list(each.shape)} = {each.op} {', '.join(operands)}".rstrip())
+    return "\n".join(lines)
+
+
+def verify_graph(order: Iterable[Node]) -> None:
+    for each in order:
+        if problem := _problem(each):
+            raise CompileError(f"malformed tensor graph at {each} of {list(each.sources)}: {problem}")
+
+
+def _problem(each: Node) -> str | None:
+    shape, shapes = each.shape, [source.shape for source in each.sources]
+    dtypes = [source.dtype for source in each.sources]
+    if any(lower(size) < 0 for size in shape):
+        return "a size may be negative"
+    if isinstance(each.op, Op):
+        return type_problem(each.op, each.dtype, dtypes) or (None if set(shapes) == {shape} else "the shapes differ")
+    if any(dtype is not each.dtype for dtype in dtypes[: 1 if each.op is Kind.TAKE else None]):
+        return "the dtypes differ"
+    match each.op:
+        case Kind.RESHAPE:
+            fine = capacity(shape) == capacity(shapes[0])
+        case Kind.PERMUTE:
+            fine = sorted(each.arg) == list(range(len(shapes[0]))) and shape == tuple(shapes[0][a] for a in each.arg)
+        case Kind.BROADCAST:
+            fine = len(shape) == len(shapes[0]) and all(
+                old in (1, new) for old, new in zip(shapes[0], shape, strict=True)
+            )
+        case Kind.SLICE:
+            fine = len(each.arg) == len(shape) == len(shapes[0])
+        case Kind.UPDATE:
+            fine = shape == shapes[0] and len(each.arg) == len(shape) == len(shapes[1])
+        case Kind.CONCAT:
+            fine = shape[each.arg] == sum(part[each.arg] for part in shapes)
+        case Kind.TAKE:
+            fine = dtypes[1].is_integer and shape == (*shapes[0][: each.arg], *shapes[1], *shapes[0][each.arg + 1 :])
+        case Kind.REDUCE:
+            fine = shape == shapes[0][:-1]
+        case Kind.MATMUL:
+            fine = shapes == [(*shape[:-1], shapes[0][-1]), (*shape[:-2], shapes[0][-1], shape[-1])]
+        case Kind.STORED:
+            fine = shapes == [shape]
+        case _:
+            fine = not shapes
+    return None if fine else "the shapes do not fit the operation"

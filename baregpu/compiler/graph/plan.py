@@ -1,0 +1,88 @@
+"""A graph as a list of steps over numbered slots of memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baregpu.compiler.graph.fusion import stored_nodes
+from baregpu.compiler.graph.memory import Lifetime, pack
+from baregpu.compiler.graph.node import Kind, Node, node, rebuilt, symbols, topological, verify_graph
+from baregpu.compiler.index import Var
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    kernel: Node | None
+    """Its graph, in which parameter `n` is `reads[n]`; equal kernels are one object. None copies `reads[0]`."""
+    writes: int
+    reads: tuple[int, ...]
+    symbols: tuple[Var, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    steps: list[Step]
+    sizes: list[int]
+    """Bytes in each slot. The first slots are the graph's parameters, by number."""
+    outputs: list[int]
+    """The slot of each output; it may be a parameter's."""
+    overwritten: list[int]
+    """Parameters that the steps update in place. Whoever still needs the old contents passes a copy."""
+    temporaries: dict[int, Lifetime]
+    offsets: dict[int, int]
+    """Where each temporary lies in the arena."""
+    arena_bytes: int
+
+
+def make_plan(parameters: Sequence[Node], outputs: Sequence[Node]) -> Plan:
+    order = topological(outputs)
+    verify_graph(order)
+    stored = stored_nodes(order, outputs)
+    in_memory = {*parameters, *stored}
+    kernels = {root: _extract(root, in_memory) for root in stored}
+
+    slots = {parameter: number for number, parameter in enumerate(parameters)}
+    sizes = [parameter.nbytes for parameter in parameters]
+    last_use = {source: root for root in stored for source in (*kernels[root][1], *root.sources[:1])}
+    kept = set(outputs)
+
+    steps = []
+    for root in stored:
+        kernel, sources = kernels[root]
+        old = root.sources[0] if root.op is Kind.UPDATE else None
+        if old is not None and last_use[old] is root and old not in sources and old not in kept:
+            slots[root] = slots[old]
+        else:
+            slots[root] = len(sizes)
+            sizes.append(root.nbytes)
+            if old is not None:
+                steps.append(Step(None, slots[root], (slots[old],)))
+        if root.nbytes:
+            reads = tuple(slots[source] for source in sources)
+            steps.append(Step(kernel, slots[root], reads, tuple(symbols(topological([kernel])))))
+
+    output_slots = [slots[output] for output in outputs]
+    temporaries = _lifetimes(steps, sizes, {*range(len(parameters)), *output_slots})
+    offsets, arena_bytes = pack(temporaries)
+    overwritten = sorted({step.writes for step in steps if step.writes < len(parameters)})
+    return Plan(steps, sizes, output_slots, overwritten, temporaries, offsets, arena_bytes)
+
+
+def _extract(root: Node, in_memory: set[Node]) -> tuple[Node, list[Node]]:
+    """The kernel that computes `root`, and the nodes that it reads from memory."""
+    computed = root.sources[1:] if root.op is Kind.UPDATE else root.sources
+    order = topological(computed, in_memory)
+    sources = [each for each in order if each in in_memory]
+    new = rebuilt(order, {each: node(Kind.PARAMETER, each.dtype, each.shape, (), n) for n, each in enumerate(sources)})
+    operands = tuple(new[each] for each in computed)
+    if root.op is Kind.UPDATE:
+        operands = (node(Kind.PARAMETER, root.dtype, root.shape, (), "output"), *operands)
+    return node(root.op, root.dtype, root.shape, operands, root.arg), sources
+
+
+def _lifetimes(steps: Sequence[Step], sizes: Sequence[int], lasting: set[int]) -> dict[int, Lifetime]:
+    lifetimes: dict[int, Lifetime] = {}
+    for number, step in enumerate(steps):
+        for slot in (step.writes, *step.reads):
+            if slot not in lasting:
+                lifetimes[slot] = Lifetime(sizes[slot], lifetimes[slot].first if slot in lifetimes else number, number)
+    return lifetimes

@@ -1,0 +1,1 @@
+"""Level 3: structured SSA, and its printing as LLVM IR."""

@@ -1,0 +1,284 @@
+"""Tile IR to SSA: unrolls loops, turns lanes into vectors and registers into values, and computes addresses."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from baregpu.compiler.index import (
+    Atom,
+    Dim,
+    Index,
+    Quotient,
+    Remainder,
+    Var,
+    known_factor,
+    lower,
+    stride_of,
+    substitute,
+    upper,
+    variables,
+)
+from baregpu.compiler.ops import Op
+from baregpu.compiler.ssa.ir import Access, Body, Code, Function, Value
+from baregpu.compiler.tile.expr import TRUE, Array, Computed, Expr, Form, Lane, Space, lanes
+from baregpu.compiler.tile.program import Barrier, If, Loop, Statement, Store, TileKernel, walk
+from baregpu.core.chips import Chip
+from baregpu.core.dtypes import DType, bool_, int32, int64, uint8
+from baregpu.core.errors import CompileError
+
+MAX_ALIGNMENT = 64
+
+
+def lower_tile(kernel: TileKernel, chip: Chip) -> Function:
+    lowering = _Lowering()
+    for number, parameter in enumerate(kernel.parameters):
+        if isinstance(parameter, Var):
+            lowering.values[parameter] = lowering.emit(Code.ARGUMENT, int64, 1, (), number)
+    body = kernel.body
+    for axis, (group, thread) in enumerate(zip(kernel.group_ids, kernel.thread_ids, strict=True)):
+        if group.hi:
+            lowering.values[group] = lowering.emit(Code.GROUP_ID, int32, 1, (), axis)
+        if thread.hi and chip.vendor == "cpu":
+            body = [Loop(thread, thread.hi + 1, False, body)]
+        elif thread.hi:
+            lowering.values[thread] = lowering.emit(Code.THREAD_ID, int32, 1, (), axis)
+    lowering.statements(body)
+    parameters = [parameter if isinstance(parameter, Array) else None for parameter in kernel.parameters]
+    return Function(kernel.name, parameters, kernel.shared_arrays, kernel.block, lowering.body)
+
+
+def _index_dtype(index: Dim) -> DType:
+    """32 bits if every partial sum fits."""
+    reach = abs(index) if isinstance(index, int) else abs(index.constant) + index.hi - index.lo
+    return int32 if reach < 1 << 31 else int64
+
+
+class _Lowering:
+    def __init__(self) -> None:
+        self.body = Body()
+        self.values: dict[Var, Value] = {}
+        self.fixed: dict[Var, int] = {}
+        """Unrolled variables, and a lane while its elements are handled one by one."""
+        self.registers: dict[tuple[Array, Dim], Value] = {}
+        self.versions: dict[Array, int] = {}
+        """Grows when an array may have changed, which outdates what `known` holds about it."""
+        self.known: dict[Any, Value] = {}
+
+    # Instructions.
+
+    def append(self, value: Value) -> Value:
+        self.body.instructions.append(value)
+        return value
+
+    def emit(self, op: Op | Code, dtype: DType, width: int, operands: tuple[Value, ...] = (), arg: Any = None) -> Value:
+        """A pure instruction, unless an equal one is in scope."""
+        key = (op, dtype, width, operands, arg)
+        if key not in self.known:
+            self.known[key] = self.append(Value(op, dtype, width, operands, arg))
+        return self.known[key]
+
+    def integers(self, dtype: DType, numbers: Sequence[int]) -> Value:
+        return self.emit(Code.CONSTANT, dtype, len(numbers), (), tuple(n % (1 << dtype.bits) for n in numbers))
+
+    def vector(self, elements: Sequence[Value]) -> Value:
+        return self.emit(Code.VECTOR, elements[0].dtype, len(elements), tuple(elements))
+
+    def widened(self, value: Value, width: int) -> Value:
+        if value.width == width:
+            return value
+        if value.op is Code.CONSTANT:
+            return self.emit(Code.CONSTANT, value.dtype, width, (), value.arg * width)
+        return self.vector([value] * width)
+
+    def elements(self, vector: Value, positions: Sequence[int]) -> Value:
+        return (
+            vector
+            if vector.width == 1
+            else self.emit(Code.ELEMENTS, vector.dtype, len(positions), (vector,), tuple(positions))
+        )
+
+    def operation(self, op: Op | Code, dtype: DType, *operands: Value) -> Value:
+        width = max(operand.width for operand in operands)
+        return self.emit(op, dtype, width, tuple(self.widened(operand, width) for operand in operands))
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype is dtype else self.operation(Op.CAST, dtype, value)
+
+    def nested(
+        self, op: Code, head: Value, initial: Sequence[Value], fill: Callable[[tuple[Value, ...]], Sequence[Value]]
+    ) -> tuple[Value, ...]:
+        """A loop or a branch. `fill` writes the body, given its inputs, and returns its outputs."""
+
+        def carried(values: Sequence[Value]) -> tuple[Value, ...]:
+            return tuple(Value(Code.CARRIED, value.dtype, value.width) for value in values)
+
+        outer, known = self.body, self.known
+        inner = self.body = Body(carried([head, *initial]) if op is Code.LOOP else ())
+        self.known = dict(known)
+        inner.outputs = tuple(fill(inner.inputs))
+        self.body, self.known = outer, known
+        return self.append(Value(op, bool_, 1, (head, *initial), None, inner, carried(initial))).results
+
+    # Indices.
+
+    def index(self, index: Dim, dtype: DType) -> Value:
+        """With the fixed variables already put in."""
+        if isinstance(index, int):
+            return self.integers(dtype, [index])
+        # Slowly changing terms first, so that their partial sums are shared and leave the loops.
+        depth = {variable: number for number, variable in enumerate(self.values)}
+        terms = sorted(
+            index.terms, key=lambda atom: (max((depth.get(v, len(depth)) for v in atom.variables), default=0), atom.key)
+        )
+        total = None
+        for atom in terms:
+            term = self.cast(self.atom(atom), dtype)
+            if index.terms[atom] != 1:
+                term = self.operation(Op.MULTIPLY, dtype, term, self.integers(dtype, [index.terms[atom]]))
+            total = term if total is None else self.operation(Op.ADD, dtype, total, term)
+        assert total is not None
+        return self.operation(Op.ADD, dtype, total, self.integers(dtype, [index.constant])) if index.constant else total
+
+    def atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Lane):
+            return self.integers(int32, range(atom.hi + 1))
+        if isinstance(atom, Var):
+            return self.values[atom]
+        if isinstance(atom, Computed):
+            return self.value(atom.value)
+        assert isinstance(atom, Quotient | Remainder)
+        dtype = _index_dtype(atom.dividend)
+        code = Code.QUOTIENT if isinstance(atom, Quotient) else Code.REMAINDER
+        return self.operation(code, dtype, self.index(atom.dividend, dtype), self.integers(dtype, [atom.divisor]))
+
+    def natural_index(self, index: Dim) -> Value:
+        index = substitute(index, self.fixed)
+        return self.index(index, _index_dtype(index))
+
+    def address(self, array: Array, index: Dim) -> tuple[Value, Access]:
+        offset = substitute(index, self.fixed) * array.dtype.itemsize
+        constant = offset.constant if isinstance(offset, Index) else offset
+        alignment = math.gcd(known_factor(offset), array.alignment, MAX_ALIGNMENT)
+        return self.natural_index(offset - constant), Access(array, constant, alignment, lower(offset - constant) < 0)
+
+    def free_lane(self, used: frozenset[Var]) -> Lane | None:
+        return next((lane for lane in lanes(used) if lane not in self.fixed), None)
+
+    def for_each(self, variable: Var, count: int, action: Callable[[], Any]) -> list[Any]:
+        results = []
+        for self.fixed[variable] in range(count):
+            results.append(action())
+        self.fixed.pop(variable, None)
+        return results
+
+    # Values.
+
+    def value(self, root: Expr) -> Value:
+        """Operands first, with a stack of our own: a long chain of functions is deeper than Python's."""
+        stack = [(root, self.key(root))]
+        result = stack[0][1]
+        while stack:
+            value, key = stack[-1]
+            if key not in self.known:
+                operands = [(operand, self.key(operand)) for operand in value.operands if value.op is not Form.LOAD]
+                if missing := [pair for pair in operands if pair[1] not in self.known]:
+                    stack += reversed(missing)
+                    continue
+                self.known[key] = self.evaluate(value, [self.known[operand_key] for _, operand_key in operands])
+            stack.pop()
+        return self.known[result]
+
+    def key(self, value: Expr) -> tuple[Any, ...]:
+        return value, *map(self.fixed.get, value.variables), *map(self.versions.get, value.reads)
+
+    def evaluate(self, value: Expr, operands: list[Value]) -> Value:
+        match value.op:
+            case Form.CONSTANT:
+                return self.emit(Code.CONSTANT, value.dtype, 1, (), (value.arg,))
+            case Form.INDEX:
+                return self.cast(self.natural_index(value.arg), value.dtype)
+            case Form.NEGATIVE:
+                index = self.natural_index(value.arg)
+                return self.operation(Op.LESS, bool_, index, self.integers(index.dtype, [0]))
+            case Form.LOAD:
+                return self.load(value.arg[0], value.arg[1], value.operands[0] if value.operands else TRUE)
+            case Form.SHUFFLE:
+                return self.append(Value(Code.SHUFFLE, value.dtype, 1, tuple(operands), value.arg))
+            case Form.PART:
+                index = substitute(value.arg[1], self.fixed)
+                return self.elements(operands[0], range(lower(index), upper(index) + 1))
+        return self.operation(value.op, value.dtype, *operands)
+
+    def load(self, array: Array, index: Dim, mask: Expr) -> Value:
+        if array.space is Space.REGISTER:
+            value = self.registers.get((array, substitute(index, self.fixed)))
+            if value is None:
+                raise CompileError(f"{array.name} is read before it is written")
+            return self.elements(value, [self.fixed[array.lane]]) if array.lane in self.fixed else value
+        lane = self.free_lane(variables(index) | mask.variables)
+        width = 1 if lane is None else lane.hi + 1
+        if mask is not TRUE and self.free_lane(mask.variables) is None:
+            zero = self.integers(array.dtype, [0] * width)
+            return self.nested(Code.IF, self.value(mask), [zero], lambda _: [self.load(array, index, TRUE)])[0]
+        if lane is not None and stride_of(index, lane) != 1:
+            return self.vector(self.for_each(lane, width, lambda: self.load(array, index, mask)))
+        offset, access = self.address(array, index if lane is None else substitute(index, {lane: 0}))
+        operands = (offset,) if mask is TRUE else (offset, self.widened(self.value(mask), width))
+        value = self.append(Value(Code.LOAD, uint8 if array.dtype is bool_ else array.dtype, width, operands, access))
+        return self.operation(Op.NOT_EQUAL, bool_, value, self.integers(uint8, [0])) if array.dtype is bool_ else value
+
+    # Statements.
+
+    def statements(self, body: list[Statement]) -> None:
+        for statement in body:
+            match statement:
+                case Store(array, index, value, mask):
+                    self.store(array, index, self.value(value), mask)
+                    self.touch([array])
+                case Loop(variable, int(count), True, inner):
+                    self.for_each(variable, count, lambda: self.statements(inner))
+                case Loop(variable, count, _, inner):
+                    self.region(Code.LOOP, self.natural_index(count), inner, variable)
+                case If(condition, inner):
+                    self.region(Code.IF, self.value(condition), inner, None)
+                case Barrier():
+                    self.append(Value(Code.BARRIER, bool_, 1))
+                    self.touch([array for array in self.versions if array.space is not Space.REGISTER])
+
+    def touch(self, arrays: Sequence[Array]) -> None:
+        for array in arrays:
+            self.versions[array] = self.versions.get(array, 0) + 1
+
+    def store(self, array: Array, index: Dim, value: Value, mask: Expr) -> None:
+        if array.space is Space.REGISTER:
+            width = array.lane.hi + 1 if array.lane else 1
+            self.registers[array, substitute(index, self.fixed)] = self.widened(value, width)
+            return
+        lane = self.free_lane(variables(index) | mask.variables)
+        width = 1 if lane is None else lane.hi + 1
+        if mask is not TRUE and self.free_lane(mask.variables) is None:
+            self.nested(Code.IF, self.value(mask), [], lambda _: self.store(array, index, value, TRUE) or [])  # type: ignore[func-returns-value]
+        elif lane is not None and stride_of(index, lane) != 1:
+            self.for_each(lane, width, lambda: self.store(array, index, self.elements(value, [self.fixed[lane]]), mask))
+        else:
+            offset, access = self.address(array, index if lane is None else substitute(index, {lane: 0}))
+            value = self.widened(self.cast(value, uint8) if array.dtype is bool_ else value, width)
+            masks = () if mask is TRUE else (self.widened(self.value(mask), width),)
+            self.append(Value(Code.STORE, value.dtype, width, (offset, value, *masks), access))
+
+    def region(self, op: Code, head: Value, body: list[Statement], counter: Var | None) -> None:
+        written = list(dict.fromkeys(each.array for each in walk(body) if isinstance(each, Store)))
+        carried = [slot for slot in self.registers if slot[0] in written]
+        before = dict(self.registers)
+
+        def fill(inputs: tuple[Value, ...]) -> list[Value]:
+            if counter is not None:
+                self.values[counter] = inputs[0]
+                self.registers.update(zip(carried, inputs[1:], strict=True))
+                self.touch(written)
+            self.statements(body)
+            return [self.registers[slot] for slot in carried]
+
+        results = self.nested(op, head, [before[slot] for slot in carried], fill)
+        self.registers = before | dict(zip(carried, results, strict=True))
+        self.touch(written)

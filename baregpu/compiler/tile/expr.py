@@ -1,0 +1,195 @@
+"""Values of the tile IR.
+
+An expression stands for a whole tile: it may depend on unrolled variables, and on one `Lane`, and is
+written out only on the way to SSA. It is evaluated where a statement uses it.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from baregpu.compiler.index import Atom, Dim, Var, lower, upper, variables
+from baregpu.compiler.ops import COMPARISONS, Op
+from baregpu.core.dtypes import DType, bool_
+
+
+class Lane(Var):
+    """A variable whose values are all taken at once, by the elements of a vector."""
+
+    __slots__ = ()
+
+
+class Space(enum.StrEnum):
+    GLOBAL = enum.auto()
+    SHARED = enum.auto()
+    REGISTER = enum.auto()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Array:
+    """Global arrays start on a multiple of `alignment` bytes, and one that is written overlaps no other."""
+
+    name: str
+    space: Space
+    dtype: DType
+    size: int
+    writable: bool = True
+    alignment: int = 16
+    lane: Lane | None = None
+    """Makes each element of a register array a vector."""
+
+
+class Form(enum.StrEnum):
+    """Everything but the elementwise operations. The comment gives the operands, then `arg`."""
+
+    CONSTANT = enum.auto()  # none; the bit pattern
+    INDEX = enum.auto()  # none; an index, as a value
+    NEGATIVE = enum.auto()  # none; an index, compared with zero
+    LOAD = enum.auto()  # perhaps a mask, where false gives zero; (array, index)
+    SHUFFLE = enum.auto()  # a uint32; n: its value in the thread whose place in the wave is ours xor n
+    PART = enum.auto()  # a vector; (lane, index): its elements at an index that is constant or in a shorter lane
+
+
+Number = int | float
+
+
+class Expr:
+    __slots__ = ("arg", "dtype", "op", "operands", "reads", "variables")
+
+    def __init__(self, op: Op | Form, dtype: DType, operands: tuple[Expr, ...] = (), arg: Any = None) -> None:
+        self.op = op
+        self.dtype = dtype
+        self.operands = operands
+        self.arg = arg
+        self.variables: frozenset[Var] = frozenset().union(*(operand.variables for operand in operands))
+        self.reads: frozenset[Array] = frozenset().union(*(operand.reads for operand in operands))
+        """The writable arrays that the value depends on."""
+        if op is Form.PART:
+            self.variables -= {arg[0]}
+        elif op is Form.LOAD:
+            self.variables |= {arg[0].lane} - {None}
+            self.reads |= {arg[0]} if arg[0].writable else set()
+        if op in (Form.INDEX, Form.NEGATIVE):
+            self.variables |= variables(arg)
+        elif op in (Form.LOAD, Form.PART):
+            self.variables |= variables(arg[1])
+
+    def like(self, other: Expr | Number) -> Expr:
+        return other if isinstance(other, Expr) else constant(other, self.dtype)
+
+    def __add__(self, other: Expr | Number) -> Expr:
+        return apply(Op.ADD, self, self.like(other))
+
+    def __sub__(self, other: Expr | Number) -> Expr:
+        return apply(Op.SUBTRACT, self, self.like(other))
+
+    def __mul__(self, other: Expr | Number) -> Expr:
+        return apply(Op.MULTIPLY, self, self.like(other))
+
+    def __truediv__(self, other: Expr | Number) -> Expr:
+        return apply(Op.DIVIDE, self, self.like(other))
+
+    def __and__(self, other: Expr | int) -> Expr:
+        return apply(Op.AND, self, self.like(other))
+
+    def __or__(self, other: Expr | int) -> Expr:
+        return apply(Op.OR, self, self.like(other))
+
+    def __lshift__(self, other: int) -> Expr:
+        return apply(Op.SHIFT_LEFT, self, self.like(other))
+
+    def __rshift__(self, other: int) -> Expr:
+        return apply(Op.SHIFT_RIGHT, self, self.like(other))
+
+    def __lt__(self, other: Expr | Number) -> Expr:
+        return apply(Op.LESS, self, self.like(other))
+
+    def __gt__(self, other: Expr | Number) -> Expr:
+        return apply(Op.LESS, self.like(other), self)
+
+    def differs(self, other: Expr | Number) -> Expr:
+        return apply(Op.NOT_EQUAL, self, self.like(other))
+
+    def times_plus(self, factor: Expr | Number, addend: Expr | Number) -> Expr:
+        return apply(Op.MULTIPLY_ADD, self, self.like(factor), self.like(addend))
+
+    def cast(self, dtype: DType) -> Expr:
+        """As the hardware converts; `functions.convert` covers every pair of dtypes."""
+        return self if dtype is self.dtype else Expr(Op.CAST, dtype, (self,))
+
+    def bitcast(self, dtype: DType) -> Expr:
+        return self if dtype is self.dtype else Expr(Op.BITCAST, dtype, (self,))
+
+
+class Computed(Atom):
+    """A value used as an index. It must lie between 0 and `hi`, and read no writable array."""
+
+    __slots__ = ("value",)
+    _numbers = itertools.count()
+
+    def __init__(self, value: Expr, hi: int) -> None:
+        self.value = value
+        self.hi = hi
+        self.key = f"computed{next(self._numbers):09}"
+        self.variables = value.variables
+
+
+def constant(value: Number, dtype: DType) -> Expr:
+    return Expr(Form.CONSTANT, dtype, (), dtype.encode(value))
+
+
+TRUE, FALSE = constant(True, bool_), constant(False, bool_)
+
+
+def apply(op: Op, *operands: Expr) -> Expr:
+    return Expr(op, bool_ if op in COMPARISONS else operands[-1].dtype, operands)
+
+
+def where(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    if condition is TRUE or condition is FALSE:
+        return chosen if condition is TRUE else otherwise
+    return apply(Op.WHERE, condition, chosen, otherwise)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    result = TRUE
+    for condition in conditions:
+        if condition is FALSE:
+            return FALSE
+        if condition is not TRUE:
+            result = condition if result is TRUE else result & condition
+    return result
+
+
+def lanes(found: Iterable[Var]) -> list[Lane]:
+    return [variable for variable in found if isinstance(variable, Lane)]
+
+
+def below(index: Dim, limit: Dim) -> Expr:
+    """`index < limit`, decided now if the bounds allow, and the same for a whole vector if the alignment does."""
+    difference = index - limit
+    if upper(difference) < 0 or lower(difference) >= 0:
+        return TRUE if upper(difference) < 0 else FALSE
+    for lane in lanes(variables(difference)):
+        coarse = difference // (lane.hi + 1)
+        if lane not in variables(coarse):
+            difference = coarse
+    return Expr(Form.NEGATIVE, bool_, (), difference)
+
+
+def index_value(index: Dim, dtype: DType) -> Expr:
+    return Expr(Form.INDEX, dtype, (), index)
+
+
+def load(array: Array, index: Dim, mask: Expr = TRUE) -> Expr:
+    if mask is FALSE:
+        return constant(0, array.dtype)
+    return Expr(Form.LOAD, array.dtype, () if mask is TRUE else (mask,), (array, index))
+
+
+def part(vector: Expr, lane: Lane, index: Dim) -> Expr:
+    return Expr(Form.PART, vector.dtype, (vector,), (lane, index))

@@ -1,0 +1,205 @@
+"""A fused kernel, read one element at a time. Movement operations become index arithmetic here."""
+
+from collections.abc import Sequence
+
+from baregpu.compiler.graph.build import identity
+from baregpu.compiler.graph.memory import ALIGNMENT
+from baregpu.compiler.graph.node import REDUCTIONS, Kind, Node, symbols, topological
+from baregpu.compiler.index import Dim, Shape, capacity, flatten, unflatten, upper
+from baregpu.compiler.ops import Op
+from baregpu.compiler.tile import functions
+from baregpu.compiler.tile.expr import TRUE, Computed, Expr, Form, all_of, below, constant, index_value, load, where
+from baregpu.compiler.tile.program import TileKernel
+from baregpu.core.dtypes import DType, int64, uint64
+
+MAX_NAME_LENGTH = 80
+
+
+class Fused:
+    """A kernel is a value for each index of `shape`; with a reduction, that value is a function of its total."""
+
+    def __init__(self, root: Node) -> None:
+        self.root = root
+        self.order = topological([root])
+        self.value = root.sources[-1] if root.op in (Kind.UPDATE, Kind.STORED) else root
+        self.reduction = next((each for each in self.order if each.op in REDUCTIONS), None)
+        self.shape = (self.reduction or self.value).shape
+        self.depth: Dim = self.reduction.sources[0].shape[-1] if self.reduction else 1
+        self.is_matmul = self.reduction is not None and self.reduction.op is Kind.MATMUL
+        if all(isinstance(size, int) for size in self.shape) and not any(map(_needs_axes, self.order)):
+            self.shape = (capacity(self.shape),)
+
+    @property
+    def name(self) -> str:
+        """What it does and to what shape, for debug output and fault reports."""
+        verbs = [
+            f"reduce_{each.arg}" if each.op is Kind.REDUCE else each.op for each in self.order if _is_notable(each)
+        ]
+        sizes = [*self.shape, self.depth] if self.reduction else self.shape
+        dimensions = "x".join(str(size) if isinstance(size, int) else "n" for size in sizes if size != 1)
+        return f"{'_'.join(list(dict.fromkeys(verbs))[:4]) or 'copy'}_{dimensions or 1}"[:MAX_NAME_LENGTH]
+
+    def bind(self, kernel: TileKernel) -> "Elements":
+        return Elements(self, kernel)
+
+
+def _needs_axes(each: Node) -> bool:
+    if each.op is Kind.BROADCAST:
+        return capacity(each.sources[0].shape) != 1
+    return not isinstance(each.op, Op) and each.op not in (Kind.PARAMETER, Kind.CONSTANT, Kind.RESHAPE, Kind.STORED)
+
+
+def _is_notable(each: Node) -> bool:
+    return isinstance(each.op, Op) or each.op in (*REDUCTIONS, Kind.TAKE, Kind.CONCAT, Kind.UPDATE)
+
+
+def inside(indices: Sequence[Dim], shape: Sequence[Dim]) -> Expr:
+    return all_of(map(below, indices, shape))
+
+
+class Elements:
+    """Declares a kernel's arguments (the output, the inputs, the symbols), and gives its values as tile IR."""
+
+    def __init__(self, fused: Fused, kernel: TileKernel) -> None:
+        self.fused = fused
+        self.kernel = kernel
+        self.output = kernel.pointer(fused.root.dtype, capacity(fused.root.shape), writable=True, alignment=ALIGNMENT)
+        inputs = [each for each in fused.order if each.op is Kind.PARAMETER and isinstance(each.arg, int)]
+        self.arrays = {
+            each: kernel.pointer(each.dtype, capacity(each.shape), alignment=ALIGNMENT)
+            for each in sorted(inputs, key=lambda parameter: parameter.arg)
+        }
+        for symbol in symbols(fused.order):
+            kernel.scalar(symbol)
+        self._known: dict[tuple[Node, Shape, Expr], Expr] = {}
+        self._total: Expr | None = None
+
+    @property
+    def reduction(self) -> Node:
+        assert self.fused.reduction is not None
+        return self.fused.reduction
+
+    @property
+    def op(self) -> Op:
+        op: Op = Op.ADD if self.fused.is_matmul else self.reduction.arg
+        return op
+
+    def identity(self) -> Expr:
+        return constant(identity(self.op, self.reduction.dtype), self.reduction.dtype)
+
+    def factors(self, indices: Shape, step: Dim, mask: Expr) -> list[Expr]:
+        """What one step of the reduction takes in: one value, or the two sides of a product."""
+        if not self.fused.is_matmul:
+            return [
+                self.read(
+                    self.reduction.sources[0], (*indices, step), all_of([mask, inside(indices, self.fused.shape)])
+                )
+            ]
+        *batch, row, column = indices
+        return [self.left(batch, row, step, mask), self.right(batch, step, column, mask)]
+
+    def left(self, batch: Sequence[Dim], row: Dim, step: Dim, mask: Expr) -> Expr:
+        mask = all_of([mask, below(row, self.fused.shape[-2]), inside(batch, self.fused.shape)])
+        return self.read(self.reduction.sources[0], (*batch, row, step), mask)
+
+    def right(self, batch: Sequence[Dim], step: Dim, column: Dim, mask: Expr) -> Expr:
+        mask = all_of([mask, below(column, self.fused.shape[-1]), inside(batch, self.fused.shape)])
+        return self.read(self.reduction.sources[1], (*batch, step, column), mask)
+
+    def accumulate(self, total: Expr, factors: Sequence[Expr]) -> Expr:
+        if len(factors) == 2:
+            return factors[0].times_plus(factors[1], total)
+        return functions.compute(self.op, total, factors[0])
+
+    def finish(self, indices: Shape, total: Expr | None = None) -> None:
+        """Apply what follows the reduction and store the result, unless `indices` lie outside."""
+        fused = self.fused
+        self._known, self._total = {}, total
+        mask = inside(indices, fused.shape)
+        indices = _reshaped(indices, fused.shape, fused.value.shape)
+        value = self.read(fused.value, indices, mask)
+        if fused.root.op is Kind.UPDATE:
+            indices = _placed(indices, fused.root.arg)
+        self.kernel.store(self.output, flatten(indices, fused.root.shape), value, mask)
+
+    def read(self, each: Node, indices: Shape, mask: Expr) -> Expr:
+        """The element at `indices`. Where `mask` is false it touches no memory, and its value means nothing."""
+        key = (each, indices, mask)
+        if key not in self._known:
+            self._known[key] = self._read(each, indices, mask)
+        return self._known[key]
+
+    def _read(self, each: Node, indices: Shape, mask: Expr) -> Expr:
+        if isinstance(each.op, Op):
+            operands = [self.read(source, indices, mask) for source in each.sources]
+            if each.op is Op.CAST:
+                return functions.convert(operands[0], each.dtype)
+            return operands[0].bitcast(each.dtype) if each.op is Op.BITCAST else functions.compute(each.op, *operands)
+        match each.op:
+            case Kind.PARAMETER:
+                return load(self.arrays[each], flatten(indices, each.shape), mask)
+            case Kind.CONSTANT:
+                return Expr(Form.CONSTANT, each.dtype, (), each.arg)
+            case Kind.RANGE:
+                return index_value(each.arg[0] + sum(indices) * each.arg[1], each.dtype)
+            case Kind.REDUCE | Kind.MATMUL:
+                assert self._total is not None
+                return self._total
+            case Kind.CONCAT:
+                return self._concatenated(each, indices, mask)
+            case Kind.TAKE:
+                axis = each.arg
+                position = _clamped(self.read(each.sources[1], (indices[axis],), mask), each.sources[0].shape[axis])
+                indices = (*indices[:axis], position, *indices[axis + 1 :])
+            case Kind.RESHAPE:
+                indices = _reshaped(indices, each.shape, each.sources[0].shape)
+            case Kind.PERMUTE:
+                indices = tuple(indices[each.arg.index(axis)] for axis in range(len(indices)))
+            case Kind.BROADCAST:
+                indices = tuple(0 if size == 1 else at for at, size in zip(indices, each.sources[0].shape, strict=True))
+            case Kind.SLICE:
+                indices = _placed(indices, each.arg)
+        return self.read(each.sources[0], indices, mask)
+
+    def _concatenated(self, each: Node, indices: Shape, mask: Expr) -> Expr:
+        axis, position = each.arg, indices[each.arg]
+        end = each.shape[axis]
+        result = None
+        for source in reversed(each.sources):
+            start = end - source.shape[axis]
+            before_end = TRUE if result is None else below(position, end)
+            here = all_of([mask, before_end, below(start - 1, position)])
+            value = self.read(source, (*indices[:axis], position - start, *indices[axis + 1 :]), here)
+            result = value if result is None else where(before_end, value, result)
+            end = start
+        assert result is not None
+        return result
+
+
+def _placed(indices: Shape, region: Sequence[tuple[Dim, int]]) -> Shape:
+    return tuple(start + index * step for index, (start, step) in zip(indices, region, strict=True))
+
+
+def _reshaped(indices: Shape, shape: Shape, new_shape: Shape) -> Shape:
+    """The same element's indices in `new_shape`. Runs of axes with equal products are mapped separately."""
+    old = [(index, size) for index, size in zip(indices, shape, strict=True) if upper(size) != 1]
+    result: list[Dim] = []
+    run: list[Dim] = []
+    taken: list[tuple[Dim, Dim]] = []
+    for size in new_shape:
+        run.append(size)
+        while capacity(size for _, size in taken) < capacity(run):
+            taken.append(old.pop(0))
+        if capacity(size for _, size in taken) == capacity(run):
+            result += unflatten(flatten([index for index, _ in taken], [size for _, size in taken]), run)
+            run, taken = [], []
+    return tuple(result)
+
+
+def _clamped(position: Expr, size: Dim) -> Dim:
+    """A position from data: negative counts from the end, and no value can lead outside the axis."""
+    wide: DType = position.dtype if position.dtype in (int64, uint64) else int64
+    position, length = position.cast(wide), index_value(size, wide)
+    position = where(position < 0, position + length, position)
+    position = functions.maximum(functions.minimum(position, length - 1), constant(0, wide))
+    return Computed(position, upper(size) - 1).index

@@ -1,0 +1,127 @@
+"""Statements and kernels of the tile IR, and the builder that writes them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from baregpu.compiler.index import Dim, Var, upper
+from baregpu.compiler.tile.expr import FALSE, TRUE, Array, Expr, Lane, Space
+from baregpu.core.dtypes import DType
+from baregpu.core.image import Dim3
+
+
+@dataclass(slots=True)
+class Store:
+    array: Array
+    index: Dim
+    value: Expr
+    mask: Expr
+
+
+@dataclass(slots=True)
+class Loop:
+    variable: Var
+    count: Dim
+    unrolled: bool
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class If:
+    condition: Expr
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Barrier:
+    """Every thread of the workgroup arrives, and then sees what the others stored in shared memory."""
+
+
+Statement = Store | Loop | If | Barrier
+
+
+class TileKernel:
+    """One thread's program. It is built by calling the methods in program order."""
+
+    def __init__(self, name: str, grid: Dim3, block: Dim3) -> None:
+        self.name = name
+        self.grid = grid
+        """Also the greatest grid that the kernel may be launched with."""
+        self.block = block
+        self.group_ids = [Var(f"group.{axis}", size - 1) for axis, size in zip("xyz", grid, strict=True)]
+        self.thread_ids = [Var(f"thread.{axis}", size - 1) for axis, size in zip("xyz", block, strict=True)]
+        self.parameters: list[Array | Var] = []
+        """A variable is passed as an int64."""
+        self.shared_arrays: list[Array] = []
+        self.body: list[Statement] = []
+        self._open = self.body
+        self._numbers = itertools.count()
+
+    def group(self, axis: int = 0) -> Dim:
+        return self.group_ids[axis].index
+
+    def thread(self, axis: int = 0) -> Dim:
+        return self.thread_ids[axis].index
+
+    def pointer(self, dtype: DType, size: int, *, writable: bool = False, alignment: int | None = None) -> Array:
+        array = Array(self._name("array"), Space.GLOBAL, dtype, size, writable, alignment or dtype.itemsize)
+        self.parameters.append(array)
+        return array
+
+    def scalar(self, variable: Var) -> Dim:
+        self.parameters.append(variable)
+        return variable.index
+
+    def shared(self, dtype: DType, size: int) -> Array:
+        self.shared_arrays.append(Array(self._name("shared"), Space.SHARED, dtype, size))
+        return self.shared_arrays[-1]
+
+    def registers(self, dtype: DType, size: int = 1, lane: Lane | None = None) -> Array:
+        """Indexed by constants and unrolled variables only."""
+        return Array(self._name("registers"), Space.REGISTER, dtype, size, lane=lane if lane and lane.hi else None)
+
+    def lane(self, width: int) -> Lane:
+        return Lane(self._name("lane"), width - 1)
+
+    def store(self, array: Array, index: Dim, value: Expr, mask: Expr = TRUE) -> None:
+        if mask is not FALSE:
+            self._open.append(Store(array, index, value, mask))
+
+    def barrier(self) -> None:
+        self._open.append(Barrier())
+
+    @contextlib.contextmanager
+    def loop(self, count: Dim, *, unrolled: bool = False) -> Iterator[Dim]:
+        if count == 1:
+            yield 0
+            return
+        loop = Loop(Var(self._name("i"), max(upper(count) - 1, 0)), count, unrolled)
+        with self._inside(loop, keep=upper(count) > 0):
+            yield loop.variable.index
+
+    @contextlib.contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        """The condition depends on no lane."""
+        with contextlib.nullcontext() if condition is TRUE else self._inside(If(condition), condition is not FALSE):
+            yield
+
+    @contextlib.contextmanager
+    def _inside(self, statement: Loop | If, keep: bool) -> Iterator[None]:
+        outer, self._open = self._open, statement.body
+        yield
+        self._open = outer
+        if keep:
+            outer.append(statement)
+
+    def _name(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
+
+def walk(body: list[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop | If):
+            yield from walk(statement.body)

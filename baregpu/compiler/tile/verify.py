@@ -1,0 +1,92 @@
+"""The tile IR's verifier. It refuses what a chip cannot do, since LLVM would abort the process instead."""
+
+import math
+import re
+
+from baregpu.compiler.index import Var, variables
+from baregpu.compiler.ops import COMPOSITE, Op, type_problem
+from baregpu.compiler.tile.expr import TRUE, Array, Expr, Form, Space, lanes
+from baregpu.compiler.tile.program import Barrier, If, Loop, Statement, Store, TileKernel
+from baregpu.core.chips import Chip
+from baregpu.core.dtypes import bool_
+from baregpu.core.errors import CompileError
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
+
+
+def verify_tile(kernel: TileKernel, chip: Chip) -> None:
+    _Verifier(kernel, chip).run()
+
+
+class _Verifier:
+    def __init__(self, kernel: TileKernel, chip: Chip) -> None:
+        self.kernel = kernel
+        self.chip = chip
+        self.checked: set[Expr] = set()
+        self.unrolled: set[Var] = set()
+
+    def require(self, condition: object, problem: str) -> None:
+        if not condition:
+            raise CompileError(f"kernel {self.kernel.name[:200]!r} on {self.chip.name}: {problem}")
+
+    def run(self) -> None:
+        kernel, chip = self.kernel, self.chip
+        self.require(_NAME.fullmatch(kernel.name), "a name has 1 to 200 letters, digits and underscores")
+        threads = math.prod(kernel.block)
+        self.require(1 <= threads <= chip.max_block_threads, f"a block has 1 to {chip.max_block_threads} threads")
+        shared = sum(array.size * array.dtype.itemsize for array in kernel.shared_arrays)
+        self.require(shared <= chip.max_shared_bytes, f"{shared} bytes of shared memory exceed {chip.max_shared_bytes}")
+        scalars = [parameter for parameter in kernel.parameters if isinstance(parameter, Var)]
+        self.body(kernel.body, {*kernel.group_ids, *kernel.thread_ids, *scalars})
+
+    def body(self, body: list[Statement], scope: set[Var]) -> None:
+        for statement in body:
+            match statement:
+                case Store(array, index, value, mask):
+                    self.require(array.writable, f"{array.name} is read-only")
+                    self.require(value.dtype is array.dtype, f"{array.name} cannot hold {value.dtype}")
+                    self.require(mask.dtype is bool_, "a mask is boolean")
+                    self.require(mask is TRUE or array.space is not Space.REGISTER, "registers take no mask")
+                    self.access(array, variables(index))
+                    vector = {*lanes(variables(index)), *filter(None, [array.lane])}
+                    self.in_scope(variables(index) | self.value(value) | self.value(mask), scope | vector)
+                case Loop(variable, count, unrolled, inner):
+                    self.require(isinstance(count, int) or not unrolled, "an unrolled loop needs a constant count")
+                    self.in_scope(variables(count), scope)
+                    self.unrolled |= {variable} if unrolled else set()
+                    self.body(inner, scope | {variable})
+                case If(condition, inner):
+                    self.require(condition.dtype is bool_, "a condition is boolean")
+                    self.in_scope(self.value(condition), scope)
+                    self.body(inner, scope)
+                case Barrier():
+                    alone = math.prod(self.kernel.block) == 1
+                    self.require(self.chip.vendor != "cpu" or alone, "threads run one after another, so no barrier")
+
+    def in_scope(self, used: frozenset[Var], scope: set[Var]) -> None:
+        self.require(used <= scope, f"{sorted(map(str, used - scope))} used out of scope")
+
+    def access(self, array: Array, used: frozenset[Var]) -> None:
+        self.require(len(lanes(used)) <= 1, "an index depends on two lanes")
+        if array.space is Space.REGISTER:
+            self.require(used <= self.unrolled, f"{array.name} is indexed by a value known only at run time")
+        else:
+            self.require(array in self.kernel.parameters + self.kernel.shared_arrays, f"{array.name} is not declared")
+
+    def value(self, root: Expr) -> frozenset[Var]:
+        stack = [root]
+        while stack:
+            value = stack.pop()
+            if value in self.checked:
+                continue
+            self.checked.add(value)
+            stack += value.operands
+            self.require(len(lanes(value.variables)) <= 1, "a value depends on two lanes")
+            if isinstance(value.op, Op):
+                problem = type_problem(value.op, value.dtype, [operand.dtype for operand in value.operands])
+                self.require(problem is None and value.op not in COMPOSITE, problem or f"{value.op} was not expanded")
+            elif value.op is Form.LOAD:
+                self.access(value.arg[0], variables(value.arg[1]))
+            elif value.op is Form.SHUFFLE:
+                self.require(0 < value.arg < self.chip.wave_size, f"a shuffle by {value.arg} leaves the wave")
+        return root.variables

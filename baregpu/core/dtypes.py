@@ -1,0 +1,88 @@
+"""Element types."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class DType:
+    name: str
+    kind: Literal["bool", "int", "uint", "float"]
+    itemsize: int
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def is_half(self) -> bool:
+        """Such values are stored in 16 bits, and computed with in float32."""
+        return self.kind == "float" and self.itemsize == 2
+
+    @property
+    def limits(self) -> tuple[int | float, int | float]:
+        """The least and the greatest value."""
+        if self.kind == "float":
+            return -np.inf, np.inf
+        if self.kind == "int":
+            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+        return 0, 1 if self.kind == "bool" else (1 << self.bits) - 1
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        if self is bfloat16:
+            import ml_dtypes  # slow to import, and most programs never need it
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.name)
+
+    def encode(self, value: bool | int | float) -> int:
+        """The bit pattern nearest to `value`."""
+        with np.errstate(over="ignore"):
+            return int.from_bytes(np.array(float(value) if self.is_float else value, self.numpy).tobytes(), "little")
+
+    def decode(self, bits: int) -> bool | int | float:
+        value: bool | int | float = np.frombuffer(bits.to_bytes(self.itemsize, "little"), self.numpy)[0].item()
+        return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_dtype, (self.name,)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+bool_ = DType("bool", "bool", 1)
+int8, int16, int32, int64 = (DType(f"int{8 * size}", "int", size) for size in (1, 2, 4, 8))
+uint8, uint16, uint32, uint64 = (DType(f"uint{8 * size}", "uint", size) for size in (1, 2, 4, 8))
+float16, float32, float64 = (DType(f"float{8 * size}", "float", size) for size in (2, 4, 8))
+bfloat16 = DType("bfloat16", "float", 2)
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, bfloat16, float32, float64)
+}
+
+
+def integer(bits: int, signed: bool) -> DType:
+    return DTYPES[f"{'int' if signed else 'uint'}{bits}"]
+
+
+def as_dtype(spec: Any) -> DType:
+    """One of ours, from itself, its name or NumPy's equivalent."""
+    if isinstance(spec, DType):
+        return spec
+    name = spec if isinstance(spec, str) else np.dtype(spec).name
+    if name not in DTYPES:
+        raise TypeError(f"unsupported dtype {name!r}; choose from {', '.join(DTYPES)}")
+    return DTYPES[name]
