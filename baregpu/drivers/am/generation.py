@@ -1,0 +1,47 @@
+"""What differs between the chips that the driver knows, as data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+from baregpu.autogen import amdgpu_elf, gc_11_0_0
+from baregpu.core.chips import GFX1100, Chip
+from baregpu.core.registers import Register
+from baregpu.core.units import KIB
+
+
+@dataclass(frozen=True)
+class Generation:
+    chip: Chip
+    gc: ModuleType
+    """The generated table of its compute registers."""
+    elf_machines: Sequence[int]
+    """Code objects for any of these run on it."""
+    ticks_per_second: float
+    vgpr_bytes_per_cu: int
+    lds_granule: int
+    """The unit of COMPUTE_PGM_RSRC2.LDS_SIZE."""
+    scratch_granule: int
+    """The unit of COMPUTE_TMPRING_SIZE.WAVESIZE."""
+    max_cp_dma_bytes: int
+    privileged_waves: bool
+    """gfx11.0 must start waves with PRIV set, or saving them fails (kfd_debug.h, kfdtest's Dispatch.cpp)."""
+
+    def register(self, name: str) -> Register:
+        register: Register = getattr(self.gc, name)
+        return register
+
+
+GENERATIONS: Mapping[str, Generation] = {
+    "gfx1100": Generation(
+        GFX1100,
+        gc_11_0_0,
+        elf_machines=(amdgpu_elf.EF_AMDGPU_MACH_AMDGCN_GFX1100, amdgpu_elf.EF_AMDGPU_MACH_AMDGCN_GFX11_GENERIC),
+        ticks_per_second=100e6,
+        vgpr_bytes_per_cu=384 * KIB,
+        lds_granule=512,
+        scratch_granule=256,
+        max_cp_dma_bytes=32 * KIB - 32,  # far less than the field holds (Mesa's radv_cp_dma.c)
+        privileged_waves=True,
+    ),
+}

@@ -1,0 +1,42 @@
+"""What compute and copy queues share: a channel, its ring, and waiting."""
+
+from collections.abc import Iterable
+
+from baregpu.core import settings
+from baregpu.drivers.am.signal import AmdSignal
+from baregpu.drivers.am.transport import Channel
+from baregpu.hcq.device import Device
+from baregpu.hcq.queue import Queue, QueueKind
+from baregpu.hcq.ring import Ring
+
+SPIN_SECONDS = 20e-6
+"""Short work ends sooner than an interrupt could wake a thread."""
+
+
+class AmdQueue(Queue):
+    def __init__(self, device: Device, kind: QueueKind, channel: Channel) -> None:
+        super().__init__(device, kind)
+        self.timeline = AmdSignal(device, f"{kind} timeline")
+        self.channel = channel
+        self.ring = Ring(channel.ring)
+        self.tracing = settings.debugging("packets")
+
+    def sleep(self, value: int, seconds: float) -> None:
+        timeline, now = self.timeline, self.device.host.clock.now
+        end_of_spin = now() + min(SPIN_SECONDS, seconds)
+        while now() < end_of_spin:
+            if timeline.value >= value:
+                return
+        if self.channel.sleep(lambda: timeline.value >= value, seconds):
+            # A faulting kernel can run to its end before its queue is stopped, and must not count as done.
+            self.device.check_fault()
+
+    def stop(self) -> None:
+        self.channel.stop()
+
+    def restart(self) -> None:
+        self.channel.start()
+        self.ring = Ring(self.channel.ring)
+
+    def log(self, title: str, lines: Iterable[str]) -> None:
+        settings.log("packets", "\n    ".join([f"{self.device.name} {self.kind} queue, {title}:", *lines]))

@@ -1,0 +1,82 @@
+"""How the driver reaches a card. Everything above this interface is the same for every transport."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from baregpu.core.errors import DeviceFault
+from baregpu.core.units import GpuAddress
+from baregpu.drivers.am.generation import Generation
+from baregpu.hcq.allocator import Region
+from baregpu.hcq.queue import QueueKind
+
+
+@dataclass(frozen=True)
+class Card:
+    """One card, as the transport found it and set it up."""
+
+    generation: Generation
+    compute_units: int
+    shader_engines: int
+    scratch_waves_per_cu: int
+    shared_aperture: int
+    private_aperture: int
+    """Where flat addresses reach LDS and scratch memory."""
+    has_trap_handler: bool
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """To wake the host, a queue stores `context` at `mailbox`, if any, and raises an interrupt that carries it."""
+
+    context: int
+    mailbox: GpuAddress | None
+
+
+class Channel(ABC):
+    """A hardware queue. Positions count the bytes of its ring since it started, and never wrap."""
+
+    ring: memoryview
+    interrupt: Interrupt
+
+    @abstractmethod
+    def publish(self, position: int) -> None:
+        """Hand the hardware all that the ring holds before `position`."""
+
+    @abstractmethod
+    def fetched(self) -> int:
+        """Of a copy queue: the hardware has read the ring up to here."""
+
+    @abstractmethod
+    def sleep(self, done: Callable[[], bool], seconds: float) -> bool:
+        """Block until `done()`, looking after each interrupt, or for `seconds`. True if a fault cut it short."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Abandon queued and running work. Raises DeviceUnavailable if the card cannot go on."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """After `stop`: run again from position 0."""
+
+
+class Transport(ABC):
+    card: Card
+
+    @abstractmethod
+    def allocate(self, size: int, host: bool) -> Region:
+        """Executable VRAM, or host memory that the GPU does not cache in L2. Raises OutOfMemory."""
+
+    @abstractmethod
+    def free(self, region: Region) -> None: ...
+
+    @abstractmethod
+    def free_bytes(self, host: bool) -> int: ...
+
+    @abstractmethod
+    def open_channel(self, kind: QueueKind, ring_bytes: int) -> Channel:
+        """A running queue: PM4 for "compute", SDMA for "copy"."""
+
+    @abstractmethod
+    def poll_fault(self) -> DeviceFault | None:
+        """Never blocks."""
