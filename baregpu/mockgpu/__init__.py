@@ -1,0 +1,1 @@
+"""Mock machines: kernel drivers, command processors and execution engines (docs/mockgpu.md)."""

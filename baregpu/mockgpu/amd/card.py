@@ -1,0 +1,88 @@
+"""The facts of each AMD card."""
+
+import dataclasses
+import time
+from dataclasses import dataclass
+
+from baregpu.core.chips import GFX1100, Chip
+from baregpu.core.units import GIB, MIB, ceil_div
+from baregpu.mockgpu.spec import Options
+
+VENDOR_ID = 0x1002
+SMALL_BAR_BYTES = 256 * MIB
+CLOCK_HZ = 100_000_000
+"""The rate of the counter behind timestamps."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Card:
+    chip: Chip
+    device_id: int
+    gfx_version: tuple[int, int, int]
+    sdma_version: tuple[int, int, int]
+    nbio_version: tuple[int, int, int]
+    compute_units: int
+    arrays_per_engine: int
+    compute_units_per_array: int
+    simds_per_compute_unit: int
+    waves_per_simd: int
+    vgprs_per_simd: int
+    """Of 32 lanes each."""
+    vgpr_granule: int
+    """The hardware allocates a wave32 its registers in blocks of this many."""
+    sdma_engines: int
+    engine_clock_mhz: int
+    memory_clock_mhz: int
+    memory_bus_bits: int
+    vram_bytes: int
+    bar_bytes: int
+
+    @property
+    def shader_engines(self) -> int:
+        return ceil_div(self.compute_units, self.arrays_per_engine * self.compute_units_per_array)
+
+    @property
+    def visible_vram_bytes(self) -> int:
+        return min(self.vram_bytes, self.bar_bytes)
+
+    @property
+    def large_bar(self) -> bool:
+        return self.bar_bytes >= self.vram_bytes
+
+
+RX_7900_XTX = Card(
+    chip=GFX1100,
+    device_id=0x744C,
+    gfx_version=(11, 0, 0),
+    sdma_version=(6, 0, 0),
+    nbio_version=(4, 3, 0),
+    compute_units=96,
+    arrays_per_engine=2,
+    compute_units_per_array=8,
+    simds_per_compute_unit=2,
+    waves_per_simd=16,
+    vgprs_per_simd=1536,
+    vgpr_granule=24,
+    sdma_engines=2,
+    engine_clock_mhz=2500,
+    memory_clock_mhz=1250,
+    memory_bus_bits=384,
+    vram_bytes=24 * GIB,
+    bar_bytes=32 * GIB,
+)
+CARDS = {card.chip.name: card for card in (RX_7900_XTX,)}
+
+
+def build_card(chip: str, options: Options) -> Card:
+    card = CARDS[chip]
+    vram_bytes = options.vram or card.vram_bytes
+    return dataclasses.replace(
+        card,
+        compute_units=options.cus or card.compute_units,
+        vram_bytes=vram_bytes,
+        bar_bytes=SMALL_BAR_BYTES if options.bar == "small" else 1 << (vram_bytes - 1).bit_length(),
+    )
+
+
+def clock_counter() -> int:
+    return time.monotonic_ns() * CLOCK_HZ // 1_000_000_000

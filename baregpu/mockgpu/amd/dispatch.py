@@ -1,0 +1,191 @@
+"""The COMPUTE_* registers of one queue, and the launch that they describe."""
+
+from __future__ import annotations
+
+import functools
+from array import array
+from typing import Any
+
+from baregpu.autogen import gc_11_0_0 as gc
+from baregpu.autogen import pm4
+from baregpu.core.registers import Register
+from baregpu.core.units import align_up, ceil_div
+from baregpu.mockgpu.amd.card import Card
+from baregpu.mockgpu.amd.packets import IllegalPacket, Words
+from baregpu.mockgpu.memory import READ_WRITE, AddressSpace, MemoryFault
+from baregpu.mockgpu.pages import GARBAGE_WORD
+from baregpu.mockgpu.rdna import Launch
+
+Triple = tuple[int, int, int]
+
+ADDRESS_SHIFT = 8
+LDS_GRANULE_BYTES = 512
+SCRATCH_GRANULE_BYTES = 256
+USER_DATA_REGISTERS = 16
+MAX_VGPRS = 256
+VGPR_FIELD_UNIT = 8  # In wave32; half as many in wave64 (LLVM's AMDGPUUsage).
+ALL_COMPUTE_UNITS = 0xFFFFFFFF
+
+
+def _index(register: Register) -> int:
+    """As SET_SH_REG counts."""
+    return register.address(gc.SEGMENT_BASES) - pm4.PACKET3_SET_SH_REG_START
+
+
+_COMPUTE_REGISTERS = [register for register in gc.REGISTERS if register.name.startswith("COMPUTE_")]
+_EXISTING = sum({1 << _index(register) for register in _COMPUTE_REGISTERS})
+_NEEDED = (
+    gc.COMPUTE_PGM_LO,
+    gc.COMPUTE_PGM_RSRC1,
+    gc.COMPUTE_PGM_RSRC2,
+    gc.COMPUTE_NUM_THREAD_X,
+    gc.COMPUTE_NUM_THREAD_Y,
+    gc.COMPUTE_NUM_THREAD_Z,
+)
+_NEEDED_BITS = sum(1 << _index(register) for register in _NEEDED)
+_CU_MASKS = [_index(register) for register in _COMPUTE_REGISTERS if "STATIC_THREAD_MGMT" in register.name]
+_START = _index(gc.COMPUTE_START_X)
+_NUM_THREAD = _index(gc.COMPUTE_NUM_THREAD_X)
+_PROGRAM = _index(gc.COMPUTE_PGM_LO)
+_SCRATCH_BASE = _index(gc.COMPUTE_DISPATCH_SCRATCH_BASE_LO)
+_RSRC1 = _index(gc.COMPUTE_PGM_RSRC1)
+_RSRC2 = _index(gc.COMPUTE_PGM_RSRC2)
+_TMPRING_SIZE = _index(gc.COMPUTE_TMPRING_SIZE)
+_USER_DATA = _index(gc.COMPUTE_USER_DATA_0)
+_ADDRESS_HIGH_BITS = gc.COMPUTE_PGM_HI["DATA"].mask
+_FORCE_START = gc.COMPUTE_DISPATCH_INITIATOR["FORCE_START_AT_000"].mask
+_THREAD_DIMENSIONS = gc.COMPUTE_DISPATCH_INITIATOR["USE_THREAD_DIMENSIONS"].mask
+_SCRATCH_ENABLED = gc.COMPUTE_PGM_RSRC2["SCRATCH_EN"].mask
+
+
+class ComputeRegisters:
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._cu_masks = _CU_MASKS[: card.shader_engines]
+        self._written = 0
+        # As init_mqd leaves them (kfd_mqd_manager_v11.c), except that user data shows when nobody set it.
+        self._values = array("I", [0]) * _EXISTING.bit_length()
+        self._values[_USER_DATA : _USER_DATA + USER_DATA_REGISTERS] = array("I", [GARBAGE_WORD] * USER_DATA_REGISTERS)
+        for index in _CU_MASKS:
+            self._values[index] = ALL_COMPUTE_UNITS
+        self._program_state = functools.lru_cache(maxsize=1024)(functools.partial(_program_state, card))
+
+    def write(self, first: int, values: Words) -> None:
+        bits = (1 << len(values)) - 1 << first
+        if missing := bits & ~_EXISTING:
+            address = pm4.PACKET3_SET_SH_REG_START + (missing & -missing).bit_length() - 1
+            raise IllegalPacket(f"register {address:#x} is not a COMPUTE register (gc_11_0_0_offset.h)")
+        self._written |= bits
+        self._values[first : first + len(values)] = values
+
+    def launch(self, dimensions: Triple, initiator: int, space: AddressSpace) -> Launch | None:
+        """What a dispatch packet starts, or None if its grid is empty."""
+        values = self._values
+        if _NEEDED_BITS & ~self._written:
+            names = ", ".join(register.name for register in _NEEDED if not self._written >> _index(register) & 1)
+            raise IllegalPacket(f"this queue never programmed {names} (as kfdtest's Dispatch.cpp does)")
+        if not any(map(values.__getitem__, self._cu_masks)):
+            raise IllegalPacket("COMPUTE_STATIC_THREAD_MGMT_SE* enable no compute unit, so no wave could start")
+        threads = values[_NUM_THREAD : _NUM_THREAD + 3]
+        user_count, state = self._program_state(values[_RSRC1], values[_RSRC2], initiator, *threads)
+        grid = _groups(dimensions, state["block"]) if initiator & _THREAD_DIMENSIONS else dimensions
+        start = (0, 0, 0) if initiator & _FORCE_START else (values[_START], values[_START + 1], values[_START + 2])
+        if grid[0] <= start[0] or grid[1] <= start[1] or grid[2] <= start[2]:
+            return None
+        launch = Launch(
+            program_address=self._address(_PROGRAM),
+            grid=grid,
+            start=start,
+            user_sgprs=tuple(values[_USER_DATA : _USER_DATA + user_count]),
+            **state,
+        )
+        if values[_RSRC2] & _SCRATCH_ENABLED:
+            self._add_scratch(launch, space)
+        return launch
+
+    def _address(self, low: int) -> int:
+        return ((self._values[low + 1] & _ADDRESS_HIGH_BITS) << 32 | self._values[low]) << ADDRESS_SHIFT
+
+    def _add_scratch(self, launch: Launch, space: AddressSpace) -> None:
+        ring = gc.COMPUTE_TMPRING_SIZE.decode(self._values[_TMPRING_SIZE])
+        launch.scratch_address = self._address(_SCRATCH_BASE)
+        launch.scratch_wave_bytes = ring["WAVESIZE"] * SCRATCH_GRANULE_BYTES
+        launch.scratch_waves = ring["WAVES"] * self._card.shader_engines
+        if not launch.scratch_wave_bytes:
+            return  # The engine faults if the kernel touches scratch after all.
+        group_waves = ceil_div(launch.block[0] * launch.block[1] * launch.block[2], launch.wave_size)
+        if ring["WAVES"] < group_waves:
+            raise IllegalPacket(
+                f"COMPUTE_TMPRING_SIZE.WAVES is {ring['WAVES']}, so a workgroup of {group_waves} waves could never "
+                "start; WAVES counts per shader engine (ROCr's FillComputeTmpRingSize_Gfx11)"
+            )
+        size = launch.scratch_waves * launch.scratch_wave_bytes
+        try:
+            space.check(launch.scratch_address, size, READ_WRITE)
+        except MemoryFault as fault:
+            fault.add_note(
+                f"in a scratch ring of {size} bytes at {launch.scratch_address:#x}: COMPUTE_TMPRING_SIZE.WAVES counts "
+                f"for each of {self._card.shader_engines} shader engines (ROCr's FillComputeTmpRingSize_Gfx11)"
+            )
+            raise
+
+
+def _groups(threads: Triple, block: Triple) -> Triple:
+    if any(count % size for count, size in zip(threads, block, strict=True)):
+        raise IllegalPacket(f"the mock does not model partial workgroups: {threads} threads in blocks of {block}")
+    return threads[0] // block[0], threads[1] // block[1], threads[2] // block[2]
+
+
+def _program_state(card: Card, rsrc1: int, rsrc2: int, initiator: int, *threads: int) -> tuple[int, dict[str, Any]]:
+    """The number of user SGPRs, and the part of a Launch that is the same for every dispatch of a kernel."""
+    first, second = gc.COMPUTE_PGM_RSRC1.decode(rsrc1), gc.COMPUTE_PGM_RSRC2.decode(rsrc2)
+    mode = gc.COMPUTE_DISPATCH_INITIATOR.decode(initiator)
+    sizes = [gc.COMPUTE_NUM_THREAD_X.decode(word) for word in threads]
+    block = tuple(size["NUM_THREAD_FULL"] for size in sizes)
+    if not mode["COMPUTE_SHADER_EN"]:
+        raise IllegalPacket("COMPUTE_DISPATCH_INITIATOR.COMPUTE_SHADER_EN is clear, so nothing would run")
+    for name in ("ORDERED_APPEND_ENBL", "RESTORE", "AMP_SHADER_EN"):
+        if mode[name]:
+            raise IllegalPacket(f"the mock does not model COMPUTE_DISPATCH_INITIATOR.{name}")
+    if mode["PARTIAL_TG_EN"] and any(size["NUM_THREAD_PARTIAL"] not in (0, size["NUM_THREAD_FULL"]) for size in sizes):
+        raise IllegalPacket("the mock does not model partial workgroups (PARTIAL_TG_EN)")
+    if second["USER_SGPR"] > USER_DATA_REGISTERS:
+        raise IllegalPacket(f"USER_SGPR is {second['USER_SGPR']}; the limit is {USER_DATA_REGISTERS} (AMDGPUUsage)")
+    if second["TIDIG_COMP_CNT"] >= len(block):
+        raise IllegalPacket(f"TIDIG_COMP_CNT {second['TIDIG_COMP_CNT']} is undefined (AMDGPUUsage)")
+    wave_size = 32 if mode["CS_W32_EN"] else 64
+    vgprs = (first["VGPRS"] + 1) * VGPR_FIELD_UNIT * 32 // wave_size
+    lds_bytes = second["LDS_SIZE"] * LDS_GRANULE_BYTES
+    _check_fit(card, block, wave_size, vgprs, lds_bytes, compute_units=2 if first["WGP_MODE"] else 1)
+    return second["USER_SGPR"], {
+        "block": block,
+        "vgprs": vgprs,
+        "wave_size": wave_size,
+        "lds_bytes": lds_bytes,
+        "group_id_enabled": tuple(bool(second[f"TGID_{axis}_EN"]) for axis in "XYZ"),
+        "group_info_enabled": bool(second["TG_SIZE_EN"]),
+        "thread_id_dimensions": second["TIDIG_COMP_CNT"] + 1,
+        "float_mode": first["FLOAT_MODE"],
+        "ieee_mode": bool(first["IEEE_MODE"]),
+        "dx10_clamp": bool(first["DX10_CLAMP"]),
+    }
+
+
+def _check_fit(
+    card: Card, block: tuple[int, ...], wave_size: int, vgprs: int, lds_bytes: int, compute_units: int
+) -> None:
+    """A workgroup that can never be placed hangs the dispatcher."""
+    chip, threads = card.chip, block[0] * block[1] * block[2]
+    if not 1 <= threads <= chip.max_block_threads:
+        raise IllegalPacket(f"a block of {block} does not have 1 to {chip.max_block_threads} threads (RDNA3 ISA)")
+    if lds_bytes > chip.max_shared_bytes:
+        raise IllegalPacket(f"{lds_bytes} bytes of LDS exceed a workgroup's {chip.max_shared_bytes} (RDNA3 ISA)")
+    if vgprs > MAX_VGPRS:
+        raise IllegalPacket(f"{vgprs} VGPRs exceed a wave's {MAX_VGPRS} (RDNA3 ISA)")
+    waves_per_simd = ceil_div(ceil_div(threads, wave_size), compute_units * card.simds_per_compute_unit)
+    needed = waves_per_simd * align_up(vgprs * wave_size // 32, card.vgpr_granule)
+    if needed > card.vgprs_per_simd:
+        raise IllegalPacket(
+            f"{threads} threads with {vgprs} VGPRs each need {needed} of a SIMD's {card.vgprs_per_simd} registers "
+            "(getTotalNumVGPRs in LLVM's AMDGPUBaseInfo.cpp)"
+        )

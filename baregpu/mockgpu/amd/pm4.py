@@ -1,0 +1,288 @@
+"""The compute command processor (MEC) of gfx11.
+
+Packets are as in Linux's nvd.h and in PAL's gfx9_plus_merged_f32_mec_pm4_packets.h, cited as "PAL".
+Each packet runs to its end before the next, and there are no caches, so flushes only have their form checked.
+"""
+
+from __future__ import annotations
+
+import struct
+import time
+from array import array
+
+from baregpu.autogen import pm4
+from baregpu.core.registers import WORD_BYTES
+from baregpu.mockgpu.amd.card import clock_counter
+from baregpu.mockgpu.amd.dispatch import ComputeRegisters, Triple
+from baregpu.mockgpu.amd.mmio import HostDataPath
+from baregpu.mockgpu.amd.packets import Fields, IllegalPacket, Words, comparison, constant_name
+from baregpu.mockgpu.amd.processor import Chain, Handler, Processor, Ring, Wiring
+from baregpu.mockgpu.memory import Access, FaultReason, MemoryFault
+from baregpu.mockgpu.rdna import Engine
+
+HEADER_ONLY_COUNT = 0x3FFF  # A NOP with this count is one word long (gfx_v11_0.c pads rings with it).
+DISPATCH_INDIRECT_WORDS = 4
+REGISTER_MASK = 0x3FFFF
+
+# RELEASE_MEM values that PAL has and nvd.h lacks.
+DATA_SEL_SYSTEM_CLOCK = 4
+DATA_SEL_ATOMIC_ADD_32 = 7
+INT_SEL_UNCONDITIONAL = 4
+_INTERRUPTING = {
+    pm4.PACKET3_RELEASE_MEM__INT_SEL__SEND_INTERRUPT_ONLY,
+    pm4.PACKET3_RELEASE_MEM__INT_SEL__SEND_INTERRUPT_AFTER_WRITE_CONFIRM,
+    INT_SEL_UNCONDITIONAL,
+}
+
+# The events of a compute queue, each with the index that it needs (VgtEventIndex in PAL's gfx9CmdUtil.cpp).
+_RELEASE_EVENTS = {
+    pm4.CACHE_FLUSH_TS: pm4.PACKET3_RELEASE_MEM__EVENT_INDEX__END_OF_PIPE,
+    pm4.CACHE_FLUSH_AND_INV_TS_EVENT: pm4.PACKET3_RELEASE_MEM__EVENT_INDEX__END_OF_PIPE,
+    pm4.BOTTOM_OF_PIPE_TS: pm4.PACKET3_RELEASE_MEM__EVENT_INDEX__END_OF_PIPE,
+    pm4.CS_DONE: pm4.PACKET3_RELEASE_MEM__EVENT_INDEX__SHADER_DONE,
+}
+_PLAIN_EVENTS = {
+    pm4.CS_PARTIAL_FLUSH: pm4.PACKET3_EVENT_WRITE__EVENT_INDEX__CS_PARTIAL_FLUSH,
+    pm4.PIPELINESTAT_START: pm4.PACKET3_EVENT_WRITE__EVENT_INDEX__OTHER,
+    pm4.PIPELINESTAT_STOP: pm4.PACKET3_EVENT_WRITE__EVENT_INDEX__OTHER,
+    pm4.THREAD_TRACE_MARKER: pm4.PACKET3_EVENT_WRITE__EVENT_INDEX__OTHER,
+}
+_DMA_MEMORY = (pm4.PACKET3_DMA_DATA__SEL__ADDRESS, pm4.PACKET3_DMA_DATA__SEL__ADDRESS_USING_L2)
+_SH_REGISTER_MASK = (1 << pm4.SET_SH_REG["reg_offset"].width) - 1
+
+
+class Pm4Processor(Processor):
+    pointer_scale = 1
+    spare_words = 1  # The read pointer wraps, so a full ring would look empty.
+
+    def __init__(self, wiring: Wiring, *, has_eop_buffer: bool) -> None:
+        super().__init__(wiring)
+        self.running_program: int | None = None
+        self._has_eop_buffer = has_eop_buffer
+        self._engine = Engine()
+        self._registers = ComputeRegisters(wiring.card)
+        self._mmio = HostDataPath()
+        self._atomic_result = 0
+        self._fixed_length: dict[int, tuple[int, Handler]] = {
+            pm4.PACKET3_ACQUIRE_MEM: (pm4.ACQUIRE_MEM.words, self.skip),
+            pm4.PACKET3_ATOMIC_MEM: (pm4.ATOMIC_MEM.words, self._atomic_mem),
+            pm4.PACKET3_COPY_DATA: (pm4.COPY_DATA.words, self._copy_data),
+            pm4.PACKET3_DISPATCH_DIRECT: (pm4.DISPATCH_DIRECT.words, self._dispatch_direct),
+            pm4.PACKET3_DISPATCH_INDIRECT: (DISPATCH_INDIRECT_WORDS, self._dispatch_indirect),
+            pm4.PACKET3_DMA_DATA: (pm4.DMA_DATA.words, self._dma_data),
+            pm4.PACKET3_INDIRECT_BUFFER: (pm4.INDIRECT_BUFFER.words, self._indirect_buffer),
+            pm4.PACKET3_RELEASE_MEM: (pm4.RELEASE_MEM.words, self._release_mem),
+            pm4.PACKET3_WAIT_REG_MEM: (pm4.WAIT_REG_MEM.words, self._wait_reg_mem),
+            pm4.PACKET3_WAIT_REG_MEM64: (pm4.WAIT_REG_MEM64.words, self._wait_reg_mem64),
+        }
+        self._least_length: dict[int, tuple[int, Handler]] = {
+            pm4.PACKET3_NOP: (1, self.skip),
+            pm4.PACKET3_EVENT_WRITE: (pm4.EVENT_WRITE.words, self._event_write),
+            pm4.PACKET3_SET_SH_REG: (pm4.SET_SH_REG.words + 1, self._set_sh_reg),
+            pm4.PACKET3_SET_SH_REG_INDEX: (pm4.SET_SH_REG.words + 1, self._set_sh_reg),
+            pm4.PACKET3_SET_UCONFIG_REG: (pm4.SET_UCONFIG_REG.words + 1, self._set_uconfig_reg),
+            pm4.PACKET3_WRITE_DATA: (pm4.WRITE_DATA.words + 1, self._write_data),
+        }
+
+    def stop(self) -> None:
+        super().stop()
+        self._engine.stop()
+
+    def decode(self, header: int) -> tuple[int, Handler]:
+        fields = pm4.HEADER.decode(header)
+        opcode, length = fields["opcode"], fields["count"] + 2
+        if fields["type"] != pm4.PACKET_TYPE3:
+            raise IllegalPacket(f"{header:#010x} is not a type-3 header, the only type that the MEC takes (PAL)")
+        if opcode == pm4.PACKET3_NOP and fields["count"] == HEADER_ONLY_COUNT:
+            return 1, self.skip
+        if opcode in self._fixed_length:
+            expected, handler = self._fixed_length[opcode]
+            if length != expected:
+                raise IllegalPacket(f"the header says {length} words, but this packet has {expected} (PAL)")
+        elif opcode in self._least_length:
+            least, handler = self._least_length[opcode]
+            if length < least:
+                raise IllegalPacket(f"the header says {length} words, but this packet has at least {least} (PAL)")
+        else:
+            raise IllegalPacket("this opcode is not one for a compute queue, or the mock does not model it")
+        return length, handler
+
+    def packet_name(self, header: int) -> str:
+        if pm4.HEADER["type"].decode(header) != pm4.PACKET_TYPE3:
+            return "PM4"
+        return "PM4 packet " + constant_name(pm4, "PACKET3_", pm4.HEADER["opcode"].decode(header))
+
+    def store_read_pointer(self, ring: Ring) -> None:
+        # Unlike the write pointer it has 32 bits, and wraps with the ring (kfdtest's PM4Queue.cpp).
+        self.space.store32(self.wiring.read_pointer_address, self.position % ring.words)
+
+    def _set_sh_reg(self, words: Words) -> None:
+        self._registers.write(words[1] & _SH_REGISTER_MASK, words[2:])
+
+    def _set_uconfig_reg(self, words: Words) -> None:
+        first = pm4.PACKET3_SET_UCONFIG_REG_START + Fields(pm4.SET_UCONFIG_REG, words)["reg_offset"]
+        self._write_registers(first, words[pm4.SET_UCONFIG_REG.words :])
+
+    def _write_registers(self, first: int, values: Words) -> None:
+        if pm4.PACKET3_SET_SH_REG_START <= first < pm4.PACKET3_SET_SH_REG_END:
+            self._registers.write(first - pm4.PACKET3_SET_SH_REG_START, values)
+        else:
+            for register, value in enumerate(values, first):
+                self._mmio.write(register, value)
+
+    def _dispatch_direct(self, words: Words) -> None:
+        _, x, y, z, initiator = words
+        self._dispatch((x, y, z), initiator)
+
+    def _dispatch_indirect(self, words: Words) -> None:
+        _, low, high, initiator = words
+        x, y, z = struct.unpack("<3I", self.space.read(high << 32 | low, 3 * WORD_BYTES))
+        self._dispatch((x, y, z), initiator)
+
+    def _dispatch(self, dimensions: Triple, initiator: int) -> None:
+        if launch := self._registers.launch(dimensions, initiator, self.space):
+            self.running_program = launch.program_address
+            self._engine.run(launch, self.space)
+            self.running_program = None
+
+    def _event_write(self, words: Words) -> None:
+        _check_event(Fields(pm4.EVENT_WRITE, words), _PLAIN_EVENTS)
+
+    def _release_mem(self, words: Words) -> None:
+        packet = Fields(pm4.RELEASE_MEM, words)
+        _check_event(packet, _RELEASE_EVENTS)
+        if not self._has_eop_buffer:
+            raise MemoryFault(0, Access.WRITE, FaultReason.UNMAPPED, "the queue has no EOP buffer to hold the event")
+        if packet["dst_sel"] > pm4.PACKET3_RELEASE_MEM__DST_SEL__TC_L2:
+            raise packet.unmodelled("dst_sel")
+        interrupt = packet["int_sel"]
+        if interrupt > INT_SEL_UNCONDITIONAL:
+            raise packet.unmodelled("int_sel")
+        selected = packet["data_sel"]
+        if selected == pm4.PACKET3_RELEASE_MEM__DATA_SEL__SEND_32_BIT_LOW:
+            self.store(packet.aligned("address", 4, "PAL"), 4, packet["data"])
+        elif selected == pm4.PACKET3_RELEASE_MEM__DATA_SEL__SEND_64_BIT_DATA:
+            self.store(packet.aligned("address", 8, "PAL"), 8, packet["data"])
+        elif selected == pm4.PACKET3_RELEASE_MEM__DATA_SEL__SEND_GPU_CLOCK_COUNTER:
+            self.store(packet.aligned("address", 8, "PAL"), 8, clock_counter())
+        elif selected == DATA_SEL_SYSTEM_CLOCK:
+            self.store(packet.aligned("address", 8, "PAL"), 8, time.monotonic_ns())
+        elif selected == DATA_SEL_ATOMIC_ADD_32:
+            self.atomic(pm4.TC_OP_ATOMIC_ADD_32, packet["address"], packet["data"], 0, loop=False)
+        elif selected != pm4.PACKET3_RELEASE_MEM__DATA_SEL__NONE:
+            raise packet.unmodelled("data_sel")
+        if interrupt in _INTERRUPTING:
+            self.wiring.interrupt(packet["int_ctxid"])
+
+    def _wait_reg_mem(self, words: Words) -> None:
+        self._wait_for(Fields(pm4.WAIT_REG_MEM, words), 4)
+
+    def _wait_reg_mem64(self, words: Words) -> None:
+        self._wait_for(Fields(pm4.WAIT_REG_MEM64, words), 8)
+
+    def _wait_for(self, packet: Fields, size: int) -> None:
+        holds, reference, mask = comparison(packet["function"]), packet["reference"], packet["mask"]
+        operation = packet["operation"]
+        if packet["mem_space"] == pm4.PACKET3_WAIT_REG_MEM__MEM_SPACE__MEMORY_SPACE:
+            if operation != pm4.PACKET3_WAIT_REG_MEM__OPERATION__WAIT_MEM_PREEMPTABLE:
+                packet.require_zero("operation")
+            address = packet.aligned("address", size, "PAL")
+            self.wait(lambda: holds(self.space.atomic("load", address, size) & mask, reference))
+            return
+        packet.require_zero("mem_space")
+        register = packet["address"] & REGISTER_MASK
+        if operation == pm4.PACKET3_WAIT_REG_MEM__OPERATION__WR_WAIT_WR_REG:
+            self._mmio.write(register, reference)
+            register = packet["address"] >> 32 & REGISTER_MASK
+        else:
+            packet.require_zero("operation")
+        self.wait(lambda: holds(self._mmio.read(register) & mask, reference))
+
+    def _write_data(self, words: Words) -> None:
+        packet, data = Fields(pm4.WRITE_DATA, words), words[pm4.WRITE_DATA.words :]
+        if packet["addr_incr"] == pm4.PACKET3_WRITE_DATA__ADDR_INCR__DO_NOT_INCREMENT_ADDRESS:
+            data = data[-1:]
+        if packet["dst_sel"] in (pm4.PACKET3_WRITE_DATA__DST_SEL__MEMORY, pm4.PACKET3_WRITE_DATA__DST_SEL__TC_L2):
+            self.store_words(packet.aligned("address", 4, "PAL"), data)
+        elif packet["dst_sel"] == pm4.PACKET3_WRITE_DATA__DST_SEL__MEM_MAPPED_REGISTER:
+            self._write_registers(packet["address"] & REGISTER_MASK, data)
+        else:
+            raise packet.unmodelled("dst_sel")
+
+    def _copy_data(self, words: Words) -> None:
+        packet = Fields(pm4.COPY_DATA, words)
+        size = 8 if packet["count_sel"] == pm4.PACKET3_COPY_DATA__COUNT_SEL__64_BITS_OF_DATA else 4
+        value = self._copy_data_source(packet, size)
+        if packet["dst_sel"] in (pm4.PACKET3_COPY_DATA__DST_SEL__TC_L2, pm4.PACKET3_COPY_DATA__DST_SEL__TC_L2_OBSOLETE):
+            self.store(packet.aligned("dst", size, "PAL"), size, value)
+        elif packet["dst_sel"] == pm4.PACKET3_COPY_DATA__DST_SEL__MEM_MAPPED_REGISTER:
+            values = array("I", value.to_bytes(8, "little")[:size])
+            self._write_registers(packet["dst"] & REGISTER_MASK, values)
+        else:
+            raise packet.unmodelled("dst_sel")
+
+    def _copy_data_source(self, packet: Fields, size: int) -> int:
+        match packet["src_sel"]:
+            case pm4.PACKET3_COPY_DATA__SRC_SEL__TC_L2 | pm4.PACKET3_COPY_DATA__SRC_SEL__TC_L2_OBSOLETE:
+                return self.space.atomic("load", packet.aligned("src", size, "PAL"), size)
+            case pm4.PACKET3_COPY_DATA__SRC_SEL__IMMEDIATE_DATA:
+                return packet["src"]
+            case pm4.PACKET3_COPY_DATA__SRC_SEL__ATOMIC_RETURN_DATA:
+                return self._atomic_result
+            case pm4.PACKET3_COPY_DATA__SRC_SEL__GPU_CLOCK_COUNT:
+                return clock_counter()
+            case pm4.PACKET3_COPY_DATA__SRC_SEL__SYSTEM_CLOCK_COUNT:
+                return time.monotonic_ns()
+            case pm4.PACKET3_COPY_DATA__SRC_SEL__MEM_MAPPED_REGISTER:
+                return self._mmio.read(packet["src"] & REGISTER_MASK)
+        raise packet.unmodelled("src_sel")
+
+    def _dma_data(self, words: Words) -> None:
+        packet = Fields(pm4.DMA_DATA, words)
+        packet.require_zero("sas", "das", "saic", "daic")
+        size = packet["byte_count"]
+        if packet["dst_sel"] == pm4.PACKET3_DMA_DATA__DST_SEL__NOWHERE and packet["src_sel"] in _DMA_MEMORY:
+            self.space.check(packet["src"], size, Access.READ)  # A prefetch into L2.
+        elif packet["dst_sel"] not in _DMA_MEMORY:
+            raise packet.unmodelled("dst_sel")
+        elif packet["src_sel"] in _DMA_MEMORY:
+            self.copy(packet["dst"], packet["src"], size)
+        elif packet["src_sel"] == pm4.PACKET3_DMA_DATA__SRC_SEL__DATA:
+            source = "Mesa's si_cp_dma_clear_buffer"
+            if size % WORD_BYTES:
+                raise IllegalPacket(f"a fill of {size} bytes is not whole words ({source})")
+            self.fill(packet.aligned("dst", 4, source), packet["src"].to_bytes(8, "little")[:WORD_BYTES], size)
+        else:
+            raise packet.unmodelled("src_sel")
+
+    def _atomic_mem(self, words: Words) -> None:
+        packet = Fields(pm4.ATOMIC_MEM, words)
+        if packet["command"] > pm4.PACKET3_ATOMIC_MEM__COMMAND__SEND_AND_CONTINUE:
+            raise packet.unmodelled("command")
+        loop = packet["command"] == pm4.PACKET3_ATOMIC_MEM__COMMAND__LOOP_UNTIL_COMPARE_SATISFIED
+        self._atomic_result = self.atomic(
+            packet["atomic"], packet["address"], packet["src_data"], packet["cmp_data"], loop=loop
+        )
+
+    def _indirect_buffer(self, words: Words) -> None:
+        packet = Fields(pm4.INDIRECT_BUFFER, words)
+        address = packet.aligned("address", 4, "gfx_v11_0_ring_emit_ib_compute")
+        if not packet["valid"]:
+            raise IllegalPacket("a compute queue needs the VALID bit (gfx_v11_0_ring_emit_ib_compute)")
+        if not self.in_indirect_buffer:
+            self.run_indirect_buffer(address, packet["ib_size"])
+        elif packet["chain"]:
+            raise Chain(address, packet["ib_size"])
+        else:
+            raise IllegalPacket(
+                "a compute queue's indirect buffers chain but do not nest: "
+                "it has a single CP_HQD_IB_BASE_ADDR (gc_11_0_0_offset.h)"
+            )
+
+
+def _check_event(packet: Fields, indices: dict[int, int]) -> None:
+    event, index = packet["event_type"], packet["event_index"]
+    if event not in indices:
+        raise packet.unmodelled("event_type")
+    if index != indices[event]:
+        raise IllegalPacket(f"event {event:#x} needs event_index {indices[event]}, not {index} (PAL's VgtEventIndex)")

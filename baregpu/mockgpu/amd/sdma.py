@@ -1,0 +1,150 @@
+"""The copy engine, SDMA 6. Packets are as in Linux's sdma_v6_0_0_pkt_open.h."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from baregpu.autogen import sdma_v6 as sdma
+from baregpu.core.registers import WORD_BYTES
+from baregpu.mockgpu.amd.card import clock_counter
+from baregpu.mockgpu.amd.mmio import HostDataPath
+from baregpu.mockgpu.amd.packets import ALWAYS, Fields, IllegalPacket, Words, comparison, constant_name
+from baregpu.mockgpu.amd.processor import Handler, Processor, Ring, Wiring
+
+HEADERS = "sdma_v6_0_0_pkt_open.h"
+SUBOP_USER_GCR = 1  # ROCr's sdma_registers.h
+RETRY_FOREVER = 0xFFF
+FILL_BYTES = 0
+FILL_WORDS = 2
+INDIRECT_ALIGNMENT_WORDS = 8
+WRITE_DATA_START = sdma.WRITE_UNTILED["data0"].shift // 32
+LENGTH_IN_BODY = -1
+
+
+class SdmaProcessor(Processor):
+    pointer_scale = WORD_BYTES
+    spare_words = 0
+
+    def __init__(self, wiring: Wiring, *, indirect_enabled: bool) -> None:
+        """`indirect_enabled` is IB_ENABLE in the queue's IB_CNTL register."""
+        super().__init__(wiring)
+        self._indirect_enabled = indirect_enabled
+        self._mmio = HostDataPath()
+        timestamp = sdma.TIMESTAMP_GET.words, self._timestamp
+        self._packets: dict[tuple[int, int], tuple[int, Handler]] = {
+            (sdma.SDMA_OP_COPY, sdma.SDMA_SUBOP_COPY_LINEAR): (sdma.COPY_LINEAR.words, self._copy_linear),
+            (sdma.SDMA_OP_WRITE, sdma.SDMA_SUBOP_WRITE_LINEAR): (LENGTH_IN_BODY, self._write),
+            (sdma.SDMA_OP_INDIRECT, 0): (sdma.INDIRECT.words, self._indirect),
+            (sdma.SDMA_OP_FENCE, 0): (sdma.FENCE.words, self._fence),
+            (sdma.SDMA_OP_TRAP, 0): (sdma.TRAP.words, self._trap),
+            (sdma.SDMA_OP_POLL_REGMEM, 0): (sdma.POLL_REGMEM.words, self._poll),
+            (sdma.SDMA_OP_ATOMIC, 0): (sdma.ATOMIC.words, self._atomic),
+            (sdma.SDMA_OP_CONST_FILL, 0): (sdma.CONSTANT_FILL.words, self._constant_fill),
+            (sdma.SDMA_OP_TIMESTAMP, sdma.SDMA_SUBOP_TIMESTAMP_GET): timestamp,
+            (sdma.SDMA_OP_TIMESTAMP, sdma.SDMA_SUBOP_TIMESTAMP_GET_GLOBAL): timestamp,
+            (sdma.SDMA_OP_GCR_REQ, 0): (sdma.GCR_REQ.words, self.skip),
+            (sdma.SDMA_OP_GCR_REQ, SUBOP_USER_GCR): (sdma.GCR_REQ.words, self.skip),
+        }
+
+    def decode(self, header: int) -> tuple[int, Handler]:
+        fields = sdma.NOP.decode(header)
+        if fields["op"] == sdma.SDMA_OP_NOP:
+            return 1 + fields["count"], self.skip
+        if packet := self._packets.get((fields["op"], fields["sub_op"])):
+            return packet
+        raise IllegalPacket(f"this opcode with sub_op {fields['sub_op']} is unknown, or the mock does not model it")
+
+    def measure(self, words: Words, start: int) -> int:
+        return sdma.WRITE_UNTILED.words + Fields(sdma.WRITE_UNTILED, words[start : start + WRITE_DATA_START])["count"]
+
+    def packet_name(self, header: int) -> str:
+        return "SDMA packet " + constant_name(sdma, "SDMA_OP_", sdma.NOP["op"].decode(header))
+
+    def store_read_pointer(self, ring: Ring) -> None:
+        # In bytes, and it never wraps (kfdtest's SDMAQueue.cpp).
+        self.space.store64(self.wiring.read_pointer_address, self.position * WORD_BYTES)
+
+    def _copy_linear(self, words: Words) -> None:
+        packet = Fields(sdma.COPY_LINEAR, words)
+        packet.require_zero("encrypt", "tmz", "backwards", "broadcast", "src_sw", "dst_sw")
+        _check_count(packet, words[1])
+        self.copy(packet["dst_addr"], packet["src_addr"], packet["count"] + 1)
+
+    def _constant_fill(self, words: Words) -> None:
+        packet = Fields(sdma.CONSTANT_FILL, words)
+        packet.require_zero("sw")
+        _check_count(packet, words[-1])
+        pattern = packet["src_data"].to_bytes(WORD_BYTES, "little")
+        if packet["fillsize"] == FILL_BYTES:
+            self.fill(packet["dst_addr"], pattern[:1], packet["count"] + 1)
+        elif packet["fillsize"] == FILL_WORDS:
+            # The count is still in bytes, but its low two bits are ignored (PAL's gfx10DmaCmdBuffer.cpp).
+            size = (packet["count"] // WORD_BYTES + 1) * WORD_BYTES
+            self.fill(packet.aligned("dst_addr", WORD_BYTES, "kfdtest's SDMAFillDataPacket"), pattern, size)
+        else:
+            raise packet.unmodelled("fillsize")
+
+    def _write(self, words: Words) -> None:
+        packet = Fields(sdma.WRITE_UNTILED, words)
+        packet.require_zero("encrypt", "tmz", "sw")
+        self.store_words(packet.aligned("dst_addr", WORD_BYTES, "the packet writes words"), words[WRITE_DATA_START:])
+
+    def _fence(self, words: Words) -> None:
+        packet = Fields(sdma.FENCE, words)
+        self.store(packet.aligned("addr", WORD_BYTES, "sdma_v6_0_ring_emit_fence"), WORD_BYTES, packet["data"])
+
+    def _trap(self, words: Words) -> None:
+        self.wiring.interrupt(Fields(sdma.TRAP, words)["int_context"])
+
+    def _timestamp(self, words: Words) -> None:
+        self.store(Fields(sdma.TIMESTAMP_GET, words).aligned("write_addr", 8, HEADERS), 8, clock_counter())
+
+    def _atomic(self, words: Words) -> None:
+        packet = Fields(sdma.ATOMIC, words)
+        packet.require_zero("tmz")
+        loop = bool(packet["loop"])
+        self.atomic(packet["atomic_op"], packet["addr"], packet["src_data"], packet["cmp_data"], loop=loop)
+
+    def _poll(self, words: Words) -> None:
+        packet = Fields(sdma.POLL_REGMEM, words)
+        holds, reference, mask = comparison(packet["func"]), packet["value"], packet["mask"]
+        load: Callable[[int], int]
+        if packet["mem_poll"]:
+            load, place = self.space.load32, packet.aligned("addr", WORD_BYTES, "sdma_v6_0_ring_emit_pipeline_sync")
+        elif packet["func"] == ALWAYS:
+            return  # The form of ROCr's HDP flush, which names no register.
+        else:
+            # Registers go by their address in bytes: first the one to poll, then the flush request.
+            load, place = self._mmio.read, words[1] // WORD_BYTES
+            if packet["hdp_flush"]:
+                self._mmio.write(words[2] // WORD_BYTES, reference)
+        if packet["retry_count"] == RETRY_FOREVER:
+            self.wait(lambda: holds(load(place) & mask, reference))
+        elif not holds(load(place) & mask, reference):
+            raise IllegalPacket(
+                f"the poll would give up after {packet['retry_count']} retries; "
+                f"only {RETRY_FOREVER:#x} waits for good (ROCr's BuildPollCommand)"
+            )
+
+    def _indirect(self, words: Words) -> None:
+        packet = Fields(sdma.INDIRECT, words)
+        if not self._indirect_enabled:
+            raise IllegalPacket(
+                "this queue's IB_CNTL.IB_ENABLE is clear: sdma_v6_0.c sets it for amdgpu's own rings, "
+                "but KFD's update_mqd_sdma does not (kfd_mqd_manager_v11.c)"
+            )
+        if self.in_indirect_buffer:
+            raise IllegalPacket("indirect buffers do not nest: a queue has a single IB_BASE (gc_11_0_0_offset.h)")
+        if (self.position + len(words)) % INDIRECT_ALIGNMENT_WORDS:
+            raise IllegalPacket(
+                f"it must end on a multiple of {INDIRECT_ALIGNMENT_WORDS} words (sdma_v6_0_ring_emit_ib)"
+            )
+        if packet["ib_size"] % INDIRECT_ALIGNMENT_WORDS:
+            raise IllegalPacket(f"{packet['ib_size']} words are not padded to a multiple of 8 (sdma_v6_0_ring_pad_ib)")
+        address = packet.aligned("ib_base", INDIRECT_ALIGNMENT_WORDS * WORD_BYTES, "sdma_v6_0_ring_emit_ib")
+        self.run_indirect_buffer(address, packet["ib_size"])
+
+
+def _check_count(packet: Fields, word: int) -> None:
+    if packet["count"] != word:
+        raise IllegalPacket(f"the count {word:#x} overflows its 30 bits, and would be cut short ({HEADERS})")

@@ -1,0 +1,84 @@
+"""The host memory that stands for a device's memory."""
+
+import ctypes
+import errno
+import mmap
+
+from baregpu.core.units import MIB, CpuAddress
+from baregpu.host.memory import MAP_NORESERVE, PAGE_BYTES, PROT_READ_WRITE, Mapping, map_anonymous, map_pages
+from baregpu.mockgpu.diagnostics import Refusal
+
+GARBAGE_WORD = 0x7FFB7FAD
+"""A NaN in every float format of 16 bits or more, and neither a valid address nor a packet."""
+
+HUGE_PAGE_BYTES = 2 * MIB
+MREMAP_MAYMOVE = 1
+MREMAP_FIXED = 2
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mremap.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)
+_libc.mremap.restype = ctypes.c_ssize_t
+
+
+class Pages:
+    """Zeroed memory that costs nothing until it is touched, at an `address` that holds until `release`.
+
+    The CPU gets second mappings of it, which the client may unmap at will without harm to a running engine.
+    That takes shared memory, which Linux rarely backs with huge pages; so pages that the CPU is not
+    expected to map start out private.
+    """
+
+    def __init__(self, size: int, *, shared: bool) -> None:
+        self.size = size
+        self._shared = shared
+        try:
+            alignment = HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else PAGE_BYTES
+            self._mapping = _map_shared(size) if shared else map_anonymous(size, alignment)
+        except OSError as error:
+            raise Refusal(errno.ENOMEM, f"the real machine cannot map {size} bytes: {error.strerror}") from None
+        self._mapping.advise(mmap.MADV_DONTFORK)  # Second mappings inherit this.
+        self.address = self._mapping.address
+
+    def prefer_huge_pages(self) -> None:
+        self._mapping.advise(mmap.MADV_HUGEPAGE)
+
+    def fill_with_garbage(self, offset: int, size: int) -> None:
+        start = self.address + offset
+        ctypes.c_uint32.from_address(start).value = GARBAGE_WORD
+        filled = ctypes.sizeof(ctypes.c_uint32)
+        while filled < size:
+            step = min(filled, size - filled, MIB)  # A small source stays in the cache.
+            ctypes.memmove(start + filled, start, step)
+            filled += step
+
+    def map_for_cpu(self, size: int, at: CpuAddress | None) -> Mapping:
+        if not self._shared:
+            self._become_shared()
+        # With an old size of zero, mremap makes a second mapping of the same pages.
+        return Mapping(_remap(self.address, 0, size, at), size)
+
+    def release(self) -> None:
+        """Drop the device's mapping. The pages go when the CPU's mappings have gone too."""
+        self._mapping.unmap()
+
+    def _become_shared(self) -> None:
+        """Swap in a shared copy. A device's write that races with this is lost."""
+        copy, zeros = _map_shared(self.size), bytes(HUGE_PAGE_BYTES)
+        copy.advise(mmap.MADV_DONTFORK)
+        for offset in range(0, self.size, HUGE_PAGE_BYTES):
+            chunk = ctypes.string_at(self.address + offset, min(HUGE_PAGE_BYTES, self.size - offset))
+            if not zeros.startswith(chunk):
+                ctypes.memmove(copy.address + offset, chunk, len(chunk))
+        _remap(copy.address, self.size, self.size, self.address)
+        self._shared = True
+
+
+def _map_shared(size: int) -> Mapping:
+    return map_pages(size, PROT_READ_WRITE, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
+
+
+def _remap(address: int, old_size: int, size: int, at: CpuAddress | None) -> CpuAddress:
+    result = _libc.mremap(address, old_size, size, MREMAP_MAYMOVE | (0 if at is None else MREMAP_FIXED), at or 0)
+    if result == -1:
+        raise Refusal(ctypes.get_errno(), f"cannot map {size} bytes" + ("" if at is None else f" at {at:#x}"))
+    return CpuAddress(result)

@@ -1,0 +1,87 @@
+"""A mock kernel's view of the calling process's memory. A bad pointer is an errno, never a crash."""
+
+import ctypes
+import errno
+import os
+import threading
+from collections.abc import Callable
+
+from baregpu.host.memory import Mapping
+from baregpu.mockgpu.diagnostics import Refusal
+
+# PyDLL keeps the GIL: these calls take a microsecond, and winning it back from a busy queue takes far longer.
+_libc = ctypes.PyDLL(None)
+for _function in (_libc.pread, _libc.pwrite):
+    _function.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64)
+    _function.restype = ctypes.c_ssize_t
+
+
+class UserMemory:
+    """copy_from_user and copy_to_user. The bytes pass through a file, so that Linux checks the pointer."""
+
+    def __init__(self) -> None:
+        self._file = os.memfd_create("mockgpu-user-copy")
+        self._lock = threading.RLock()
+
+    def read(self, address: int, size: int) -> bytes:
+        data = ctypes.create_string_buffer(size)
+        if not self._copy(data, address, size):
+            raise Refusal(errno.EFAULT, f"cannot read {size} bytes at {address:#x}")
+        return data.raw
+
+    def write(self, address: int, data: bytes) -> None:
+        if not self._copy(address, data, len(data)):
+            raise Refusal(errno.EFAULT, f"cannot write {len(data)} bytes at {address:#x}")
+
+    def close(self) -> None:
+        os.close(self._file)
+        self._file = -1
+
+    def _copy(self, destination: object, source: object, size: int) -> bool:
+        with self._lock:
+            stored: int = _libc.pwrite(self._file, source, size, 0)
+            return stored == size and bool(_libc.pread(self._file, destination, size, 0) == size)
+
+
+def check_pinnable(address: int, size: int) -> None:
+    """Refuse a range that hmm_range_fault could not fault in for writing (mm/hmm.c)."""
+    end = address + size
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            span, permissions, _ = line.split(b" ", 2)
+            first, last = (int(bound, 16) for bound in span.split(b"-"))
+            if last <= address:
+                continue
+            if first > address or not permissions.startswith(b"r"):
+                break
+            if not permissions.startswith(b"rw"):
+                raise Refusal(errno.EPERM, f"the user pages at {address:#x} are read-only (mm/hmm.c)")
+            address = last
+            if address >= end:
+                return
+    raise Refusal(errno.EFAULT, f"the process has no memory at {address:#x} (amdgpu_ttm_tt_get_user_pages)")
+
+
+class UnmapNotifier:
+    """An MMU notifier for the mappings that the host hands out: listeners hear of a range before it goes."""
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[int, int], None]] = []
+
+    def watch(self, mapping: Mapping) -> Mapping:
+        return _WatchedMapping(mapping, self)
+
+    def announce(self, address: int, size: int) -> None:
+        for listener in self.listeners:
+            listener(address, size)
+
+
+class _WatchedMapping(Mapping):
+    def __init__(self, mapping: Mapping, notifier: UnmapNotifier) -> None:
+        super().__init__(mapping.address, mapping.size)
+        self._notifier = notifier
+
+    def unmap(self) -> None:
+        if self.size:
+            self._notifier.announce(self.address, self.size)
+        super().unmap()

@@ -1,0 +1,103 @@
+"""The thread behind a hardware queue, and how it sleeps."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from baregpu.mockgpu.engine.errors import Stopped
+
+# Nothing announces a plain store by the CPU, so waits also poll. Each pause is a fraction of the time
+# already waited: that bounds the added latency, and a long wait costs next to nothing.
+SHORTEST_PAUSE_SECONDS = 50e-6
+LONGEST_PAUSE_SECONDS = 20e-3
+PAUSE_FRACTION = 1 / 8
+EXIT_PATIENCE_SECONDS = 5.0
+
+_running: set[Worker] = set()
+
+
+class MemoryWatch:
+    """Wakes the queues that wait on memory when another queue of the machine has written some."""
+
+    def __init__(self) -> None:
+        self.waiting: set[Worker] = set()
+
+    def written(self) -> None:
+        for worker in self.waiting.copy():
+            worker.wake()
+
+
+class Worker(ABC):
+    """A daemon thread that runs `work` until it is stopped or fails. Neither can be undone."""
+
+    def __init__(self, name: str, on_failure: Callable[[Exception], None]) -> None:
+        self.name = name
+        self.stopped = False
+        self._on_failure = on_failure
+        # A bare lock as a semaphore: ringing a doorbell should cost the client as little as on a real card.
+        self._alarm = threading.Lock()
+        self._thread = threading.Thread(target=self._main, name=f"mockgpu {name}", daemon=True)
+
+    @abstractmethod
+    def work(self) -> None: ...
+
+    def start(self) -> None:
+        _running.add(self)
+        self._thread.start()
+
+    def wake(self) -> None:
+        if self._alarm.locked():
+            with contextlib.suppress(RuntimeError):  # Another thread was quicker.
+                self._alarm.release()
+
+    def stop(self) -> None:
+        """From any thread: abandon the current work. It does not wait."""
+        self.stopped = True
+        self.wake()
+
+    def join(self, seconds: float | None = None) -> None:
+        # The garbage collector can run a client's clean-up on this very thread.
+        if self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+
+    def check_stopped(self) -> None:
+        if self.stopped:
+            raise Stopped
+
+    def sleep_until(self, condition: Callable[[], object], shortest_pause: float = SHORTEST_PAUSE_SECONDS) -> None:
+        """Look at `condition` after each `wake`, and now and then without one."""
+        began = time.monotonic()
+        while not (self.stopped or condition()):
+            pause = max((time.monotonic() - began) * PAUSE_FRACTION, shortest_pause)
+            self._alarm.acquire(timeout=min(pause, LONGEST_PAUSE_SECONDS))
+        self.check_stopped()
+
+    def _main(self) -> None:
+        try:
+            self.work()
+        except Exception as error:
+            if not self.stopped:
+                self.stopped = True
+                self._on_failure(error)
+        finally:
+            _running.discard(self)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Leave native code before the interpreter frees it."""
+    workers = _running.copy()
+    for worker in workers:
+        worker.stop()
+    deadline = time.monotonic() + EXIT_PATIENCE_SECONDS
+    for worker in workers:
+        worker.join(max(deadline - time.monotonic(), 0))
+
+
+os.register_at_fork(after_in_child=_running.clear)
