@@ -2,9 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import struct
 from dataclasses import dataclass
 
+from baregpu.mockgpu.engine.errors import InvalidLaunch
+from baregpu.mockgpu.engine.runner import GARBAGE, Geometry
+from baregpu.mockgpu.rdna import layout
+from baregpu.mockgpu.rdna.cross_lane import LANES
+from baregpu.mockgpu.rdna.operands import PRIVATE_WINDOW, SHARED_WINDOW
+
 DEFAULT_FLOAT_MODE = 0xF0  # Round to nearest even; keep denormals.
+ROUND_MODE_BITS = 0x0F
+MAX_THREADS = 1024
+MAX_VGPRS = 256
+MAX_USER_SGPRS = 16
+MAX_LDS_BYTES = 64 << 10
+MAX_SCRATCH_WAVE_BYTES = 0x7FFF * 256
+THREAD_ID_BITS = 10
+WAVE_ID_SHIFT = 20  # In the SGPR that TG_SIZE_EN enables
+FIRST_WAVE_BIT = 31
 
 
 @dataclass(slots=True, kw_only=True)
@@ -26,3 +44,63 @@ class Launch:
     scratch_wave_bytes: int = 0  # COMPUTE_TMPRING_SIZE.WAVESIZE * 256; 0 unless RSRC2.SCRATCH_EN
     scratch_waves: int = 0  # How many waves the scratch area has room for (COMPUTE_TMPRING_SIZE.WAVES)
     wave_size: int = 32  # 32 with COMPUTE_DISPATCH_INITIATOR.CS_W32_EN, otherwise 64
+
+    def check(self) -> None:
+        """Raise InvalidLaunch unless the engine can run this."""
+        threads = math.prod(self.block)
+        problems = {
+            f"the engine implements only wave32, not wave{self.wave_size}": self.wave_size != LANES,
+            f"a workgroup of {self.block} is not 1 to {MAX_THREADS} threads": min(self.block) < 1
+            or threads > MAX_THREADS,
+            f"{self.vgprs} VGPRs are not 1 to {MAX_VGPRS}": not 1 <= self.vgprs <= MAX_VGPRS,
+            f"{len(self.user_sgprs)} user SGPRs are more than {MAX_USER_SGPRS}": len(self.user_sgprs) > MAX_USER_SGPRS,
+            f"{self.lds_bytes} bytes of LDS are not 0 to {MAX_LDS_BYTES}": not 0 <= self.lds_bytes <= MAX_LDS_BYTES,
+            f"{self.scratch_wave_bytes} bytes of scratch for a wave are not valid": (
+                not 0 <= self.scratch_wave_bytes <= MAX_SCRATCH_WAVE_BYTES
+                or self.scratch_wave_bytes % layout.VGPR_BYTES
+            ),
+            f"float mode {self.float_mode:#x}: the engine rounds only to nearest even": self.float_mode
+            & ROUND_MODE_BITS,
+        }
+        for message, found in problems.items():
+            if found:
+                raise InvalidLaunch(message)
+
+    def geometry(self) -> Geometry:
+        x, y, z = (max(0, end - start) for start, end in zip(self.start, self.grid, strict=True))
+        return Geometry(
+            start=self.start,
+            counts=(x, y, z),
+            lanes=LANES,
+            wave_bytes=layout.VGPRS + self.vgprs * layout.VGPR_BYTES,
+            common_offset=layout.SGPRS,
+            common_bytes=layout.COMMON_END - layout.SGPRS,
+            own_offset=layout.INITIAL_MASK,
+            own_images=_wave_images(self.block, self.thread_id_dimensions),
+            shared_bytes=self.lds_bytes,
+            shared_window=SHARED_WINDOW,
+            private_address=self.scratch_address,
+            private_lane_bytes=self.scratch_wave_bytes // LANES,
+            private_waves=self.scratch_waves,
+            private_window=PRIVATE_WINDOW,
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _wave_images(block: tuple[int, int, int], dimensions: int) -> tuple[bytes, ...]:
+    """For each wave: EXEC, the workgroup's info, and v0 with the thread ids packed in it."""
+    width, height, depth = block
+    enabled = (1 << THREAD_ID_BITS * dimensions) - 1
+    ids = [
+        (x | y << THREAD_ID_BITS | z << 2 * THREAD_ID_BITS) & enabled
+        for z in range(depth)
+        for y in range(height)
+        for x in range(width)
+    ]
+    waves = [ids[first : first + LANES] for first in range(0, len(ids), LANES)]
+    images = []
+    for index, wave in enumerate(waves):
+        info = (index == 0) << FIRST_WAVE_BIT | index << WAVE_ID_SHIFT | len(waves)
+        head = struct.pack("2I", (1 << len(wave)) - 1, info).ljust(layout.VGPRS - layout.INITIAL_MASK, b"\0")
+        images.append(head + struct.pack(f"{len(wave)}I", *wave) + GARBAGE[: layout.WORD * (LANES - len(wave))])
+    return tuple(images)

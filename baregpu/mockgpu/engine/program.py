@@ -1,0 +1,91 @@
+"""Turns a front end's steps into a program in memory, compiling and caching the handlers that it needs."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import struct
+import zlib
+from collections.abc import Callable, Sequence
+
+import msgpack
+
+from baregpu.mockgpu.engine.state import CACHE_LINE
+from baregpu.mockgpu.engine.steps import HANDLER_BYTES, InstructionSet, Step, StepBuilder, step_bytes
+from baregpu.native import llvm
+from baregpu.native.cache import cached, source_digest
+from baregpu.native.loader import Library, address_of
+
+EFFORT = llvm.Effort(passes=1, codegen=2)
+LINES_PER_PAGE = 64
+
+Listing = Sequence[tuple[int, Sequence[Step]]]
+"""Labels, each with its steps. The steps must not run off the end."""
+
+
+class Program:
+    """Runnable steps. `key` must determine what `translate` returns, which the disk cache then spares."""
+
+    def __init__(self, isa: InstructionSet, key: str, translate: Callable[[], Listing]) -> None:
+        stored = cached("steps", f"{_sources(isa.package)} {isa.lanes} {key}", lambda: _assemble(translate()))
+        image, uses, self._label_offsets, self._labels = msgpack.unpackb(stored)
+        self._image = bytearray(image)
+        words = memoryview(self._image).cast("Q")
+        for handler, field_count, offsets in uses:
+            address = _handler_address(isa, handler, field_count)
+            for offset in offsets:
+                words[offset // HANDLER_BYTES] = address
+        self.entry = address_of(self._image)
+
+    def label_of(self, step_address: int) -> int:
+        label: int = self._labels[bisect.bisect_right(self._label_offsets, step_address - self.entry) - 1]
+        return label
+
+
+def load_generated(package: str, name: str, exports: Sequence[str], generate: Callable[[], str]) -> Library:
+    """Load IR that only `name` and the source of the core and of `package` determine."""
+    target = llvm.host_target()
+    key = f"{_sources(package)} {target.cache_key} {name}"
+    return Library(cached("handlers", key, lambda: llvm.compile_object(generate(), target, EFFORT)), exports)
+
+
+def handler_ir(isa: InstructionSet, handler: str, field_count: int) -> str:
+    builder = StepBuilder(isa, field_count)
+    isa.emit(builder, handler)
+    builder.advance()
+    if builder.unread_fields:
+        raise AssertionError(f"the handler {handler!r} and its step disagree about their fields")
+    # Each handler gets a page of its own. At equal offsets they would all compete for the same cache sets.
+    padding = zlib.crc32(handler.encode()) % LINES_PER_PAGE * CACHE_LINE
+    return builder.function("handler", f"align {CACHE_LINE} prefix [{padding} x i8] zeroinitializer")
+
+
+def _sources(package: str) -> str:
+    return source_digest("mockgpu/engine", package)
+
+
+@functools.cache
+def _handler_address(isa: InstructionSet, handler: str, field_count: int) -> int:
+    name = f"{isa.lanes} {field_count} {handler}"
+    library = load_generated(isa.package, name, ["handler"], lambda: handler_ir(isa, handler, field_count))
+    return library.addresses["handler"]
+
+
+def _assemble(listing: Listing) -> bytes:
+    offsets: dict[int, int] = {}
+    size = 0
+    for label, steps in listing:
+        offsets[label] = size
+        size += sum(step_bytes(len(step.fields) + (step.target is not None)) for step in steps)
+    image = bytearray(size)
+    uses: dict[tuple[str, int], list[int]] = {}
+    offset = 0
+    for _, steps in listing:
+        for handler, fields, target in steps:
+            if target is not None:
+                fields = (*fields, offsets[target] - offset)
+            struct.pack_into(f"{len(fields)}I", image, offset + HANDLER_BYTES, *(n & 0xFFFFFFFF for n in fields))
+            uses.setdefault((handler, len(fields)), []).append(offset)
+            offset += step_bytes(len(fields))
+    tables = [(*handler, places) for handler, places in uses.items()], list(offsets.values()), list(offsets)
+    return bytes(msgpack.packb((bytes(image), *tables)))

@@ -1,0 +1,191 @@
+"""Runs programs on a thread pool, and serves the workers when they come back to Python."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import random
+from array import array
+from dataclasses import dataclass
+
+from baregpu.mockgpu.engine.errors import InvalidLaunch, Stopped
+from baregpu.mockgpu.engine.program import Program, load_generated
+from baregpu.mockgpu.engine.scheduler import scheduler_ir
+from baregpu.mockgpu.engine.state import CACHE_LINE, MAPPING_BYTES, Dispatch, Status, Wave, Worker
+from baregpu.mockgpu.engine.transfer import transfer_ir
+from baregpu.mockgpu.memory import Access, AddressSpace, FaultReason, Hold, MemoryFault
+from baregpu.native.loader import Library, address_of
+from baregpu.native.threads import ThreadPool, core_count
+
+MAX_GROUPS = 1 << 62
+CLAIMS_PER_WORKER = 16
+GARBAGE = random.Random(0).randbytes(4093)  # A prime length, so that registers differ from each other
+NO_MAPPINGS = array("Q", bytes(MAPPING_BYTES))  # Searches need a row; this one contains no address
+FAULT_REASONS = {
+    Status.MISALIGNED: FaultReason.MISALIGNED,
+    Status.OUTSIDE_SHARED: FaultReason.SHARED_BOUNDS,
+    Status.OUTSIDE_PRIVATE: FaultReason.PRIVATE_BOUNDS,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Geometry:
+    """The shape of a dispatch, in terms that fit every instruction set."""
+
+    start: tuple[int, int, int]
+    counts: tuple[int, int, int]
+    lanes: int
+    wave_bytes: int  # All of a wave's state
+    common_offset: int  # Where the image goes that all waves start from
+    common_bytes: int
+    own_offset: int  # Where each wave's own image goes
+    own_images: tuple[bytes, ...]  # One for each wave of a workgroup
+    shared_bytes: int
+    shared_window: int
+    private_address: int
+    private_lane_bytes: int  # A multiple of 4
+    private_waves: int  # How many waves the private area has room for
+    private_window: int
+
+
+class Plan:
+    """A geometry made ready, once, for any number of dispatches."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        groups, waves = math.prod(geometry.counts), len(geometry.own_images)
+        if groups > MAX_GROUPS:
+            raise InvalidLaunch(f"a grid of {groups} workgroups is beyond the engine's limit of 2^62")
+        self.workers = min(groups, core_count())
+        if geometry.private_lane_bytes:
+            if geometry.private_waves < waves:
+                raise InvalidLaunch(f"scratch has room for {geometry.private_waves} waves; a workgroup has {waves}")
+            self.workers = min(self.workers, geometry.private_waves // waves)
+        self.shared_offset = _whole_lines(waves * geometry.wave_bytes)
+        self.worker_bytes = self.shared_offset + _whole_lines(geometry.shared_bytes)
+        self._own_images = bytearray(b"".join(geometry.own_images))
+        dispatch = Dispatch(
+            *geometry.start,
+            *geometry.counts[:2],
+            groups=groups,
+            groups_per_claim=max(1, groups // (CLAIMS_PER_WORKER * core_count())),
+            waves_per_group=waves,
+            own_images=address_of(self._own_images),
+            own_bytes=len(geometry.own_images[0]),
+        )
+        for name, *_ in Dispatch._fields_:
+            if name != "own_images" and hasattr(geometry, name):
+                setattr(dispatch, name, getattr(geometry, name))
+        self.head = bytes(dispatch)[: Dispatch.entry.offset]
+
+
+class WaveFailure(Exception):
+    """A wave cannot go on. The front end, which can name the instruction, turns this into the final error."""
+
+    def __init__(self, status: Status, label: int, wave: str, fault: MemoryFault | None) -> None:
+        super().__init__(status.name)
+        self.status, self.label, self.wave, self.fault = status, label, wave, fault
+
+
+class Runner:
+    """Runs one dispatch at a time."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPool()
+        self._job = _runtime().addresses["run_worker"]
+        self._state = _Memory(_whole_lines(ctypes.sizeof(Dispatch)) + self._pool.workers * ctypes.sizeof(Worker))
+        self._state.view[:] = bytes(len(self._state.view))
+        self._dispatch = dispatch = Dispatch.from_address(self._state.address)
+        dispatch.workers = self._state.address + _whole_lines(ctypes.sizeof(Dispatch))
+        dispatch.transfer = _runtime().addresses["transfer"]
+        self._workers = list((Worker * self._pool.workers).from_address(dispatch.workers))
+        self._registers: list[_Memory] = []
+        self._hold = Hold(lambda: setattr(dispatch, "interrupt", 1))
+        self._stopped = False
+
+    def run(self, program: Program, plan: Plan, common_image: int, space: AddressSpace) -> None:
+        """Raises WaveFailure or Stopped. `common_image` is a host address."""
+        dispatch = self._dispatch
+        count = min(plan.workers, len(self._workers))
+        self._place_registers(plan)
+        self._state.view[: len(plan.head)] = plan.head
+        dispatch.entry, dispatch.common_image, dispatch.next_group = program.entry, common_image, 0
+        try:
+            while self._run_until_interrupted(count, space):
+                for worker in self._workers:
+                    if worker.failed_wave:
+                        self._serve(worker, program, space)
+        except BaseException:
+            for worker in self._workers:
+                worker.next_group = worker.claimed_end = worker.live = worker.waiting = worker.failed_wave = 0
+            raise
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._dispatch.interrupt = 1
+
+    def resume(self) -> None:
+        self._stopped = False
+
+    def check_running(self) -> None:
+        if self._stopped:
+            raise Stopped("the engine was stopped")
+
+    def _run_until_interrupted(self, count: int, space: AddressSpace) -> bool:
+        dispatch = self._dispatch
+        dispatch.interrupt = 0  # First, so that no later stop or unmap is lost
+        self.check_running()
+        try:
+            mappings = space.acquire(self._hold) or NO_MAPPINGS
+            dispatch.mappings, words = mappings.buffer_info()
+            dispatch.mapping_count = words * mappings.itemsize // MAPPING_BYTES
+            self._pool.run(self._job, self._state.address, count)
+        finally:
+            space.release(self._hold)
+        return bool(dispatch.interrupt)
+
+    def _place_registers(self, plan: Plan) -> None:
+        if not self._registers or len(self._registers[0].view) < plan.worker_bytes:
+            self._registers = [_Memory(plan.worker_bytes) for _ in self._workers]
+        for worker, memory in zip(self._workers, self._registers, strict=True):
+            worker.waves, worker.shared = memory.address, memory.address + plan.shared_offset
+
+    def _serve(self, worker: Worker, program: Program, space: AddressSpace) -> None:
+        """Let the wave try again if its address has a mapping by now; otherwise raise WaveFailure."""
+        wave = Wave.from_address(worker.failed_wave)
+        status, fault = Status(wave.status), None
+        if status == Status.NO_MAPPING:
+            try:
+                space.find(worker.fault_address, Access(worker.fault_access))
+            except MemoryFault as error:
+                fault = error
+            else:
+                wave.status, worker.failed_wave = Status.READY, 0
+                return
+        elif status in FAULT_REASONS:
+            fault = MemoryFault(worker.fault_address, Access(worker.fault_access), FAULT_REASONS[status])
+        who = f"workgroup ({wave.group_x}, {wave.group_y}, {wave.group_z}), wave {wave.index}"
+        if fault:
+            who += f", lane {worker.fault_lane}"
+        raise WaveFailure(status, program.label_of(wave.step), who, fault)
+
+
+class _Memory:
+    """Garbage, aligned to a cache line."""
+
+    def __init__(self, size: int) -> None:
+        block = bytearray(GARBAGE) * ((size + CACHE_LINE) // len(GARBAGE) + 1)
+        start = -address_of(block) % CACHE_LINE
+        self.view = memoryview(block)[start : start + size]
+        self.address = address_of(block) + start
+
+
+def _whole_lines(size: int) -> int:
+    return size + -size % CACHE_LINE
+
+
+@functools.cache
+def _runtime() -> Library:
+    return load_generated(
+        "mockgpu/engine", "runtime", ["run_worker", "transfer"], lambda: scheduler_ir() + transfer_ir()
+    )

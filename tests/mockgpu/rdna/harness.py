@@ -1,0 +1,136 @@
+"""Runs kernels straight on the engine, with no driver or command processor."""
+
+import functools
+import io
+import struct
+from dataclasses import dataclass, replace
+
+import numpy as np
+from elftools.elf.elffile import ELFFile
+
+from baregpu.mockgpu.memory import READ_WRITE, Access, AddressSpace
+from baregpu.mockgpu.rdna import Engine, Launch
+from baregpu.native import llvm
+
+S_ENDPGM = 0xBFB00000
+GUARD = 1 << 16
+SCRATCH_WAVES = 64
+
+
+@dataclass
+class Kernel:
+    image: bytes
+    entry: int
+    launch: Launch
+
+
+def from_elf(elf_bytes, name="test"):
+    """A kernel of an object file or of a linked code object."""
+    elf = ELFFile(io.BytesIO(elf_bytes))
+    symbols = elf.get_section_by_name(".symtab")
+    code, descriptor = (symbols.get_symbol_by_name(symbol)[0] for symbol in (name, f"{name}.kd"))
+    section = elf.get_section(descriptor["st_shndx"])
+    fields = struct.unpack_from("II40xIIH", section.data(), descriptor["st_value"] - section["sh_addr"])
+    lds_bytes, private_bytes, rsrc1, rsrc2, properties = fields
+    assert properties & 0x7F in (0, 8), "only the kernarg pointer is passed in user SGPRs"
+    image = elf.get_section(code["st_shndx"]).data()
+    for segment in elf.iter_segments("PT_LOAD"):
+        image = image[: segment["p_vaddr"]].ljust(segment["p_vaddr"], b"\0") + segment.data()
+    launch = Launch(
+        program_address=0,
+        grid=(1, 1, 1),
+        block=(1, 1, 1),
+        vgprs=((rsrc1 & 63) + 1) * 8,
+        user_sgprs=(0,) * (rsrc2 >> 1 & 31),
+        group_id_enabled=tuple(bool(rsrc2 >> bit & 1) for bit in (7, 8, 9)),
+        thread_id_dimensions=(rsrc2 >> 11 & 3) + 1,
+        float_mode=rsrc1 >> 12 & 0xFF,
+        lds_bytes=lds_bytes,
+        scratch_wave_bytes=-(-private_bytes // 8) * 256,
+    )
+    return Kernel(image, code["st_value"], launch)
+
+
+def from_words(words, **settings):
+    defaults = {"program_address": 0, "grid": (1, 1, 1), "block": (1, 1, 1), "vgprs": 8, "user_sgprs": (0, 0)}
+    return Kernel(struct.pack(f"{len(words)}I", *words), 0, Launch(**defaults | settings))
+
+
+def object_of(parameters, body, declarations="", attributes=""):
+    """`body` may use %thread, %group, %lane and %i, the index of the thread if workgroups have 64."""
+    pointers = ", ".join(p if " " in p else f"ptr addrspace(1) noalias %{p}" for p in parameters.split(","))
+    ir = f"""{declarations}
+        define amdgpu_kernel void @test({pointers}) {attributes} {{
+        entry:
+          %thread = call i32 @llvm.amdgcn.workitem.id.x()
+          %group = call i32 @llvm.amdgcn.workgroup.id.x()
+          %lane = and i32 %thread, 31
+          %first = mul i32 %group, 64
+          %i = add i32 %first, %thread
+          {body}
+          ret void
+        }}"""
+    return llvm.compile_object(ir, llvm.amdgpu_target("gfx1100"))
+
+
+@functools.cache
+def from_ir(*arguments, **options):
+    return from_elf(object_of(*arguments, **options))
+
+
+class Machine:
+    def __init__(self, space=None):
+        self.space, self.engine = space or AddressSpace(), Engine()
+        self._next = 0x7F00_FFFF_F000  # The first buffer straddles a multiple of 4 GiB.
+        self._mapped = []
+
+    def map(self, array, permissions=READ_WRITE):
+        address = self._next
+        self._next += (array.nbytes // GUARD + 2) * GUARD
+        self._mapped.append(array)
+        self.space.map(address, array.ctypes.data, array.nbytes, permissions)
+        return address
+
+    def prepare(self, kernel, *arguments, groups=1, threads=64, **overrides):
+        """Arrays are mapped and passed by address, ints are addresses, and NumPy scalars go by value."""
+        packed = b""
+        for argument in arguments:
+            value = self.map(argument) if isinstance(argument, np.ndarray) else argument
+            data = (np.uint64(value) if isinstance(value, int) else value).tobytes()
+            packed += bytes(-len(packed) % len(data)) + data
+        kernargs = self.map(np.frombuffer(packed + bytes(64), np.uint8), Access.READ)
+        code = self.map(np.frombuffer(kernel.image, np.uint8), Access.READ | Access.EXECUTE)
+        launch = replace(
+            kernel.launch,
+            program_address=code + kernel.entry,
+            grid=groups if isinstance(groups, tuple) else (groups, 1, 1),
+            block=threads if isinstance(threads, tuple) else (threads, 1, 1),
+            user_sgprs=(kernargs & 0xFFFFFFFF, kernargs >> 32, *kernel.launch.user_sgprs[2:])[
+                : len(kernel.launch.user_sgprs)
+            ],
+        )
+        if launch.scratch_wave_bytes:
+            launch.scratch_waves = SCRATCH_WAVES
+            launch.scratch_address = self.map(np.full(SCRATCH_WAVES * launch.scratch_wave_bytes, 0xAB, np.uint8))
+        return replace(launch, **overrides)
+
+    def run(self, kernel, *arguments, **options):
+        self.engine.run(self.prepare(kernel, *arguments, **options), self.space)
+
+
+def element(name, pointer, kind, index="%i", space=1):
+    return f"%{name} = getelementptr {kind}, ptr addrspace({space}) {pointer}, i32 {index}\n"
+
+
+def load(name, pointer, kind, index="%i", space=1):
+    return (
+        element(f"{name}.at", pointer, kind, index, space)
+        + f"%{name} = load {kind}, ptr addrspace({space}) %{name}.at\n"
+    )
+
+
+def store(name, pointer, kind, index="%i", space=1):
+    return (
+        element(f"{name}.to", pointer, kind, index, space)
+        + f"store {kind} %{name}, ptr addrspace({space}) %{name}.to\n"
+    )
