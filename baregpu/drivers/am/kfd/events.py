@@ -38,9 +38,9 @@ class Events:
         self._clock = clock
         self._page = self._reach_event_page(memory)
         # Not reset automatically: KFD would then lose a report that arrives just as a wait times out.
-        self._fault_events = [
-            self._create(kind).event_id for kind in (kfd.KFD_IOC_EVENT_MEMORY, kfd.KFD_IOC_EVENT_HW_EXCEPTION)
-        ]
+        self._fault_events = {
+            kind: self._create(kind).event_id for kind in (kfd.KFD_IOC_EVENT_MEMORY, kfd.KFD_IOC_EVENT_HW_EXCEPTION)
+        }
 
     def create_queue_event(self) -> QueueEvent:
         event = self._create(kfd.KFD_IOC_EVENT_SIGNAL, auto_reset=True)
@@ -74,22 +74,23 @@ class Events:
     def _wait(self, entries: "ctypes.Array[kfd.kfd_event_data]", seconds: float) -> None:
         """Wait for any of the events. The last two entries are filled in here, with the fault events."""
         memory, hardware = entries[-2], entries[-1]
-        memory.event_id, hardware.event_id = self._fault_events
+        memory.event_id, hardware.event_id = self._fault_events.values()
         request = kfd.kfd_ioctl_wait_events_args(
             events_ptr=ctypes.addressof(entries), num_events=len(entries), timeout=math.ceil(seconds * 1000)
         )
         self._process.call(kfd.AMDKFD_IOC_WAIT_EVENTS, request)
         if request.wait_result != kfd.KFD_IOC_WAIT_RESULT_COMPLETE:
             return
-        if self._is_ours(hardware.event_id, hardware.hw_exception_data.gpu_id):
+        if self._is_ours(kfd.KFD_IOC_EVENT_HW_EXCEPTION, hardware.hw_exception_data.gpu_id):
             self.fault = _describe_reset(hardware.hw_exception_data)
-        if self._is_ours(memory.event_id, memory.memory_exception_data.gpu_id):
+        if self._is_ours(kfd.KFD_IOC_EVENT_MEMORY, memory.memory_exception_data.gpu_id):
             self.fault = _describe_memory_fault(memory.memory_exception_data)
 
-    def _is_ours(self, event_id: int, gpu_id: int) -> bool:
-        """A report reaches the events of all the process's GPUs. One that did not fire names no GPU."""
+    def _is_ours(self, kind: int, gpu_id: int) -> bool:
+        """A report reaches the events of all the process's GPUs. An event that did not fire names no GPU."""
         if gpu_id not in (0, self._gpu_id):
-            self._process.call(kfd.AMDKFD_IOC_RESET_EVENT, kfd.kfd_ioctl_reset_event_args(event_id=event_id))
+            # KFD cannot reset such an event, and destroying it would fail the waits of other threads.
+            self._fault_events[kind] = self._create(kind).event_id
         return gpu_id == self._gpu_id
 
     def _create(self, kind: int, auto_reset: bool = False, page_handle: int = 0) -> kfd.kfd_ioctl_create_event_args:

@@ -1,0 +1,23 @@
+import pytest
+
+from baregpu.drivers.am import probe
+from baregpu.mockgpu.machine import create_host
+
+
+@pytest.fixture
+def machine():
+    """Opens the GPUs of a new machine, which the test may ruin."""
+    hosts = []
+
+    def open_gpus(spec="1", options=""):
+        hosts.append(create_host(spec, options))
+        return [candidate.open() for candidate in probe(hosts[-1])]
+
+    yield open_gpus
+    for host in hosts:
+        host.exit_process()
+
+
+@pytest.fixture
+def gpu(machine):
+    return machine()[0]
