@@ -1,5 +1,7 @@
 """Creating queues, their rings and doorbells, and what a fault does to them."""
 
+import random
+
 import pytest
 
 from tests.mockgpu.client import (
@@ -199,6 +201,25 @@ def test_overrunning_a_stalled_ring(sdma, data):
     settle()
     assert not sdma.client.host.kernel_log()
     assert "ring overrun" in sdma.rejects()
+
+
+@pytest.mark.parametrize("kind", [COMPUTE, SDMA])
+def test_random_packets_never_break_the_mock(machine, kind):
+    generator = random.Random(kind)
+    lengths = {0x15: 4, 0x16: 3, 0x1E: 8, 0x37: 5, 0x3C: 6, 0x3F: 3, 0x40: 5, 0x46: 1, 0x49: 7, 0x50: 6, 0x76: 4}
+    explained = 0
+    for _ in range(150):
+        client = Client(machine("1", "cus=2"))
+        queue, data = Queue(client, kind), client.buffer()
+        address = data.address & 0xFFFFFFFF, data.address >> 32
+        body = [generator.choice([0, 1, 0x514, *address, generator.getrandbits(32)]) for _ in range(8)]
+        opcode = generator.choice(list(lengths))
+        queue.start(pm4(opcode, *body[: lengths[opcode]]) if kind == COMPUTE else [generator.randrange(18), *body])
+        if client.wait(client.memory_event, client.hardware_event, timeout=10):
+            assert "the mock itself failed" not in client.host.kernel_log()[-1]
+            explained += 1
+        client.host.exit_process()
+    assert explained
 
 
 def test_a_fault_evicts_the_process_from_that_gpu_for_good(machine):

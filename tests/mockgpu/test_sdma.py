@@ -77,6 +77,16 @@ def test_atomic_and_timestamp(client, sdma, data):
     assert before <= data.quads[1] <= client.call("GET_CLOCK_COUNTERS", gpu_id=client.gpu_id).gpu_clock_counter
 
 
+@pytest.mark.parametrize("flag", [0, 1])
+def test_conditional_execution(sdma, data, flag):
+    data.words[0] = flag
+    condition = [9, *halves(data.address), 1, 4]
+    sdma.submit(condition[:1])
+    settle()
+    sdma.run(condition[1:], sdma_fence(data.address + 4, 1), sdma_fence(data.address + 8, 1))
+    assert list(data.words[1:3]) == [flag, 1]
+
+
 def test_queues_wait_for_each_other(compute, sdma, data):
     done = sdma.start(*(sdma_poll(data.address, n) + sdma_fence(data.address + 4, n) for n in range(1, 30)))
     settle()
@@ -108,6 +118,7 @@ def test_a_copy_faults_where_the_mapping_ends(client, sdma, data):
         (sdma_fence(UNMAPPED + 2, 0), "not aligned to 4"),
         (sdma_poll(UNMAPPED + 2, 0), "not aligned to 4"),
         (sdma_poll(UNMAPPED, 0, function=7), "function 7"),
+        ([9, UNMAPPED + 2, 0, 1, 0], "not aligned to 4"),
         ([2, UNMAPPED + 1, 0, 0, 0], "not aligned to 4"),
         ([13 | 2 << 8, UNMAPPED + 4, 0], "not aligned to 8"),
         ([0, 0, *indirect(UNMAPPED, 8)], "IB_ENABLE"),

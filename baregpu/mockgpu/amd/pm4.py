@@ -34,7 +34,7 @@ _INTERRUPTING = {
     INT_SEL_UNCONDITIONAL,
 }
 
-# The events of a compute queue, each with the index that it needs (VgtEventIndex in PAL's gfx9CmdUtil.cpp).
+# The events of a compute queue, each with the index that it needs (PAL's gfx9CmdUtil.cpp).
 _RELEASE_EVENTS = {
     pm4.CACHE_FLUSH_TS: pm4.PACKET3_RELEASE_MEM__EVENT_INDEX__END_OF_PIPE,
     pm4.CACHE_FLUSH_AND_INV_TS_EVENT: pm4.PACKET3_RELEASE_MEM__EVENT_INDEX__END_OF_PIPE,
@@ -248,7 +248,7 @@ class Pm4Processor(Processor):
         elif packet["src_sel"] in _DMA_MEMORY:
             self.copy(packet["dst"], packet["src"], size)
         elif packet["src_sel"] == pm4.PACKET3_DMA_DATA__SRC_SEL__DATA:
-            source = "Mesa's si_cp_dma_clear_buffer"
+            source = "Mesa's si_cp_dma.c and radv_cp_dma.c"
             if size % WORD_BYTES:
                 raise IllegalPacket(f"a fill of {size} bytes is not whole words ({source})")
             self.fill(packet.aligned("dst", 4, source), packet["src"].to_bytes(8, "little")[:WORD_BYTES], size)
@@ -285,4 +285,4 @@ def _check_event(packet: Fields, indices: dict[int, int]) -> None:
     if event not in indices:
         raise packet.unmodelled("event_type")
     if index != indices[event]:
-        raise IllegalPacket(f"event {event:#x} needs event_index {indices[event]}, not {index} (PAL's VgtEventIndex)")
+        raise IllegalPacket(f"event {event:#x} needs event_index {indices[event]}, not {index} (PAL)")

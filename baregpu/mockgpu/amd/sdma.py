@@ -34,6 +34,7 @@ class SdmaProcessor(Processor):
         self._packets: dict[tuple[int, int], tuple[int, Handler]] = {
             (sdma.SDMA_OP_COPY, sdma.SDMA_SUBOP_COPY_LINEAR): (sdma.COPY_LINEAR.words, self._copy_linear),
             (sdma.SDMA_OP_WRITE, sdma.SDMA_SUBOP_WRITE_LINEAR): (LENGTH_IN_BODY, self._write),
+            (sdma.SDMA_OP_COND_EXE, 0): (LENGTH_IN_BODY, self.skip),
             (sdma.SDMA_OP_INDIRECT, 0): (sdma.INDIRECT.words, self._indirect),
             (sdma.SDMA_OP_FENCE, 0): (sdma.FENCE.words, self._fence),
             (sdma.SDMA_OP_TRAP, 0): (sdma.TRAP.words, self._trap),
@@ -55,7 +56,15 @@ class SdmaProcessor(Processor):
         raise IllegalPacket(f"this opcode with sub_op {fields['sub_op']} is unknown, or the mock does not model it")
 
     def measure(self, words: Words, start: int) -> int:
-        return sdma.WRITE_UNTILED.words + Fields(sdma.WRITE_UNTILED, words[start : start + WRITE_DATA_START])["count"]
+        layout = sdma.WRITE_UNTILED if sdma.NOP["op"].decode(words[start]) == sdma.SDMA_OP_WRITE else sdma.COND_EXE
+        if start + layout.words > len(words):
+            return layout.words
+        packet = Fields(layout, words[start : start + layout.words])
+        if layout is sdma.WRITE_UNTILED:
+            return layout.words + packet["count"]
+        # Unless memory holds the reference, COND_EXE swallows the words that it guards (sdma_v6_0_ring_init_cond_exec).
+        value = self.space.load32(packet.aligned("addr", WORD_BYTES, "the packet reads a word"))
+        return layout.words + (0 if value == packet["reference"] else packet["exec_count"])
 
     def packet_name(self, header: int) -> str:
         return "SDMA packet " + constant_name(sdma, "SDMA_OP_", sdma.NOP["op"].decode(header))
