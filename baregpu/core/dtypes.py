@@ -1,5 +1,6 @@
 """Element types."""
 
+import importlib
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -41,9 +42,8 @@ class DType:
     @property
     def numpy(self) -> np.dtype[Any]:
         if self is bfloat16:
-            import ml_dtypes  # slow to import, and most programs never need it
-
-            return np.dtype(ml_dtypes.bfloat16)
+            # Teaches NumPy the name. It is slow to import, and most programs never need it.
+            importlib.import_module("ml_dtypes")
         return np.dtype(self.name)
 
     def encode(self, value: bool | int | float) -> int:

@@ -25,6 +25,7 @@ from baregpu.hcq.queue import Queue, QueueKind, Submission
 from baregpu.hcq.signal import Signal
 from baregpu.host.clock import FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS
 from baregpu.host.interface import Host
+from baregpu.host.interface import Temporary as Temporary
 
 DEFAULT_TIMEOUT_SECONDS = 120.0
 SLEEP_SLICE_SECONDS = 0.05
@@ -181,6 +182,10 @@ class Device(ABC):
     def download(self, buffer: Buffer, destination: memoryview) -> None:
         self.wait_for_users(buffer)
         transfer.download(buffer, destination)
+
+    def note_temporaries(self, arena: Buffer, temporaries: Sequence[Temporary]) -> None:
+        """Tell the host how the next submission divides `arena`."""
+        self.host.buffers.planned(self.name, arena.address, temporaries)
 
     def drop_caches(self) -> None:
         self.device_memory.trim()

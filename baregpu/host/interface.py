@@ -33,13 +33,13 @@ class DeviceFile(ABC):
 
 
 class Temporary(NamedTuple):
-    """A part of a buffer that holds one value, between two dispatches of a command buffer (both included)."""
+    """A part of a buffer that holds one value, between two of a command buffer's dispatches and copies (both included)."""
 
     name: str
     offset: int
     size: int
-    first_dispatch: int
-    last_dispatch: int
+    first_command: int
+    last_command: int
 
 
 class BufferNotes:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from baregpu.compiler.graph.node import Kind, Node, node
+from baregpu.compiler.graph.node import VIEWS, Kind, Node, node
 from baregpu.compiler.index import Dim, Shape, capacity, upper
 from baregpu.compiler.ops import COMPARISONS, Op
 from baregpu.core.dtypes import DType, bool_
@@ -167,3 +167,9 @@ def plain_matmul(a: Node, b: Node) -> Node:
     left = broadcast(reshape(a, (*a.shape, 1)), shape)
     right = broadcast(reshape(b, (*b.shape[:-2], 1, *b.shape[-2:])), shape)
     return reduce(Op.ADD, elementwise(Op.MULTIPLY, left, right), [len(shape) - 2])
+
+
+def is_constant(x: Node) -> bool:
+    while x.op in VIEWS:
+        x = x.sources[0]
+    return x.op is Kind.CONSTANT

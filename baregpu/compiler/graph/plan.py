@@ -1,6 +1,6 @@
 """A graph as a list of steps over numbered slots of memory."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from baregpu.compiler.graph.fusion import stored_nodes
@@ -25,15 +25,14 @@ class Plan:
     """Bytes in each slot. The first slots are the graph's parameters, by number."""
     outputs: list[int]
     """The slot of each output; it may be a parameter's."""
-    overwritten: list[int]
-    """Parameters that the steps update in place. Whoever still needs the old contents passes a copy."""
     temporaries: dict[int, Lifetime]
     offsets: dict[int, int]
     """Where each temporary lies in the arena."""
     arena_bytes: int
 
 
-def make_plan(parameters: Sequence[Node], outputs: Sequence[Node]) -> Plan:
+def make_plan(parameters: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = ()) -> Plan:
+    """The steps may overwrite the `donated` parameters, and no others."""
     order = topological(outputs)
     verify_graph(order)
     stored = stored_nodes(order, outputs)
@@ -43,7 +42,7 @@ def make_plan(parameters: Sequence[Node], outputs: Sequence[Node]) -> Plan:
     slots = {parameter: number for number, parameter in enumerate(parameters)}
     sizes = [parameter.nbytes for parameter in parameters]
     last_use = {source: root for root in stored for source in (*kernels[root][1], *root.sources[:1])}
-    kept = set(outputs)
+    kept = set(outputs) | set(parameters).difference(donated)
 
     steps = []
     for root in stored:
@@ -63,8 +62,7 @@ def make_plan(parameters: Sequence[Node], outputs: Sequence[Node]) -> Plan:
     output_slots = [slots[output] for output in outputs]
     temporaries = _lifetimes(steps, sizes, {*range(len(parameters)), *output_slots})
     offsets, arena_bytes = pack(temporaries)
-    overwritten = sorted({step.writes for step in steps if step.writes < len(parameters)})
-    return Plan(steps, sizes, output_slots, overwritten, temporaries, offsets, arena_bytes)
+    return Plan(steps, sizes, output_slots, temporaries, offsets, arena_bytes)
 
 
 def _extract(root: Node, in_memory: set[Node]) -> tuple[Node, list[Node]]:

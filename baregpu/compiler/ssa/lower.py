@@ -205,8 +205,8 @@ class _Lowering:
             case Form.SHUFFLE:
                 return self.append(Value(Code.SHUFFLE, value.dtype, 1, tuple(operands), value.arg))
             case Form.PART:
-                index = substitute(value.arg[1], self.fixed)
-                return self.elements(operands[0], range(lower(index), upper(index) + 1))
+                positions = substitute(value.arg[1], self.fixed)
+                return self.elements(operands[0], range(lower(positions), upper(positions) + 1))
         return self.operation(value.op, value.dtype, *operands)
 
     def load(self, array: Array, index: Dim, mask: Expr) -> Value:

@@ -1,0 +1,1 @@
+"""Lazy tensors, the functions on them, and jit."""

@@ -1,0 +1,123 @@
+"""Type promotion and broadcasting: from users' operands to graph nodes."""
+
+import functools
+from collections.abc import Sequence
+
+from baregpu.compiler.graph import build
+from baregpu.compiler.graph.node import Node
+from baregpu.compiler.ops import COMPARISONS, Op, accepts
+from baregpu.core.dtypes import DType, bool_, float32, int64, integer
+from baregpu.tensor.shapes import broadcast_shapes
+from baregpu.tensor.symbol import Varying
+
+Scalar = bool | int | float | Varying
+Operand = Node | Scalar
+
+DEFAULT_FLOAT = float32
+DEFAULT_INTEGER = int64
+_RANKS = {"bool": 0, "int": 1, "uint": 1, "float": 2}
+_FLOAT_RESULTS = frozenset([Op.DIVIDE, Op.SQRT, Op.EXP, Op.LOG, Op.TANH])
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The Array API's table. Between kinds, which it leaves open, the higher kind wins as it is, as in PyTorch."""
+    if _RANKS[a.kind] != _RANKS[b.kind]:
+        return max(a, b, key=lambda dtype: _RANKS[dtype.kind])
+    if a.kind == b.kind:
+        return float32 if a is not b and a.is_half and b.is_half else max(a, b, key=lambda dtype: dtype.bits)
+    signed, unsigned = (a, b) if a.kind == "int" else (b, a)
+    if unsigned.bits == 64:
+        raise TypeError(f"no dtype holds both {a} and {b}; convert one with bg.astype")
+    return integer(max(signed.bits, 2 * unsigned.bits), signed=True)
+
+
+def scalar_dtype(value: Scalar) -> DType:
+    return bool_ if isinstance(value, bool) else DEFAULT_FLOAT if isinstance(value, float) else DEFAULT_INTEGER
+
+
+def result_dtype(operands: Sequence[Operand]) -> DType:
+    """A Python scalar counts only if it is of a higher kind than the tensors."""
+    dtype = functools.reduce(promote, [each.dtype for each in operands if isinstance(each, Node)], bool_)
+    for each in operands:
+        if not isinstance(each, Node) and _RANKS[scalar_dtype(each).kind] > _RANKS[dtype.kind]:
+            dtype = scalar_dtype(each)
+    return dtype
+
+
+def as_node(operand: Operand, dtype: DType) -> Node:
+    if isinstance(operand, Node):
+        return build.cast(operand, dtype)
+    if isinstance(operand, Varying):
+        return build.cast(build.arange(operand.index, 0, (), DEFAULT_INTEGER), dtype)
+    least, greatest = dtype.limits
+    if dtype.is_integer and not least <= operand <= greatest:
+        raise ValueError(f"{operand} is out of range for {dtype}")
+    return build.constant(operand, dtype)
+
+
+def working_dtype(dtype: DType) -> DType:
+    return float32 if dtype.is_half else dtype
+
+
+def apply(op: Op, *operands: Operand) -> Node:
+    dtype = result_dtype(operands)
+    if op in _FLOAT_RESULTS and not dtype.is_float:
+        dtype = DEFAULT_FLOAT
+    if not accepts(op, dtype):
+        raise TypeError(f"{op} is not defined for {dtype}")
+    # A scalar keeps its precision in arithmetic, but is compared as the tensor's dtype would hold it.
+    nodes = [
+        as_node(each, dtype if isinstance(each, Node) or op in COMPARISONS else working_dtype(dtype))
+        for each in operands
+    ]
+    result = build.elementwise(op, *_broadcast([build.cast(each, working_dtype(dtype)) for each in nodes]))
+    return result if op in COMPARISONS else build.cast(result, dtype)
+
+
+def select(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
+    if condition.dtype is not bool_:
+        raise TypeError(f"a condition must be bool, not {condition.dtype}")
+    dtype = result_dtype([chosen, otherwise])
+    return build.elementwise(Op.WHERE, *_broadcast([condition, as_node(chosen, dtype), as_node(otherwise, dtype)]))
+
+
+def power(x: Node, exponent: int) -> Node:
+    """By repeated squaring."""
+    if x.dtype is bool_:
+        raise TypeError("** is not defined for bool")
+    if exponent < 0 and not x.dtype.is_float:
+        raise ValueError("integers cannot be raised to a negative power")
+    square, result = build.cast(x, working_dtype(x.dtype)), None
+    for bit in reversed(f"{abs(exponent):b}"):
+        if bit == "1":
+            result = square if result is None else apply(Op.MULTIPLY, result, square)
+        square = apply(Op.MULTIPLY, square, square)
+    result = result or build.constant(1, x.dtype, x.shape)
+    return build.cast(apply(Op.DIVIDE, 1.0, result) if exponent < 0 else result, x.dtype)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    problem = f"cannot multiply matrices of shapes {a.shape} and {b.shape}"
+    if not a.shape or not b.shape or a.shape[-1] != b.shape[-min(2, len(b.shape))]:
+        raise ValueError(problem)
+    dtype = promote(a.dtype, b.dtype)
+    if dtype is bool_:
+        raise TypeError("matmul is not defined for bool")
+    try:
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"{problem}: their leading axes do not broadcast") from None
+    rows, columns, depth = a.shape[-2:-1], b.shape[-1:] if len(b.shape) > 1 else (), a.shape[-1]
+    left = build.reshape(a, (*a.shape[:-2], *(rows or (1,)), depth))
+    right = build.reshape(b, (*b.shape[:-2], depth, *(columns or (1,))))
+    left, right = (
+        build.cast(build.broadcast(side, (*batch, *side.shape[-2:])), working_dtype(dtype)) for side in (left, right)
+    )
+    return build.cast(build.reshape(build.matmul(left, right), (*batch, *rows, *columns)), dtype)
+
+
+def _broadcast(nodes: list[Node]) -> list[Node]:
+    if all(each.shape == nodes[0].shape for each in nodes):
+        return nodes
+    shape = broadcast_shapes(*(each.shape for each in nodes))
+    return [build.broadcast(each, shape) for each in nodes]

@@ -1,0 +1,102 @@
+"""Making tensors. Names and arguments follow the Array API standard."""
+
+import copy as copying
+import math
+from typing import Any
+
+import numpy as np
+
+from baregpu.compiler.graph import build
+from baregpu.compiler.graph.node import Node
+from baregpu.compiler.index import lower
+from baregpu.compiler.ops import Op
+from baregpu.core.dtypes import DType, as_dtype, float64
+from baregpu.hcq.device import Device
+from baregpu.hcq.registry import REGISTRY
+from baregpu.tensor import arithmetic
+from baregpu.tensor.arithmetic import DEFAULT_FLOAT, DEFAULT_INTEGER
+from baregpu.tensor.cell import Cell, context
+from baregpu.tensor.shapes import as_shape, within_limits
+from baregpu.tensor.symbol import Varying, is_size, unwrap
+from baregpu.tensor.tensor import Tensor, derived, from_numpy, node_of
+
+DeviceLike = str | Device | None
+
+
+def _device(device: DeviceLike) -> Device:
+    """Inside a jitted function, the default is the device of its tensors."""
+    if device is None and context.trace is not None and context.trace.device is not None:
+        return context.trace.device
+    return REGISTRY.device(device)
+
+
+def _tensor(node: Node, device: DeviceLike) -> Tensor:
+    return Tensor(Cell(_device(device), node))
+
+
+def asarray(obj: Any, /, *, dtype: DType | None = None, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
+    """A NumPy array keeps its dtype. Python floats become float32, and Python ints int64."""
+    if isinstance(obj, Tensor):
+        result = astype(obj, obj.dtype if dtype is None else dtype, copy=False, device=device)
+        if copy is False and result is not obj:
+            raise ValueError("copy=False, but a tensor needs a copy to change its dtype or device")
+        return copying.copy(obj) if copy and result is obj else result
+    if copy is False:
+        raise ValueError("copy=False, but data from the host is always copied")
+    if isinstance(obj, Varying):
+        return full((), obj, dtype=dtype, device=device)
+    array = np.asarray(obj)
+    if dtype is None and array.dtype == np.float64 and isinstance(obj, float | list | tuple):
+        dtype = None if isinstance(obj, np.generic) else DEFAULT_FLOAT
+    if dtype is not None and array.dtype != as_dtype(dtype).numpy:
+        if array.dtype.kind not in "biuf":
+            as_dtype(array.dtype)
+        try:
+            array = np.asarray(obj, as_dtype(dtype).numpy)
+        except OverflowError as error:
+            raise ValueError(str(error)) from None
+    return from_numpy(array, _device(device))
+
+
+def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: DeviceLike = None) -> Tensor:
+    """From float to integer it truncates, saturates, and makes NaN zero."""
+    source, dtype = node_of(x), as_dtype(dtype)
+    result = derived(x, build.cast(source, dtype)) if copy or source.dtype is not dtype else x
+    return result if device is None else result.to_device(device)
+
+
+def full(shape: Any, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
+    if not isinstance(value, int | float | Varying):
+        raise TypeError(f"fill_value must be a number, not {type(value).__name__}")
+    scalar = arithmetic.as_node(value, arithmetic.scalar_dtype(value) if dtype is None else as_dtype(dtype))
+    return _tensor(build.broadcast(scalar, as_shape(shape)), device)
+
+
+def zeros(shape: Any, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    return full(shape, 0.0, dtype=dtype, device=device)
+
+
+def ones(shape: Any, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    return full(shape, 1.0, dtype=dtype, device=device)
+
+
+def arange(
+    start: Any, /, stop: Any = None, step: Any = 1, *, dtype: DType | None = None, device: DeviceLike = None
+) -> Tensor:
+    if stop is None:
+        start, stop = 0, start
+    if step == 0:
+        raise ValueError("arange needs a step other than 0")
+    if all(map(is_size, (start, stop, step))):
+        first, step = unwrap(start), int(step)
+        count = ((unwrap(stop) - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
+        if not isinstance(count, int) and lower(count) < 0:
+            raise ValueError(f"arange({start}, {stop}) can have a negative length")
+        shape = within_limits((max(count, 0) if isinstance(count, int) else count,))
+        values, default = build.arange(first, step, shape, DEFAULT_INTEGER), DEFAULT_INTEGER
+    else:
+        shape = within_limits((max(math.ceil((stop - start) / step), 0),))
+        steps = arithmetic.apply(Op.MULTIPLY, build.arange(0, 1, shape, float64), float(step))
+        values, default = arithmetic.apply(Op.ADD, steps, float(start)), DEFAULT_FLOAT
+    return _tensor(build.cast(values, default if dtype is None else as_dtype(dtype)), device)

@@ -1,0 +1,50 @@
+"""Evaluating graphs as they come. One that has been seen before, on whatever buffers, is a replay."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from baregpu.compiler.graph.node import Kind, Node, buffer, symbols, topological
+from baregpu.core.errors import Error
+from baregpu.hcq.device import Device
+from baregpu.tensor.program import Program
+
+CACHED_PROGRAMS = 1024
+
+_programs: dict[tuple[Any, ...], Program] = {}
+_lock = threading.Lock()
+
+
+def evaluate(device: Device, roots: Sequence[Node], donated: Node | None = None) -> list[Node]:
+    """Queue the work, and return a leaf for each root. The leaf `donated` may be overwritten."""
+    order = topological(roots)
+    numbers: dict[Node, int] = {}
+    leaves = []
+    structure: list[Any] = [device]
+    for each in order:
+        numbers[each] = len(numbers)
+        if each.op is Kind.BUFFER:
+            leaves.append(each)
+            structure.append((each.dtype, each.shape, each is donated))
+        else:
+            structure.append((each.op, each.dtype, each.shape, each.arg, *map(numbers.__getitem__, each.sources)))
+    key = (*structure, *map(numbers.__getitem__, roots))
+
+    program = _programs.get(key)
+    if program is None:
+        if symbols(order):
+            raise Error("this tensor depends on a symbol of a jitted call that failed, and so has no value")
+        program = Program(device, leaves, roots, donated=[donated] if donated in leaves else [])
+        program.record({})
+        with _lock:
+            if len(_programs) >= CACHED_PROGRAMS:
+                del _programs[next(iter(_programs))]
+            _programs[key] = program
+
+    results, submission = program.run([leaf.arg for leaf in leaves])
+    if donated is not None:
+        donated.arg.writer = submission
+    return [
+        buffer(results[slot] if slot in results else leaves[slot].arg, root.dtype, root.shape)
+        for root, slot in zip(roots, program.plan.outputs, strict=True)
+    ]

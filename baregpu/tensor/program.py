@@ -1,0 +1,119 @@
+"""A plan, compiled and recorded as one command buffer. Eager evaluation and jit both replay these."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextvars import ContextVar
+
+from baregpu.compiler.graph.node import Kind, Node, node, rebuilt, topological
+from baregpu.compiler.graph.plan import make_plan
+from baregpu.compiler.index import Var
+from baregpu.compiler.pipeline import compile_kernel
+from baregpu.core import settings
+from baregpu.core.image import KernelImage
+from baregpu.hcq.buffer import Buffer
+from baregpu.hcq.device import Device, Temporary
+from baregpu.hcq.encoder import Kernel
+from baregpu.hcq.queue import Submission
+from baregpu.hcq.recording import Range
+
+LOADED_KERNELS = 4096
+SYMBOL_BYTES = 8
+
+compile_listener: ContextVar[Callable[[int, int], None] | None] = ContextVar("compile_listener", default=None)
+"""Told how many of a program's kernels are ready, and how many there are."""
+
+
+class Storage:
+    """A buffer whose contents stay as they are for as long as more than one tensor or graph refers to this."""
+
+    __slots__ = ("__weakref__", "buffer", "writer")
+
+    def __init__(self, buffer: Buffer, writer: Submission | None = None) -> None:
+        self.buffer = buffer
+        self.writer = writer
+        """The work that fills it. If that was cancelled, reading raises its error."""
+
+
+@functools.lru_cache(LOADED_KERNELS)
+def _load(kernel: Node, device: Device) -> tuple[Kernel, KernelImage]:
+    image = compile_kernel(kernel, device.chip)
+    return device.load(image.code, image.name), image
+
+
+class Program:
+    def __init__(
+        self,
+        device: Device,
+        leaves: Sequence[Node],
+        outputs: Sequence[Node],
+        symbols: Sequence[Var] = (),
+        donated: Collection[Node] = (),
+    ) -> None:
+        """Keeps the graph's structure, and none of its buffers. Call `record` before `run`."""
+        parameters = [node(Kind.PARAMETER, leaf.dtype, leaf.shape, (), number) for number, leaf in enumerate(leaves)]
+        new = rebuilt(topological(outputs), dict(zip(leaves, parameters, strict=True)))
+        self.plan = make_plan(parameters, [new[output] for output in outputs], [new[leaf] for leaf in donated])
+        self.device = device
+        self.symbols = symbols
+        self.input_count = len(leaves)
+        self.results = sorted({slot for slot in self.plan.outputs if slot >= len(leaves)})
+        self._verbose = settings.debugging("kernels")
+
+        distinct = list(dict.fromkeys(step.kernel for step in self.plan.steps if step.kernel is not None))
+        self._kernels: dict[Node, tuple[Kernel, KernelImage]] = {}
+        for kernel in distinct:
+            self._kernels[kernel] = _load(kernel, device)
+            if listener := compile_listener.get():
+                listener(len(self._kernels), len(distinct))
+        self._temporaries = [
+            Temporary(self._step_name(life.first), self.plan.offsets[slot], life.size, life.first, life.last)
+            for slot, life in self.plan.temporaries.items()
+        ]
+
+    def record(self, fixed: Mapping[int, Buffer]) -> None:
+        """Inputs in `fixed` become part of the commands, and cost a run nothing. They must be the last inputs."""
+        plan, commands = self.plan, self.device.commands()
+        slots: dict[int, Range] = dict(fixed)
+        for slot in [*range(self.input_count - len(fixed)), *self.results]:
+            slots[slot] = commands.parameter(plan.sizes[slot])
+        if plan.arena_bytes:
+            arena = commands.parameter(plan.arena_bytes)
+            slots |= {slot: arena[offset : offset + plan.sizes[slot]] for slot, offset in plan.offsets.items()}
+        symbols = {symbol: commands.parameter(SYMBOL_BYTES) for symbol in self.symbols}
+        for step in plan.steps:
+            if step.kernel is None:
+                commands.copy(slots[step.writes], slots[step.reads[0]])
+            else:
+                kernel, image = self._kernels[step.kernel]
+                args = [slots[step.writes], *(slots[slot] for slot in step.reads), *(symbols[s] for s in step.symbols)]
+                commands.dispatch(kernel, args, image.grid, image.block)
+        self._recording = commands.finalise()
+
+    def run(self, inputs: Sequence[Storage], symbols: Sequence[int] = ()) -> tuple[dict[int, Storage], Submission]:
+        """Queue the work on the inputs that are not fixed. Returns new storage for each slot of `results`."""
+        device, plan = self.device, self.plan
+        bindings: list[Buffer | int] = []
+        for storage in inputs:
+            if storage.writer is not None and storage.writer.failure is not None:
+                storage.writer.wait()
+            bindings.append(storage.buffer)
+        results = {}
+        for slot in self.results:
+            results[slot] = storage = Storage(device.alloc(plan.sizes[slot], name="tensor"))
+            bindings.append(storage.buffer)
+        if plan.arena_bytes:
+            arena = device.alloc(plan.arena_bytes, name="temporaries")
+            device.note_temporaries(arena, self._temporaries)
+            bindings.append(arena)
+        bindings += symbols
+        if self._verbose:
+            for number in range(len(plan.steps)):
+                settings.log("kernels", f"{device.name} {number + 1}/{len(plan.steps)} {self._step_name(number)}")
+        submission = self._recording.queue.submit(self._recording, bindings)
+        for storage in results.values():
+            storage.writer = submission
+        return results, submission
+
+    def _step_name(self, number: int) -> str:
+        kernel = self.plan.steps[number].kernel
+        return "copy" if kernel is None else self._kernels[kernel][0].name

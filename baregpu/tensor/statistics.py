@@ -1,0 +1,101 @@
+"""Reductions. Names and arguments follow the Array API standard."""
+
+from collections.abc import Sequence
+
+from baregpu.compiler.graph import build
+from baregpu.compiler.graph.node import Node
+from baregpu.compiler.index import capacity, upper
+from baregpu.compiler.ops import Op
+from baregpu.core.dtypes import DType, as_dtype, bool_, int32, int64, uint8, uint64
+from baregpu.tensor.arithmetic import DEFAULT_FLOAT, DEFAULT_INTEGER, apply, as_node, select, working_dtype
+from baregpu.tensor.shapes import as_axes, as_axis, reshaped
+from baregpu.tensor.symbol import wrap
+from baregpu.tensor.tensor import Tensor, derived, node_of
+
+Axes = int | tuple[int, ...] | None
+
+
+def _reduce(op: Op, x: Node, axes: Sequence[int], keepdims: bool) -> Node:
+    if op is not Op.ADD and any(x.shape[axis] == 0 for axis in axes):
+        raise ValueError(f"shape {x.shape} has no {op} over an empty axis")
+    total = build.reduce(op, build.cast(x, uint8 if x.dtype is bool_ else working_dtype(x.dtype)), axes)
+    if keepdims:
+        total = build.reshape(total, tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
+    return build.cast(total, x.dtype)
+
+
+def _average(x: Node, axes: Sequence[int], keepdims: bool, correction: float = 0) -> Node:
+    sizes = [x.shape[axis] for axis in axes]
+    count = build.constant(capacity(size for size in sizes if isinstance(size, int)), x.dtype)
+    for size in sizes:
+        if not isinstance(size, int):
+            count = apply(Op.MULTIPLY, count, as_node(wrap(size), x.dtype))
+    if correction:
+        count = apply(Op.MAXIMUM, apply(Op.SUBTRACT, count, correction), 0)
+    return apply(Op.DIVIDE, _reduce(Op.ADD, x, axes, keepdims), count)
+
+
+def _floating(x: Tensor) -> tuple[Node, DType]:
+    """`x` in the dtype to compute with, and the result's dtype."""
+    source = node_of(x)
+    dtype = source.dtype if source.dtype.is_float else DEFAULT_FLOAT
+    return build.cast(source, working_dtype(dtype)), dtype
+
+
+def sum(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
+    """Integers are summed in 64 bits, and half-precision numbers in float32."""
+    source = node_of(x)
+    if dtype is None:
+        dtype = source.dtype if source.dtype.is_float else uint64 if source.dtype.kind == "uint" else DEFAULT_INTEGER
+    if as_dtype(dtype) is bool_:
+        raise TypeError("sum cannot accumulate in bool")
+    return derived(x, _reduce(Op.ADD, build.cast(source, as_dtype(dtype)), as_axes(axis, x.ndim), keepdims))
+
+
+def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    source = node_of(x)
+    return derived(x, _reduce(Op.MAXIMUM, source, as_axes(axis, x.ndim), keepdims))
+
+
+def min(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    source = node_of(x)
+    return derived(x, _reduce(Op.MINIMUM, source, as_axes(axis, x.ndim), keepdims))
+
+
+def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    source, dtype = _floating(x)
+    return derived(x, build.cast(_average(source, as_axes(axis, x.ndim), keepdims), dtype))
+
+
+def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+    source, dtype = _floating(x)
+    axes = as_axes(axis, x.ndim)
+    deviation = apply(Op.SUBTRACT, source, _average(source, axes, keepdims=True))
+    return derived(x, build.cast(_average(apply(Op.MULTIPLY, deviation, deviation), axes, keepdims, correction), dtype))
+
+
+def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The first greatest element, or the first NaN."""
+    return _position_of(Op.MAXIMUM, x, axis, keepdims)
+
+
+def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The first least element, or the first NaN."""
+    return _position_of(Op.MINIMUM, x, axis, keepdims)
+
+
+def _position_of(op: Op, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    source = node_of(x)
+    if axis is None:
+        source = build.reshape(source, (0,) if 0 in source.shape else reshaped(source.shape, -1))
+    along = as_axis(axis or 0, len(source.shape))
+    length = source.shape[along]
+    is_best = apply(Op.EQUAL, source, _reduce(op, source, [along], keepdims=True))
+    if source.dtype.is_float:
+        is_best = apply(Op.OR, is_best, apply(Op.NOT_EQUAL, source, source))
+    positions = build.arange(0, 1, (length,), int32 if upper(length) < 1 << 31 else int64)
+    positions = build.reshape(positions, (length, *[1] * (len(source.shape) - along - 1)))
+    first = _reduce(Op.MINIMUM, select(is_best, positions, upper(length)), [along], keepdims)
+    if axis is None and keepdims:
+        first = build.reshape(first, (1,) * x.ndim)
+    return derived(x, build.cast(first, DEFAULT_INTEGER))

@@ -1,0 +1,326 @@
+"""The Tensor class."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from baregpu.compiler.graph import build
+from baregpu.compiler.graph.node import Node, buffer
+from baregpu.compiler.index import lower, upper
+from baregpu.compiler.ops import Op
+from baregpu.core.dtypes import DType, as_dtype, bool_
+from baregpu.hcq.buffer import as_bytes
+from baregpu.hcq.device import Device
+from baregpu.hcq.registry import REGISTRY
+from baregpu.tensor import arithmetic, indexing, shapes
+from baregpu.tensor.cell import Cell, View, context, evaluate_cells, refuse_while_recording
+from baregpu.tensor.program import Storage
+from baregpu.tensor.symbol import Varying, wrap
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+
+def _binary(op: Op, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        if not isinstance(other, Tensor | int | float | Varying | np.generic | np.ndarray):
+            return NotImplemented  # type: ignore[no-any-return]
+        return elementwise(op, other, self) if swapped else elementwise(op, self, other)
+
+    return method
+
+
+def _in_place(operation: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        result = operation(self, other)
+        old, new = self._cell.node, result._cell.node
+        if new.shape != old.shape:
+            raise ValueError(f"a result of shape {new.shape} cannot replace a tensor of shape {old.shape}")
+        if new.dtype.kind != old.dtype.kind:
+            raise TypeError(f"a result of {new.dtype} cannot replace a tensor of {old.dtype}")
+        value = Cell(self.device, build.cast(new, old.dtype))
+        del old, new, result  # or they would count as readers of the old contents
+        self._cell.assign(value)
+        return self
+
+    return method
+
+
+class Tensor:
+    """A lazy array on one device. Make one with `asarray`, `zeros` and the like."""
+
+    __slots__ = ("__weakref__", "_cell")
+    __array_priority__ = 100.0
+    """Makes `numpy_array + tensor` come to us."""
+
+    def __init__(self, cell: Cell) -> None:
+        if not isinstance(cell, Cell):
+            raise TypeError("make a tensor with bg.asarray(data)")
+        self._cell = cell
+
+    @property
+    def device(self) -> Device:
+        return self._cell.device
+
+    @property
+    def dtype(self) -> DType:
+        return self._cell.node.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(wrap, self._cell.node.shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(self._cell.node.shape)
+
+    @property
+    def size(self) -> int:
+        return functools.reduce(operator.mul, self.shape, 1)
+
+    @property
+    def T(self) -> Tensor:
+        if self.ndim != 2:
+            raise ValueError(f".T needs two axes, not shape {self.shape}; use .mT or bg.permute_dims")
+        return self.mT
+
+    @property
+    def mT(self) -> Tensor:
+        rank = self.ndim
+        if rank < 2:
+            raise ValueError(f".mT needs at least two axes, not shape {self.shape}")
+        return permuted(self, [*range(rank - 2), rank - 1, rank - 2])
+
+    def numpy(self) -> Array:
+        """Compute, wait, and return a copy on the host."""
+        refuse_while_recording("read a tensor's value")
+        leaf = self._cell.leaf()
+        if leaf.arg.writer is not None:
+            leaf.arg.writer.wait()
+        result = np.empty(tuple(map(upper, leaf.shape)), leaf.dtype.numpy)
+        self.device.download(leaf.arg.buffer, as_bytes(result))
+        return result
+
+    def item(self) -> bool | int | float:
+        if self.size != 1:
+            raise ValueError(f"only a tensor with one element is a Python scalar, not one of shape {self.shape}")
+        value: bool | int | float = self.numpy().item()
+        return value
+
+    def to_device(self, device: str | Device, /) -> Tensor:
+        target = REGISTRY.device(device)
+        if target is self.device:
+            return self
+        refuse_while_recording("move a tensor to another device")
+        return from_numpy(self.numpy(), target)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a tensor cannot become a NumPy array without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if not self.dtype.is_integer or self.ndim:
+            raise TypeError(f"only an integer tensor with no axes is an index, not {self!r}")
+        return int(self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __copy__(self, _memo: object = None) -> Tensor:
+        return Tensor(Cell(self.device, self._cell.node))
+
+    __deepcopy__ = __copy__
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
+
+    def __getitem__(self, key: Any) -> Tensor:
+        """Integers, slices, None and ... give a view, as in NumPy. One array of integers may be among them."""
+        chosen = indexing.select(self._cell.node.shape, key)
+        result = view(self, chosen.read, chosen.write)
+        if chosen.array is None:
+            return result
+        rank, axis = result.ndim, chosen.array_axis
+        result = taken(result, chosen.array, axis)
+        if chosen.array_leads:
+            own = range(axis, axis + 1 + result.ndim - rank)
+            result = permuted(result, [*own, *(other for other in range(result.ndim) if other not in own)])
+        return result
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        shape, dtype = self._cell.node.shape, self.dtype
+        chosen = indexing.select(shape, key)
+        if chosen.array is not None:
+            raise IndexError("assignment takes integers, slices, None and ..., but no array of indices")
+        new = arithmetic.as_node(
+            operands(self, np.asarray(value) if isinstance(value, list | tuple) else value)[1][1], dtype
+        )
+        extra = max(len(new.shape) - len(chosen.shape), 0)
+        if shapes.broadcast_shapes(new.shape, chosen.shape) != (1,) * extra + chosen.shape:
+            raise ValueError(f"cannot assign shape {new.shape} to shape {chosen.shape}")
+        source = Cell(self.device, build.broadcast(build.reshape(new, new.shape[extra:]), chosen.shape))
+        del new  # or it would count as a reader of the old contents
+        view(self, chosen.read, chosen.write)._cell.assign(source)
+
+    def __neg__(self) -> Tensor:
+        return elementwise(Op.NEGATE, self)
+
+    def __pos__(self) -> Tensor:
+        return self.__copy__()
+
+    def __abs__(self) -> Tensor:
+        return elementwise(Op.ABS, self)
+
+    def __invert__(self) -> Tensor:
+        return self ^ (True if self.dtype is bool_ else self.dtype.limits[1] if self.dtype.kind == "uint" else -1)
+
+    def __pow__(self, exponent: float) -> Tensor:
+        if isinstance(exponent, int | np.integer):
+            return derived(self, arithmetic.power(self._cell.node, int(exponent)))
+        if isinstance(exponent, float) and exponent.is_integer():
+            return (self if self.dtype.is_float else self * 1.0) ** int(exponent)
+        raise TypeError(f"** takes a whole Python number, not {exponent!r}; use bg.sqrt, or bg.exp and bg.log")
+
+    def __matmul__(self, other: Tensor | Array) -> Tensor:
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Array) -> Tensor:
+        return matmul(other, self)
+
+    __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, True)
+    __sub__, __rsub__ = _binary(Op.SUBTRACT), _binary(Op.SUBTRACT, True)
+    __mul__, __rmul__ = _binary(Op.MULTIPLY), _binary(Op.MULTIPLY, True)
+    __truediv__, __rtruediv__ = _binary(Op.DIVIDE), _binary(Op.DIVIDE, True)
+    __and__, __rand__ = _binary(Op.AND), _binary(Op.AND, True)
+    __or__, __ror__ = _binary(Op.OR), _binary(Op.OR, True)
+    __xor__, __rxor__ = _binary(Op.XOR), _binary(Op.XOR, True)
+    __lt__, __gt__ = _binary(Op.LESS), _binary(Op.LESS, True)
+    __le__, __ge__ = _binary(Op.LESS_EQUAL), _binary(Op.LESS_EQUAL, True)
+    __eq__, __ne__ = _binary(Op.EQUAL), _binary(Op.NOT_EQUAL)  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    __iadd__ = _in_place(operator.add)
+    __isub__ = _in_place(operator.sub)
+    __imul__ = _in_place(operator.mul)
+    __itruediv__ = _in_place(operator.truediv)
+    __ipow__ = _in_place(operator.pow)
+    __imatmul__ = _in_place(operator.matmul)
+    __iand__ = _in_place(operator.and_)
+    __ior__ = _in_place(operator.or_)
+    __ixor__ = _in_place(operator.xor)
+
+
+def node_of(x: Tensor) -> Node:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"expected a Tensor, not {type(x).__name__}; make one with bg.asarray")
+    return x._cell.node
+
+
+def derived(like: Tensor, node: Node) -> Tensor:
+    return Tensor(Cell(like.device, node))
+
+
+def view(x: Tensor, read: Callable[[Node], Node], write: Callable[[Node, Node], Node] | None) -> Tensor:
+    return Tensor(Cell(x.device, None, View(x._cell, read, write)))
+
+
+def from_numpy(array: Array, device: Device) -> Tensor:
+    dtype = as_dtype(array.dtype)
+    memory = device.alloc(array.nbytes, name="tensor")
+    memory.write(np.asarray(array, dtype.numpy))  # converts only a foreign byte order
+    return Tensor(Cell(device, buffer(Storage(memory), dtype, shapes.within_limits(array.shape))))
+
+
+def operands(*values: Any) -> tuple[Device, list[arithmetic.Operand]]:
+    """Tensors, NumPy arrays and scalars as nodes and scalars, and the one device of the tensors."""
+    device = None
+    for value in values:
+        if isinstance(value, Tensor):
+            if device is not None and value._cell.device is not device:
+                raise ValueError(f"tensors on {device} and {value.device} cannot be combined; use to_device")
+            device = value._cell.device
+    if device is None:
+        raise TypeError("at least one operand must be a Tensor; make one with bg.asarray")
+    return device, [value._cell.node if isinstance(value, Tensor) else _operand(value, device) for value in values]
+
+
+def _operand(value: Any, device: Device) -> arithmetic.Operand:
+    if isinstance(value, np.ndarray):
+        return node_of(from_numpy(value, device))
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, int | float | Varying):
+        raise TypeError(f"expected a Tensor or a number, not {type(value).__name__}")
+    return value
+
+
+def elementwise(op: Op, *values: Any) -> Tensor:
+    device, nodes = operands(*values)
+    return Tensor(Cell(device, arithmetic.apply(op, *nodes)))
+
+
+def matmul(x1: Tensor | Array, x2: Tensor | Array, /) -> Tensor:
+    """Half-precision products are summed in float32."""
+    device, (a, b) = operands(x1, x2)
+    if not isinstance(a, Node) or not isinstance(b, Node):
+        raise ValueError("matmul takes no scalars; use *")
+    return Tensor(Cell(device, arithmetic.matmul(a, b)))
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    back = [order.index(axis) for axis in range(len(order))]
+    return view(x, lambda base: build.permute(base, order), lambda _, value: build.permute(value, back))
+
+
+def taken(x: Tensor, indices: Any, axis: int) -> Tensor:
+    """Indices on the host are checked. Those on the device cannot be, and are clamped to the axis."""
+    source = node_of(x)
+    length = source.shape[axis]
+    if not isinstance(indices, Tensor):
+        indices = np.asarray(indices)
+        indices = indices if indices.size else indices.astype(np.int64)
+    if not (indices.dtype.is_integer if isinstance(indices, Tensor) else indices.dtype.kind in "iu"):
+        raise IndexError(f"an array of indices must hold integers, not {indices.dtype}")
+    if not isinstance(indices, Tensor) and indices.size:
+        for extreme in (int(indices.min()), int(indices.max())):
+            if not -lower(length) <= extreme < lower(length):
+                raise IndexError(f"index {extreme} is out of range for an axis of size {length}")
+    positions = operands(x, indices)[1][1]
+    assert isinstance(positions, Node)
+    if length == 0 and 0 not in positions.shape:
+        raise IndexError("cannot take elements from an empty axis")
+    shape = shapes.within_limits((*source.shape[:axis], *positions.shape, *source.shape[axis + 1 :]))
+    flat = build.reshape(positions, shapes.reshaped(positions.shape, -1) if 0 not in positions.shape else (0,))
+    return derived(x, build.reshape(build.take(source, flat, axis), shape))
+
+
+def eval(*tensors: Tensor, timeout: float | None = None) -> None:
+    """Compute the tensors and wait. Inside a jitted function, it only keeps them from being fused onward."""
+    for tensor in tensors:
+        node_of(tensor)
+    if context.trace is not None:
+        for cell in (tensor._cell for tensor in tensors):
+            if cell.view is None and cell in context.trace.born:
+                cell.replace(build.stored(cell.node))
+        return
+    for leaf in evaluate_cells([tensor._cell for tensor in tensors]):
+        if leaf.arg.writer is not None:
+            leaf.arg.writer.wait(timeout)
