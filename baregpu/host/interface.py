@@ -33,7 +33,7 @@ class DeviceFile(ABC):
 
 
 class Temporary(NamedTuple):
-    """A part of a buffer that holds one value, between two of a command buffer's dispatches and copies (both included)."""
+    """A part of a buffer that holds one value, between two commands of a command buffer (both included)."""
 
     name: str
     offset: int

@@ -1,0 +1,24 @@
+"""Tests run on `cpu` and on a mock machine, never on a real GPU, and keep out of the user's cache."""
+
+import os
+import tempfile
+
+import pytest
+
+from tests.machines import DEVICES, MOCK_MACHINE
+
+os.environ["MOCKGPU"] = MOCK_MACHINE
+for name in ("MOCKGPU_OPTIONS", "BAREGPU_DEVICE", "BAREGPU_DEBUG"):
+    os.environ.pop(name, None)
+if "BAREGPU_CACHE" not in os.environ:
+    # Workers and subprocesses inherit it, and it goes when this process ends.
+    _cache = tempfile.TemporaryDirectory(prefix="baregpu-tests-")
+    os.environ["BAREGPU_CACHE"] = _cache.name
+
+
+@pytest.fixture(params=DEVICES, ids=DEVICES.get)
+def device(request):
+    """Each device of the test process in turn, opened."""
+    import baregpu as bg
+
+    return bg.device(request.param)

@@ -1,0 +1,30 @@
+"""The devices under test, and running a program in a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+MOCK_MACHINE = "gfx1100"
+DEVICES = {"cpu": "cpu", "amd:0": "gfx1100"}
+"""Each device of MOCK_MACHINE, and its label in test ids. A new chip or transport is one more entry."""
+GPUS = [name for name in DEVICES if name != "cpu"]
+
+
+def run_command(arguments, timeout=120, **variables):
+    """Run Python with these arguments and extra environment variables; None removes one."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+    environment = {name: value for name, value in environment.items() if value is not None}
+    return subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=timeout
+    )
+
+
+def run_python(source, timeout=120, **variables):
+    """Run a program that must succeed, and return what it printed."""
+    result = run_command(["-c", textwrap.dedent(source)], timeout, **variables)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
