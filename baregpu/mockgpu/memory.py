@@ -82,7 +82,8 @@ class AddressSpace:
         self._mappings: list[Mapping] = []
         self._rows = array("Q")
         self._snapshot: array[int] | None = None
-        self._holds: set[Hold] = set()
+        self._holds: dict[Hold, int] = {}  # Each with the number of unmaps that preceded it
+        self._unmaps = 0
 
     def map(self, gpu_address: int, host_address: int, size: int, permissions: Access = READ_WRITE) -> None:
         """Map a range. The host memory must stay valid until `unmap` has returned."""
@@ -105,11 +106,11 @@ class AddressSpace:
                 below = head._replace(end=gpu_address)
                 above = tail._replace(start=end, host_address=tail.host_address + end - tail.start)
                 self._replace(first, last, [part for part in (below, above) if part.start < part.end])
-            earlier = set(self._holds)
-            for hold in earlier:
+            self._unmaps = this = self._unmaps + 1
+            for hold in self._holds:
                 if hold.ask_to_release:
                     hold.ask_to_release()
-            self._released.wait_for(lambda: earlier.isdisjoint(self._holds))
+            self._released.wait_for(lambda: all(unmaps >= this for unmaps in self._holds.values()))
 
     def clear(self) -> None:
         """Unmap everything."""
@@ -211,21 +212,21 @@ class AddressSpace:
     def acquire(self, hold: Hold) -> array[int]:
         """Register a hold, and return the sorted mappings as rows of four 64-bit words."""
         with self._lock:
-            self._holds.add(hold)
+            self._holds[hold] = self._unmaps
             if self._snapshot is None:
                 self._snapshot = self._rows[:]
             return self._snapshot
 
     def release(self, hold: Hold) -> None:
         with self._lock:
-            self._holds.discard(hold)
+            self._holds.pop(hold, None)
             self._released.notify_all()
 
     @contextmanager
     def _held(self) -> Iterator[None]:
         hold = Hold(None)
         with self._lock:
-            self._holds.add(hold)
+            self._holds[hold] = self._unmaps
         try:
             yield
         finally:
