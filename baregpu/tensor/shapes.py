@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from baregpu.compiler.index import Dim, Shape, capacity, lower
-from baregpu.tensor.symbol import is_size, unwrap
+from baregpu.tensor.symbol import is_size, unwrap, wrap
 
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 56
@@ -60,7 +60,7 @@ def reshaped(old: Shape, request: Any) -> Shape:
         if capacity(known) == 0:
             raise ValueError(problem)
         new[new.index(-1)] = symbolic[0] if symbolic else capacity(old) // capacity(known)
-    shape = as_shape(new)
+    shape = as_shape(map(wrap, new))
     if capacity(shape) != capacity(old):
         raise ValueError(problem)
     if _outline(old) != _outline(shape):
