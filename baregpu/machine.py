@@ -37,8 +37,8 @@ def device(name: str | Device | None = None) -> Device:
     return REGISTRY.device(name)
 
 
-def is_mock(opened: Device) -> bool:
-    return bool(settings.mock_machine()) and opened.chip.vendor != "cpu"
+def is_mock(name: str) -> bool:
+    return bool(settings.mock_machine()) and name != "cpu"
 
 
 REGISTRY.probe = probe

@@ -1,0 +1,69 @@
+"""Parses the command line, and turns a failure into one line."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from baregpu.core.errors import Error
+
+DEFAULT_MODEL = "openai-community/gpt2"
+USAGE_STATUS = 2
+SIGNAL_STATUS = 128
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(USAGE_STATUS, f"{self.prog}: {' '.join(message.splitlines())}; see `{self.prog} --help`\n")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 18:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number, 0 or more")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="baregpu", description="GPU compute with no vendor runtime. MOCKGPU=1 adds a mock GPU.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, device: str | None = None) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if device:
+            sub.add_argument("--device", metavar=device, help="such as cpu or amd:0 (default: the first usable GPU)")
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        return sub
+
+    command("devices", "list the devices, and why any cannot be used")
+    command("selftest", "climb from opening a device to a replayed graph", "D")
+    generate = command("generate", "continue a text, greedily", "D")
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--model", default=DEFAULT_MODEL, metavar="ID_OR_PATH", help="default: %(default)s")
+    generate.add_argument("--max-tokens", type=_count, default=32, metavar="N", help="default: %(default)s")
+    generate.add_argument(
+        "--dtype", choices=["float32", "float16", "bfloat16"], default="float32", help="of the weights in memory"
+    )
+    bench = command("bench", "measure a device", "D[,D...]")
+    bench.add_argument("name", choices=["launch", "matmul"])
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        # Only now, so that one command's extras are not needed by another.
+        importlib.import_module(f"baregpu.cli.{options.command}").run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
+        return SIGNAL_STATUS + signal.SIGPIPE
+    except KeyboardInterrupt:
+        print("baregpu: interrupted", file=sys.stderr)
+        return SIGNAL_STATUS + signal.SIGINT
+    except (Error, OSError) as error:
+        print(f"baregpu: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,1 @@
+"""Pretrained models, and generating text with them. Needs the `models` extra."""
