@@ -5,6 +5,7 @@ import contextlib
 import io
 import itertools
 import json
+import logging
 import sys
 import time
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
         raise Error("generate runs on one device; name only one with --device")
     device = machine.device(options.device)
     # The hub's client warns of each retry, and the error that follows says it all.
-    hub_logging.set_verbosity(hub_logging.ERROR)
+    hub_logging.set_verbosity(logging.ERROR)
     generator = Generator(options.model)
     prompt = generator.encode(options.prompt)
     weights = Weights(generator.source)

@@ -1,0 +1,40 @@
+# Each target makes its own virtual environment under .venv, with the extras that it needs.
+PYTHON ?= python3
+MOCKGPU ?= 1
+PROMPT ?= Hello, I'm a language model,
+
+.PHONY: run test test-outside lint bench clean
+
+# The prompt travels in the environment, unexpanded, so that neither make nor the shell reads it as code.
+run: override export TEXT := $(value PROMPT)
+run: .venv/run/ready
+	@MOCKGPU='$(MOCKGPU)' .venv/run/bin/baregpu generate -- "$$TEXT"
+
+test: .venv/test/ready
+	.venv/test/bin/pytest -n auto --ignore tests/outside
+
+test-outside: .venv/outside/ready
+	.venv/outside/bin/pytest tests/outside
+
+lint: .venv/test/ready
+	.venv/test/bin/ruff check .
+	.venv/test/bin/ruff format --check .
+	.venv/test/bin/mypy
+	.venv/test/bin/lint-imports
+
+bench: .venv/bench/ready
+	.venv/bench/bin/python -m benchmarks $(ONLY)
+
+clean:
+	rm -rf .venv
+
+EXTRAS_run = models
+EXTRAS_test = test
+EXTRAS_outside = test,autogen,bench
+EXTRAS_bench = bench
+
+.venv/%/ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "baregpu needs Python 3.11 or later; name one with PYTHON=")'
+	$(PYTHON) -m venv .venv/$*
+	.venv/$*/bin/python -m pip install --quiet --editable '.[$(EXTRAS_$*)]'
+	@touch $@

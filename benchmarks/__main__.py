@@ -1,0 +1,14 @@
+"""Runs the named benchmarks, or all, each in a process of its own. Fails if a target is missed."""
+
+import os
+import subprocess
+import sys
+
+NAMES = ("matmul", "decode", "replay", "eager", "startup", "first_token")
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"no benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
+# tinygrad probes the real PCI bus unless it is given a device.
+environment = {**os.environ, "MOCKGPU": "1", "DEV": "CPU"}
+runs = [subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=environment) for name in sys.argv[1:] or NAMES]
+sys.exit(any(run.returncode for run in runs))

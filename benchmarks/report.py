@@ -1,0 +1,24 @@
+"""One line for each target."""
+
+import math
+import sys
+from typing import NamedTuple, NoReturn
+
+
+class Result(NamedTuple):
+    measure: str
+    detail: str
+    value: float
+    least: float = 0
+    most: float = math.inf
+
+    @property
+    def met(self) -> bool:
+        return self.least <= self.value <= self.most
+
+
+def report(*results: Result) -> NoReturn:
+    for result in results:
+        target = f">= {result.least:g}" if result.least else f"<= {result.most:g}"
+        print(f"{'ok  ' if result.met else 'MISS'} {result.measure}: {result.value:.3g} ({target}); {result.detail}")
+    sys.exit(not all(result.met for result in results))

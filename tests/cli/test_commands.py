@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from baregpu.cli import bench, selftest
+from tests.machines import DEVICES, run_command
+
+
+def baregpu(*arguments, **variables):
+    return run_command(["-m", "baregpu", *arguments], **variables)
+
+
+def test_devices_lists_each_and_marks_the_mocks(cli):
+    assert {found["name"]: found["mock"] for found in cli.json("devices")} == {name: name != "cpu" for name in DEVICES}
+    assert "(mock)" in cli.output("devices").splitlines()[0]
+
+
+def test_devices_gives_the_remedy_and_the_default_passes_over_that_device():
+    listing = baregpu("devices", MOCKGPU="1", MOCKGPU_OPTIONS="deny=kfd").stdout
+    assert "unusable" in listing
+    assert "usermod" in listing
+    assert json.loads(baregpu("selftest", "--json", MOCKGPU="1", MOCKGPU_OPTIONS="deny=kfd").stdout)["device"] == "cpu"
+
+
+def test_the_default_device_follows_the_environment():
+    result = baregpu("selftest", "--json", MOCKGPU="gfx1100*2", BAREGPU_DEVICE="amd:1")
+    assert (result.returncode, json.loads(result.stdout)["device"]) == (0, "amd:1")
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"MOCKGPU": "gfx9999"}, "gfx9999"),
+        ({"MOCKGPU": "gfx1100*0"}, "MOCKGPU"),
+        ({"MOCKGPU_OPTIONS": "turbo"}, "turbo"),
+        ({"BAREGPU_DEVICE": "gpu"}, "'gpu' is not a device name"),
+        ({"BAREGPU_DEBUG": "everything"}, "unknown topic 'everything'"),
+    ],
+)
+def test_bad_variables_get_one_line(variables, cause):
+    result = baregpu("selftest", **variables)
+    assert result.returncode == 1
+    assert len(result.stderr.splitlines()) == 1
+    assert cause in result.stderr
+
+
+def test_selftest_passes(cli, device):
+    result = cli.json("selftest", "--device", device)
+    assert result["passed"]
+    assert [rung["name"] for rung in result["rungs"] if rung["passed"]] == list(selftest.RUNGS)
+
+
+def test_selftest_names_the_first_rung_that_fails(cli, monkeypatch):
+    monkeypatch.setitem(selftest.RUNGS, "run a kernel", lambda device: selftest.expect([1, 2], [1, 3]))
+    status, out, err = cli.run("selftest", "--device", "cpu", "--json")
+    assert status == 1
+    assert "failed at 'run a kernel': 1 of 2 values are wrong; number 1 is 2, not 3" in err
+    assert json.loads(out)["rungs"][-1]["name"] == "run a kernel"
+
+
+@pytest.mark.parametrize(("name", "figure"), [("launch", "replay_1000_kernels_host_us"), ("matmul", "gflops")])
+def test_bench_labels_figures_from_a_mock(cli, monkeypatch, name, figure):
+    monkeypatch.setattr(bench, "MEASURE_SECONDS", 0)
+    monkeypatch.setattr(bench, "MATMUL_SIZE", 128)
+    results = cli.json("bench", name, "--device", "cpu,amd:0")["results"]
+    assert [(each["device"], each["mock"]) for each in results] == [("cpu", False), ("amd:0", True)]
+    assert all(each[figure] > 0 for each in results)
+    assert "not the speeds of a GPU" in cli.output("bench", name, "--device", "amd:0")
+
+
+def test_usage_errors_get_one_line(cli):
+    assert "invalid choice" in cli.error("bench", "everything")
+    assert "COMMAND" in cli.error()
