@@ -46,13 +46,18 @@ def load(s: StepBuilder, addresses: Addresses, size: int) -> list[Value]:
         s.jump(done)
 
     host, offsets = _window(s, addresses, size, Access.READ, slow)
-    first = host + offsets.lane(0).to(U64)
-    with s.when(_all(offsets.eq(offsets.lane(0)))):
-        finish([s.load(first + WORD_BYTES * n, element).spread(s.lanes) for n in range(count)])
-    with s.when(_is_contiguous(s, offsets, size)):
+    # Patterns are matched in each half of the wave, because tiles are often half a wave wide.
+    half = s.lanes // 2
+    starts = [host + offsets.lane(lane).to(U64) for lane in (0, half)]
+    leaders = offsets.shuffle([lane // half * half for lane in range(s.lanes)])
+    with s.when(_all(offsets.eq(leaders))):
+        finish(
+            [concatenate([s.load(at + WORD_BYTES * n, element).spread(half) for at in starts]) for n in range(count)]
+        )
+    with s.when(_all(offsets.eq(leaders + (s.lane_ids() & half - 1) * size) & (offsets >= leaders))):
         if addresses.space == Space.GLOBAL:
-            _prefetch(s, first + PREFETCH_DISTANCE, size * s.lanes)
-        packed = s.load(first, element, count * s.lanes)
+            _prefetch(s, starts[0] + PREFETCH_DISTANCE, size * s.lanes)
+        packed = concatenate([s.load(at, element, count * half) for at in starts])
         finish([packed.shuffle(range(n, packed.lanes, count)) for n in range(count)])
     source, source_offsets = Variable(host), Variable(offsets)
     s.jump(gathering)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import msgpack
 
+from baregpu.mockgpu.engine.fusion import fusable_runs, fused_ir
 from baregpu.mockgpu.engine.state import CACHE_LINE
 from baregpu.mockgpu.engine.steps import HANDLER_BYTES, InstructionSet, Step, StepBuilder, step_bytes
 from baregpu.native import llvm
@@ -17,6 +18,8 @@ from baregpu.native.cache import cached, source_digest
 from baregpu.native.loader import Library, address_of
 
 EFFORT = llvm.Effort(passes=1, codegen=2)
+FUSED_EFFORT = llvm.Effort(passes=2, codegen=2)
+MAX_LOOP_STEPS = 2048
 LINES_PER_PAGE = 64
 
 Listing = Sequence[tuple[int, Sequence[Step]]]
@@ -28,25 +31,48 @@ class Program:
 
     def __init__(self, isa: InstructionSet, key: str, translate: Callable[[], Listing]) -> None:
         stored = cached("steps", f"{_sources(isa.package)} {isa.lanes} {key}", lambda: _assemble(translate()))
-        image, uses, self._label_offsets, self._labels = msgpack.unpackb(stored)
+        image, self._uses, self._label_offsets, self._labels, branches = msgpack.unpackb(stored)
+        self._branches: dict[int, int] = dict(branches)
         self._image = bytearray(image)
         words = memoryview(self._image).cast("Q")
-        for handler, field_count, offsets in uses:
+        for handler, field_count, offsets in self._uses:
             address = _handler_address(isa, handler, field_count)
             for offset in offsets:
                 words[offset // HANDLER_BYTES] = address
-        self.entry = address_of(self._image)
+        self._isa = isa
+        self._samples = bytearray(len(image))  # A counter at the offset of each step
+        self.entry, self.samples = address_of(self._image), address_of(self._samples)
+
+    def fuse_loop(self, step_address: int) -> None:
+        """Speed up the loop that starts at this step. No wave may be running."""
+        for offset, steps in fusable_runs(self._isa, self._loop(step_address - self.entry)):
+            struct.pack_into("Q", self._image, offset, _fused_address(self._isa, tuple(steps)))
+
+    def _loop(self, offset: int) -> list[tuple[int, Step]]:
+        """The steps from `offset` to the first that branches back to it or further; empty if it starts no loop."""
+        start = offset
+        steps: list[tuple[int, Step]] = []
+        handlers = {place: (handler, count) for handler, count, places in self._uses for place in places}
+        while offset in handlers and len(steps) < MAX_LOOP_STEPS:
+            handler, count = handlers[offset]
+            steps.append((offset, Step(handler, struct.unpack_from(f"{count}I", self._image, offset + HANDLER_BYTES))))
+            if self._branches.get(offset, offset + 1) <= start:
+                return steps
+            offset += step_bytes(count)
+        return []
 
     def label_of(self, step_address: int) -> int:
         label: int = self._labels[bisect.bisect_right(self._label_offsets, step_address - self.entry) - 1]
         return label
 
 
-def load_generated(package: str, name: str, exports: Sequence[str], generate: Callable[[], str]) -> Library:
+def load_generated(
+    package: str, name: str, exports: Sequence[str], generate: Callable[[], str], effort: llvm.Effort = EFFORT
+) -> Library:
     """Load IR that only `name` and the source of the core and of `package` determine."""
     target = llvm.host_target()
     key = f"{_sources(package)} {target.cache_key} {name}"
-    return Library(cached("handlers", key, lambda: llvm.compile_object(generate(), target, EFFORT)), exports)
+    return Library(cached("handlers", key, lambda: llvm.compile_object(generate(), target, effort)), exports)
 
 
 def handler_ir(isa: InstructionSet, handler: str, field_count: int) -> str:
@@ -71,6 +97,14 @@ def _handler_address(isa: InstructionSet, handler: str, field_count: int) -> int
     return library.addresses["handler"]
 
 
+@functools.cache
+def _fused_address(isa: InstructionSet, steps: tuple[Step, ...]) -> int:
+    name = f"{isa.lanes} {steps}"
+    return load_generated(isa.package, name, ["handler"], lambda: fused_ir(isa, steps), FUSED_EFFORT).addresses[
+        "handler"
+    ]
+
+
 def _assemble(listing: Listing) -> bytes:
     offsets: dict[int, int] = {}
     size = 0
@@ -79,13 +113,15 @@ def _assemble(listing: Listing) -> bytes:
         size += sum(step_bytes(len(step.fields) + (step.target is not None)) for step in steps)
     image = bytearray(size)
     uses: dict[tuple[str, int], list[int]] = {}
+    branches = []
     offset = 0
     for _, steps in listing:
         for handler, fields, target in steps:
             if target is not None:
                 fields = (*fields, offsets[target] - offset)
+                branches.append((offset, offsets[target]))
             struct.pack_into(f"{len(fields)}I", image, offset + HANDLER_BYTES, *(n & 0xFFFFFFFF for n in fields))
             uses.setdefault((handler, len(fields)), []).append(offset)
             offset += step_bytes(len(fields))
     tables = [(*handler, places) for handler, places in uses.items()], list(offsets.values()), list(offsets)
-    return bytes(msgpack.packb((bytes(image), *tables)))
+    return bytes(msgpack.packb((bytes(image), *tables, branches)))

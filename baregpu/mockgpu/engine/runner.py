@@ -109,7 +109,8 @@ class Runner:
         count = min(plan.workers, len(self._workers))
         self._place_registers(plan)
         self._state.view[: len(plan.head)] = plan.head
-        dispatch.entry, dispatch.common_image, dispatch.next_group = program.entry, common_image, 0
+        dispatch.entry, dispatch.samples = program.entry, program.samples
+        dispatch.common_image, dispatch.next_group = common_image, 0
         try:
             while self._run_until_interrupted(count, space):
                 for worker in self._workers:
@@ -151,9 +152,13 @@ class Runner:
             worker.waves, worker.shared = memory.address, memory.address + plan.shared_offset
 
     def _serve(self, worker: Worker, program: Program, space: AddressSpace) -> None:
-        """Let the wave try again if its address has a mapping by now; otherwise raise WaveFailure."""
+        """Give the wave what it lacks and let it try again, or raise WaveFailure."""
         wave = Wave.from_address(worker.failed_wave)
         status, fault = Status(wave.status), None
+        if status == Status.HOT_LOOP:
+            program.fuse_loop(wave.step)
+            wave.status, worker.failed_wave = Status.READY, 0
+            return
         if status == Status.NO_MAPPING:
             try:
                 space.find(worker.fault_address, Access(worker.fault_access))

@@ -6,7 +6,10 @@ from baregpu.mockgpu.engine.ir import U64, Builder, Value, where
 from baregpu.mockgpu.engine.numerics import minimum
 from baregpu.mockgpu.engine.state import Dispatch, Fields, Status, Wave, Worker
 
-BRANCHES_PER_TURN = 256  # Bounds how long an interrupt, or a wave that another spins on, has to wait
+# Bounds how long an interrupt, or a wave that another spins on, has to wait. The end of a turn is also
+# a sample of where time goes; a prime keeps the samples from falling in step with nested loops.
+BRANCHES_PER_TURN = 251
+HOT_SAMPLES = 512  # By then a loop has cost about as much as fusing it will
 
 
 def scheduler_ir() -> str:
@@ -67,10 +70,15 @@ def _start_wave(b: Builder, dispatch: Fields, worker: Fields, wave: Fields, inde
 
 
 def _take_turn(b: Builder, dispatch: Fields, worker: Fields, wave: Fields, leave: str) -> None:
-    worker["budget"] = BRANCHES_PER_TURN
+    worker["budget"] = where(worker["budget"].eq(0), BRANCHES_PER_TURN, worker["budget"])
     step = wave["step"]
-    status = b.call(b.load(step), wave.address, step, worker.address, dispatch.address)
-    wave["status"] = status
+    wave["status"] = b.call(b.load(step), wave.address, step, worker.address, dispatch.address)
+    with b.when(wave["status"].eq(Status.READY)):
+        counter = dispatch["samples"] + (wave["step"] - dispatch["entry"])
+        samples = b.load(counter, volatile=True) + 1  # A race loses a sample, or reports a loop twice.
+        b.store(counter, samples, volatile=True)
+        wave["status"] = where(samples.eq(HOT_SAMPLES), Status.HOT_LOOP, wave["status"])
+    status = wave["status"]
     with b.when(status > Status.ENDED, rarely=True):
         worker["failed_wave"] = wave.address
         b.store(dispatch.at("interrupt"), b.constant(1), volatile=True)

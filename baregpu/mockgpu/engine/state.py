@@ -25,6 +25,7 @@ class Status(enum.IntEnum):
     OUTSIDE_PRIVATE = 7
     OUTSIDE_REGISTERS = 8
     ILLEGAL = 9
+    HOT_LOOP = 10
 
 
 class Space(enum.IntEnum):
@@ -46,7 +47,7 @@ class Dispatch(ctypes.Structure):
         # A new wave gets the common image and then its own, each at an offset in its state.
         *_words("common_offset common_bytes own_images own_offset own_bytes"),
         *_words("shared_bytes shared_window private_address private_lane_bytes private_window"),
-        *_words("entry common_image mappings mapping_count workers transfer interrupt"),
+        *_words("entry samples common_image mappings mapping_count workers transfer interrupt"),
         ("padding", ctypes.c_uint8 * CACHE_LINE),
         *_words("next_group"),
     ]

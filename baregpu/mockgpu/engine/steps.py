@@ -38,6 +38,7 @@ class InstructionSet:
     lanes: int
     mask_offset: int  # Of the mask of active lanes, in a wave's state
     emit: Callable[[StepBuilder, str], None]
+    is_fusable: Callable[[Step], bool]  # It cannot fail, branch, touch memory or change the mask
 
 
 def step_bytes(field_count: int) -> int:
@@ -87,7 +88,7 @@ class StepBuilder(Builder):
         self.advance()
 
     def advance(self) -> None:
-        self._go_to(self._following())
+        self.go_to(self._following())
 
     def branch(self, taken: Value) -> None:
         """Every loop takes a branch, so this is where a wave's turn ends."""
@@ -97,7 +98,7 @@ class StepBuilder(Builder):
             self.worker["budget"] = budget
             with self.when(budget.eq(0), rarely=True):
                 self._suspend(Status.READY, target)
-            self._go_to(target)
+            self.go_to(target)
 
     def barrier(self) -> None:
         self._suspend(Status.AT_BARRIER, self._following())
@@ -115,6 +116,6 @@ class StepBuilder(Builder):
         self.wave["step"] = step
         self.leave(status)
 
-    def _go_to(self, step: Value) -> None:
+    def go_to(self, step: Value) -> None:
         wave, _, worker, dispatch = self.arguments
         self.leave(self.call(self.load(step), wave, step, worker, dispatch, tail=True))

@@ -6,7 +6,7 @@ from baregpu.mockgpu.engine import access
 from baregpu.mockgpu.engine import numerics as n
 from baregpu.mockgpu.engine.ir import BIT, F16, U16, U32, U64, Type, Value, where
 from baregpu.mockgpu.engine.state import Space, Status
-from baregpu.mockgpu.engine.steps import InstructionSet, LaneWrite, StepBuilder
+from baregpu.mockgpu.engine.steps import InstructionSet, LaneWrite, Step, StepBuilder
 from baregpu.mockgpu.rdna import layout
 from baregpu.mockgpu.rdna.cross_lane import LANES
 from baregpu.mockgpu.rdna.layout import VGPR_BYTES, WORD
@@ -196,4 +196,9 @@ def _emit(s: StepBuilder, handler: str) -> None:
     _FAMILIES[family](s, *words)
 
 
-RDNA3 = InstructionSet("mockgpu/rdna", LANES, layout.MASK, _emit)
+def _is_fusable(step: Step) -> bool:
+    may_write_mask = layout.MASK in step.fields or layout.MASK - WORD in step.fields
+    return step.handler.startswith(("alu v_", "alu s_")) and not may_write_mask
+
+
+RDNA3 = InstructionSet("mockgpu/rdna", LANES, layout.MASK, _emit, _is_fusable)

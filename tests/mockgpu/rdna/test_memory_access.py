@@ -79,18 +79,17 @@ def test_scalar_loads_are_checked(machine):
 
 def test_a_walker_supplies_small_scattered_pages_on_demand():
     page, base = 100, 1 << 20
-    pages = RNG.integers(0, 256, (20, 2 * page), np.uint8)[::-1, :page]
+    pages = RNG.integers(0, 256, (21, 2 * page), np.uint8)[::-1, :page]
     data = pages.flatten()
 
     def walk(address):
         index = (address - base) // page
         start = base + index * page
-        return Mapping(start, start + page, pages[index].ctypes.data, READ_WRITE) if 0 <= index < 20 else None
+        return Mapping(start, start + page, pages[index].ctypes.data, READ_WRITE) if 0 <= index < len(pages) else None
 
-    sources, targets = THREADS * 16, RNG.permutation(THREADS)[:64] * 16
-    Machine(AddressSpace(walk)).run(copy_kernel(16), base, base + 1024, sources, targets % 960 // 16 * 16)
-    expected = copied(data, sources, targets % 960 // 16 * 16, 16)
-    np.testing.assert_array_equal(pages.flatten()[1024 : 1024 + 960], expected[:960])
+    sources, targets = THREADS * 15, RNG.permutation(THREADS) * 16
+    Machine(AddressSpace(walk)).run(copy_kernel(16), base, base + 1000, sources, targets)
+    np.testing.assert_array_equal(pages.flatten()[1000:2024], copied(data, sources, targets, 16)[:1024])
 
 
 @pytest.mark.parametrize("kind", ["i8", "i16"])

@@ -1,0 +1,177 @@
+"""The engine's decoder against LLVM's disassembler: mnemonic, length, operands and offsets."""
+
+import re
+import struct
+import subprocess
+
+import pytest
+
+from baregpu.mockgpu.rdna.control_ops import UNIMPLEMENTED
+from baregpu.mockgpu.rdna.decoder import decode
+from baregpu.mockgpu.rdna.encoding import format_of, word_count
+from baregpu.mockgpu.rdna.instruction import Alu, Control, Memory, Refused
+from tests.mockgpu.rdna import opcodes
+from tests.outside.test_rdna_opencl import SOURCE, compile_opencl
+
+SPECIAL_REGISTERS = {"vcc_lo": 106, "vcc_hi": 107, "vcc": 106, "null": 124, "m0": 125, "exec_lo": 126, "exec": 126}
+FLOAT_PACKING = {16: "<e", 32: "<f", 64: "<d"}
+NEWER_THAN_LLVM_19 = (("v_swap_b16", "VOP1"), ("v_mov_b16", "VOP3"))
+
+
+def disassemble(path):
+    """Each instruction's text and encoding."""
+    listing = subprocess.run(["llvm-objdump-19", "-dz", path], capture_output=True, text=True, check=True).stdout
+    return [
+        (text.strip(), [int(word, 16) for word in words.split()])
+        for text, words in re.findall(r"^\t(.*?)// [0-9A-F]+:((?: [0-9A-F]{8})+)", listing, re.MULTILINE)
+    ]
+
+
+def assemble(tmp_path, lines):
+    path = tmp_path / "code.o"
+    command = ["llvm-mc-19", "-triple=amdgcn", "-mcpu=gfx1100", "-filetype=obj", "-o", path]
+    subprocess.run(command, input="\n".join(lines), text=True, check=True)
+    return disassemble(path)
+
+
+def as_words(raw):
+    return [raw >> 32 * index & 0xFFFFFFFF for index in range(word_count(raw))]
+
+
+def as_data(raw):
+    return ".long " + ", ".join(map(str, as_words(raw)))
+
+
+def shown_operands(instruction):
+    """In the order of assembly text."""
+    if isinstance(instruction, Memory):
+        data = instruction.data
+        if "cmpswap" in instruction.name:  # Both operands are one range of registers.
+            assert data[1].number == data[0].number + data[0].registers
+            data = [data[0]._replace(bits=2 * data[0].bits)]
+        operands = (instruction.destination, instruction.address, *data, instruction.base)
+        return [operand for operand in operands if operand]
+    if not isinstance(instruction, Alu):
+        return [instruction.destination, instruction.base, instruction.index]
+    shown, dual = [], "::" in instruction.name
+    for opcode, outputs, inputs, *_ in instruction.operations[: 1 + dual]:
+        hidden = {"scc", "exec", "vcc", "src", "dst"}
+        hidden |= {"mask"} if dual else set()
+        hidden -= {"dst"} if "cmpk" in opcode.name else set()
+        hidden |= set() if re.match(r"s_\w+k_", opcode.name) else {"imm"}
+        pairs = zip((*outputs, *inputs), (*opcode.outputs, *opcode.inputs), strict=True)
+        shown += [operand for operand, slot in pairs if slot.role not in hidden]
+    return shown
+
+
+def matches(operand, text, name):
+    negate = bool(re.match(r"-[|a-z]|neg\(", text))
+    if "_pk_" not in name and (operand.negate, operand.absolute) != (negate, "|" in text):
+        return False
+    text = re.sub(r"^neg\(|[|)]", "", text.removeprefix("-") if negate else text)
+    if text in SPECIAL_REGISTERS:
+        return operand[:2] == ("s", SPECIAL_REGISTERS[text])
+    if found := re.fullmatch(r"([sv])\[?(\d+)(?::(\d+)\]|\.[lh])?", text):
+        first = int(found[2])
+        return (*operand[:2], operand.registers) == (found[1], first, int(found[3] or first) - first + 1)
+    if operand.file != "k":
+        return False
+    if "." in text:
+        return operand.number.to_bytes(operand.bits // 8, "little") == struct.pack(
+            FLOAT_PACKING[operand.bits], float(text)
+        )
+    bits = 16 if re.match(r"s_\w+k_", name) else max(operand.bits, 32 * (operand.bits == 1))
+    value = int(text, 0) << 32 * (text.startswith("0x") and name.endswith("f64") and bits == 64)
+    return (operand.number - value) % (1 << bits) == 0
+
+
+def compare(text, words):
+    raw = sum(word << 32 * index for index, word in enumerate(words))
+    instruction = decode(raw)
+    halves = [half.split(maxsplit=1) for half in text.split(" :: ")]
+    name = " :: ".join(re.sub(r"(_e32|_e64)?(_dpp)?$", "", half[0]) for half in halves)
+    assert (instruction.name, word_count(raw)) == (name, len(words)), text
+    if isinstance(instruction, Control):
+        return
+    listed = ", ".join(half[1] for half in halves)
+    operands = [word for word in re.sub(r" (\w+:|glc|slc|dlc|clamp|row_).*", "", listed).split(", ") if word != "off"]
+    offsets = {key: int(value, 0) for key, value in re.findall(r"offset([01]?):(-?\d\w*)", text)}
+    if isinstance(instruction, Memory):
+        stride = instruction.opcode.pair_stride
+        expected = tuple(stride * offsets.get(key, 0) for key in "01") if stride else (offsets.get("", 0),)
+        assert instruction.offsets == expected, text
+    elif isinstance(instruction, Alu):
+        assert instruction.operations[0].clamp == (" clamp" in text), text
+    else:
+        if operands[-1][0] in "-0":
+            operands[-1], offsets[""] = "null", int(operands[-1], 0)
+        assert instruction.offset == offsets.get("", 0), text
+    shown = shown_operands(instruction)
+    assert len(shown) == len(operands), (text, shown)
+    for operand, word in zip(shown, operands, strict=True):
+        assert matches(operand, word, name), (text, operand)
+
+
+GROUPS = {
+    "short": opcodes.short_alu,
+    "short, with an SGPR": lambda: opcodes.short_alu(12),
+    "short, with an integer": lambda: opcodes.short_alu(200),
+    "short, with a literal": lambda: opcodes.short_alu(255),
+    "long": opcodes.long_alu,
+    "packed": opcodes.packed_alu,
+    "dual": opcodes.dual_alu,
+    "memory": opcodes.memory,
+    "control": opcodes.control,
+}
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_every_opcode(tmp_path, group):
+    encodings = [raw for raw in GROUPS[group]() if (decode(raw).name, format_of(raw)) not in NEWER_THAN_LLVM_19]
+    listing = assemble(tmp_path, map(as_data, encodings))
+    for raw, (text, words) in zip(encodings, listing, strict=False):
+        assert words == as_words(raw), (text, decode(raw).name)
+        compare(text, words)
+    assert len(listing) == len(encodings)
+
+
+def test_modifiers_and_constants(tmp_path):
+    lines = [
+        *(
+            "v_fma_f32 v1, -v2, |s3|, -|v4| clamp",
+            "v_add_f64 v[1:2], 0.5, -v[4:5]",
+            "v_mul_f64 v[1:2], 0x40240000, v[4:5]",
+        ),
+        *("v_add_f16 v1, -4.0, v2", "v_mul_f32 v1, 0.15915494, v2", "v_cndmask_b32 v1, -v2, |v3|, s5"),
+        *("v_add_f32 v1, -v2, |v3| row_shr:1", "v_fma_f32 v1, v2, v3, v4 dpp8:[1,0,3,2,5,4,7,6]"),
+        *(
+            "v_fma_mix_f32 v1, -v2, |v3|, 2.0 op_sel_hi:[1,0,1]",
+            "s_mov_b64 s[2:3], -16",
+            "scratch_load_b32 v1, off, off",
+        ),
+        *(
+            "global_atomic_add_u32 v[1:2], v3, off",
+            "s_load_b32 s1, s[2:3], 0x40",
+            "v_dual_mov_b32 v1, 0x1234 :: v_dual_mov_b32 v2, 1.0",
+        ),
+    ]
+    listing = assemble(tmp_path, lines)
+    assert len(listing) == len(lines)
+    for text, words in listing:
+        compare(text, words)
+
+
+def test_names_of_unimplemented_opcodes(tmp_path):
+    operands = {"VOP3P": (256 | 264 << 9 | 272 << 18) << 32 | 1 << 14 | 3 << 59}
+    encodings = [opcodes.encode(key, n, operands.get(key, 0)) for key, names in UNIMPLEMENTED.items() for n in names]
+    for raw, (text, _) in zip(encodings, assemble(tmp_path, map(as_data, encodings)), strict=True):
+        with pytest.raises(Refused) as caught:
+            decode(raw)
+        assert caught.value.name == text.split()[0]
+
+
+def test_real_kernels(tmp_path):
+    listing = disassemble(compile_opencl(tmp_path, SOURCE))
+    assert len(listing) > 500
+    for text, words in listing:
+        compare(text, words)
