@@ -104,6 +104,6 @@ class Allocator:
 
     def _slab_with_room(self, size: int) -> Region:
         slab = self._open_slabs.get(size)
-        if slab is None or self._blocks_cut[slab] * size == SLAB_BYTES:
+        if slab is None or self._blocks_cut.get(slab, 0) * size == SLAB_BYTES:
             slab = self._open_slabs[size] = self._allocate(SLAB_BYTES)
         return slab

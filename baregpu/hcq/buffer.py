@@ -35,12 +35,15 @@ class Allocation:
         return self.block
 
     def free(self) -> None:
+        self.device.check_process()
         block, self.block = self.block, None
         if block is not None:
             self.device.frees += 1
             heir = Allocation(self.device, block, self.name)
-            for submission in self.device.submissions_using(self):
-                submission.keep(heir)
+            for queue in self.device.queues:
+                for submission in queue.in_flight.copy():
+                    if submission.uses(self):
+                        submission.keep(heir)
 
     def __del__(self) -> None:
         if self.block is not None:
@@ -60,7 +63,7 @@ def byte_range(key: object, nbytes: int) -> tuple[int, int]:
 
 def as_bytes(data: Any) -> memoryview:
     """Any array or bytes-like object as flat bytes in C order, copied only if it is not contiguous."""
-    if isinstance(data, np.ndarray | np.generic):
+    if isinstance(data, (np.ndarray, np.generic)):
         if data.dtype.hasobject:
             raise TypeError("an array of Python objects has no bytes to copy")
         return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
@@ -111,6 +114,8 @@ class Buffer:
     def free(self) -> None:
         """Give up the whole allocation now, whoever else refers to it. Queued work still finishes safely."""
         self.allocation.free()
+        for queue in self.device.queues:
+            queue.retire()
 
     def __getitem__(self, key: slice) -> Buffer:
         offset, nbytes = byte_range(key, self.nbytes)

@@ -31,7 +31,7 @@ class CommandBuffer:
         self.queue = queue
         self.device = queue.device
         self._steps: list[Callable[[Recorder], None]] = []
-        self._parameters = 0
+        self._parameters: list[Parameter] = []
         self._recording: Recording | None = None
 
     def dispatch(
@@ -96,16 +96,32 @@ class CommandBuffer:
 
     def parameter(self, nbytes: int) -> Parameter:
         """Stands for a buffer, or for an integer of `nbytes`, that each submission binds anew, in this order."""
-        self._parameters += 1
+        self._parameters.append(Parameter(DATA_SLOT + 1 + len(self._parameters), 0, nbytes))
         self._recording = None
-        return Parameter(DATA_SLOT + self._parameters, 0, nbytes)
+        return self._parameters[-1]
+
+    def checked_bindings(self, bindings: Sequence[Buffer | int]) -> list[Buffer | int]:
+        if len(bindings) != len(self._parameters):
+            raise TypeError(f"these commands have {len(self._parameters)} parameters, but {len(bindings)} were bound")
+        for number, (parameter, value) in enumerate(zip(self._parameters, bindings, strict=True)):
+            if isinstance(value, int):
+                if not 0 <= value < 1 << 8 * min(parameter.nbytes, 8):
+                    raise ValueError(
+                        f"parameter {number} is an unsigned integer of {parameter.nbytes} bytes, not {value}"
+                    )
+                continue
+            self._require(value, Buffer, f"parameter {number}")
+            value.allocation.live_block()
+            if value.nbytes < parameter.nbytes:
+                raise ValueError(f"parameter {number} needs {parameter.nbytes} bytes, not {value.nbytes}")
+        return list(bindings)
 
     def finalise(self) -> Recording:
         if self._recording is None:
             recorder = Recorder(self.queue)
             for step in self._steps:
                 step(recorder)
-            self._recording = Recording(recorder, self._parameters)
+            self._recording = Recording(recorder, len(self._parameters))
         return self._recording
 
     def _add(self, step: Callable[[Recorder], None]) -> CommandBuffer:
@@ -129,20 +145,22 @@ class CommandBuffer:
         is_pointer = slot.kind is not ArgKind.VALUE
         if isinstance(value, Parameter):
             return value if is_pointer else Late(value.slot)
+        if is_pointer and isinstance(value, Buffer) and value.allocation.device is self.device:
+            value.allocation.live_block()
+            return value
         what = f"argument {number} of kernel {kernel.name!r}"
         if isinstance(value, Buffer):
             if not is_pointer:
                 raise TypeError(f"{what} is a value of {slot.size} bytes, not a buffer")
-            self._require_range(value, what)
-            return value
-        if not isinstance(value, np.generic | bytes) or len(as_bytes(value)) != slot.size:
+            self._require(value, Buffer, what)
+        if not isinstance(value, (np.generic, bytes)) or len(as_bytes(value)) != slot.size:
             wanted = "a buffer, or an address as np.uint64" if is_pointer else f"a NumPy scalar of {slot.size} bytes"
             raise TypeError(f"{what} must be {wanted}, not {type(value).__name__}")
         return bytes(as_bytes(value))
 
 
 def _dim3(sizes: Sequence[int], what: str) -> Dim3:
-    if not isinstance(sizes, Sequence) or not 1 <= len(sizes) <= 3:
+    if not isinstance(sizes, (tuple, list, Sequence)) or not 1 <= len(sizes) <= 3:
         raise TypeError(f"{what} must be a tuple of 1 to 3 integers, not {sizes!r}")
     x, y, z = (*map(operator.index, sizes), 1, 1)[:3]
     if min(x, y, z) < 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import gc
 import math
@@ -15,7 +16,7 @@ from collections.abc import Callable, Sequence
 from baregpu.core.chips import Chip
 from baregpu.core.errors import CompileError, DeviceFault, DeviceUnavailable, Error, OutOfMemory
 from baregpu.core.image import MAX_IMAGE_BYTES
-from baregpu.core.units import KIB, format_bytes
+from baregpu.core.units import KIB, MIB, format_bytes
 from baregpu.hcq import transfer
 from baregpu.hcq.allocator import Allocator, Block, Region
 from baregpu.hcq.buffer import Allocation, Buffer, as_bytes
@@ -26,6 +27,7 @@ from baregpu.hcq.signal import Signal
 from baregpu.host.clock import FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS
 from baregpu.host.interface import Host
 from baregpu.host.interface import Temporary as Temporary
+from baregpu.native.fence import memory_fence
 
 DEFAULT_TIMEOUT_SECONDS = 120.0
 SLEEP_SLICE_SECONDS = 0.05
@@ -33,6 +35,8 @@ SLEEP_SLICE_SECONDS = 0.05
 RECLAIM_SECONDS = 10.0
 """How long an allocation that does not fit waits for queued work to let go of memory."""
 RING_BYTES = 256 * KIB
+MIN_RING_BYTES = 4 * KIB
+MAX_RING_BYTES = 16 * MIB
 MAX_ALLOCATION_BYTES = 1 << 47
 
 _devices: weakref.WeakSet[Device] = weakref.WeakSet()
@@ -47,14 +51,18 @@ class Device(ABC):
         self.name = name
         self.chip = chip
         self.failure: Error | None = None
-        """Why the device cannot be used any more."""
+        """Why the device cannot be used: for good, or until the recovery that is under way has ended."""
         self.frees = 0
         """Counts `Buffer.free` calls, so that a replay checks its buffers only after one."""
         self.queues: list[Queue] = []
         self.device_memory = Allocator(lambda size: self.allocate_region(size, host=False), self.free_region)
         self.host_memory = Allocator(lambda size: self.allocate_region(size, host=True), self.free_region)
         self._named_queues: dict[str, Queue] = {}
-        self._lock = threading.RLock()
+        self._queues_lock = threading.RLock()
+        self._fault_lock = threading.Lock()
+        """Held to poll for a fault and to start a recovery; never while waiting."""
+        self._recovery_lock = threading.RLock()
+        """Held throughout a recovery, so that other threads can wait for its outcome."""
         self._forked = False
         _devices.add(self)
 
@@ -129,6 +137,8 @@ class Device(ABC):
         if commands.device is not self:
             raise ValueError(f"these commands are for {commands.device.name}, not {self.name}")
         self.check_usable()
+        if bindings:
+            bindings = commands.checked_bindings(bindings)
         return commands.queue.submit(commands.finalise(), bindings)
 
     def synchronize(self, timeout: float | None = None) -> None:
@@ -151,13 +161,19 @@ class Device(ABC):
         """ "compute", "copy", or "transfer": a copy queue of our own, which no user's wait can stall."""
         if name not in self._named_queues:
             self.check_usable()
-            with self._lock:
+            with self._queues_lock:
                 if name not in self._named_queues:
                     self._named_queues[name] = self.create_queue("compute" if name == "compute" else "copy")
         return self._named_queues[name]
 
     def create_queue(self, kind: QueueKind, ring_bytes: int = RING_BYTES) -> Queue:
-        with self._lock:
+        if kind not in ("compute", "copy"):
+            raise ValueError(f"a queue's kind is 'compute' or 'copy', not {kind!r}")
+        if not MIN_RING_BYTES <= ring_bytes <= MAX_RING_BYTES or ring_bytes.bit_count() != 1:
+            limits = f"{format_bytes(MIN_RING_BYTES)} to {format_bytes(MAX_RING_BYTES)}"
+            raise ValueError(f"a ring's size is a power of two from {limits}, not {ring_bytes}")
+        self.check_usable()
+        with self._queues_lock:
             queue = self.open_queue(kind, ring_bytes)
             self.queues = [*self.queues, queue]
             return queue
@@ -174,6 +190,7 @@ class Device(ABC):
         self.check_usable()
         for submission in self.submissions_using(buffer.allocation):
             submission.wait()
+        memory_fence()
 
     def upload(self, buffer: Buffer, source: memoryview) -> None:
         self.wait_for_users(buffer)
@@ -265,25 +282,21 @@ class Device(ABC):
             self.check_usable()
 
     def check_usable(self) -> None:
-        if self.failure is not None:
-            raise copy.copy(self.failure)
+        if self.failure is not None and (failure := self.await_recovery()):
+            raise copy.copy(failure)
+
+    def await_recovery(self) -> Error | None:
+        """Let another thread's recovery end, and return the failure that remains."""
+        # A recovery needs every queue's lock, so whoever holds one must give up rather than wait for it.
+        if not self._forked and not any(queue.locked_by_caller() for queue in self.queues):
+            with self._recovery_lock:
+                return self.failure
+        return self.failure
 
     def check_fault(self) -> None:
         self.check_usable()
-        with self._lock:
-            self.check_usable()
-            fault = self.poll_fault()
-            if fault is None:
-                return
-            kernels = [name for queue in self.queues for name in queue.running_kernels()]
-            message = f"{self.name}: {fault}"
-            if kernels:
-                message += f" in kernel {' or '.join(map(repr, kernels))}"
-            if log := self.host.kernel_log():
-                message += f" ({log[-1]})"
-            fault = DeviceFault(message, address=fault.address, kernel=kernels[0] if kernels else None)
-            self.cancel_work(fault)
-        raise copy.copy(fault)
+        if fault := self._recover_from(self._find_fault):
+            raise copy.copy(fault)
 
     def healthy(self) -> bool:
         try:
@@ -294,27 +307,50 @@ class Device(ABC):
 
     def cancel_work(self, cause: Error) -> None:
         """Fail every unfinished submission with `cause`, and recover if the device can."""
-        with self._lock:
-            if self.failure is not None:
-                return
-            # Until the queues run again, this turns away new work and frees threads that wait with a lock held.
-            self.failure = cause
-        for queue in self.queues:
-            with queue.lock:
-                for submission in queue.unfinished():
-                    submission.failure = cause
-        try:
-            for queue in self.queues:
-                if any(submission.failure for submission in queue.in_flight.copy()):
-                    queue.stop()
-                    queue.timeline.set(queue.submitted)
-                    queue.retire()
-                    queue.restart()
-        except Error as error:
-            # What was in flight stays allocated: the device may still write to it.
-            self.failure = type(error)(f"{error} (after: {cause})")
-        else:
-            self.failure = None
+        self._recover_from(lambda: cause)
+
+    def _find_fault(self) -> DeviceFault | None:
+        fault = self.poll_fault()
+        if fault is None:
+            return None
+        kernels = [name for queue in self.queues for name in queue.running_kernels()]
+        message = f"{self.name}: {fault}"
+        if kernels:
+            message += f" in kernel {' or '.join(map(repr, kernels))}"
+        if log := self.host.kernel_log():
+            message += f" ({log[-1]})"
+        return DeviceFault(message, address=fault.address, kernel=kernels[0] if kernels else None)
+
+    def _recover_from(self, find_cause: Callable[[], Error | None]) -> Error | None:
+        """Returns the cause, or None if there is none or another thread is already dealing with one."""
+        with contextlib.ExitStack() as stack:
+            with self._fault_lock:
+                if self.failure is not None or (cause := find_cause()) is None:
+                    return None
+                stack.enter_context(self._recovery_lock)
+                # Until the queues run again, this holds back new work and frees threads that wait with a lock held.
+                self.failure = cause
+            try:
+                self._restart_queues(cause)
+            except Error as error:
+                # What was in flight stays allocated: the device may still write to it.
+                self.failure = type(error)(f"{error} (after: {cause})")
+            except BaseException:
+                self.failure = DeviceUnavailable(f"recovery was interrupted; restart the process (after: {cause})")
+                raise
+            else:
+                self.failure = None
+        return cause
+
+    def _restart_queues(self, cause: Error) -> None:
+        # A fault stops idle queues too, and its kernel may have ended before the report came.
+        affected = [queue for queue in self.queues if queue.fail_unfinished(cause) or isinstance(cause, DeviceFault)]
+        for queue in affected:
+            queue.stop()
+        for queue in affected:
+            queue.timeline.set(queue.submitted)
+            queue.retire()
+            queue.restart()
 
 
 def _disown_devices() -> None:

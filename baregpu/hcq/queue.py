@@ -43,9 +43,12 @@ class Submission:
         After `timeout` seconds without progress, all work queued on the device is cancelled and
         DeviceTimeout is raised.
         """
+        if timeout is not None:
+            self.queue.device.timeout(timeout)
         if self.failure is None:
             self.queue.wait_for(self.value, timeout)
         if self.failure is not None:
+            self.queue.device.await_recovery()
             raise copy.copy(self.failure)
 
     def done(self) -> bool:
@@ -93,6 +96,10 @@ class Queue(ABC):
         """
 
     @abstractmethod
+    def ring_doorbell(self) -> None:
+        """Tell the device of all that the ring holds. Doing so twice is harmless."""
+
+    @abstractmethod
     def sleep(self, value: int, seconds: float) -> None:
         """Block, without the GIL, until the timeline reaches `value` or `seconds` pass. May return early.
 
@@ -108,34 +115,63 @@ class Queue(ABC):
         """After `stop`: start again with an empty ring. The timeline already holds `submitted`."""
 
     def submit(self, recording: Recording, bindings: Sequence[Buffer | int] = ()) -> Submission:
-        with self.lock:
-            self.device.check_usable()
-            self.retire()
-            instance = recording.instantiate(bindings)
-            submission = Submission(self, self.submitted + 1, recording, bindings)
-            ring = self.ring
-            # Noted first, so that Ctrl-C can never leave the device with work whose memory we think is free.
-            self.in_flight.append(submission)
-            self.submitted = submission.value
-            try:
-                self.push(instance.commands, recording.encoder, submission.value)
-            except BaseException:
-                if ring.written == submission.ring_start and self.in_flight and self.in_flight[-1] is submission:
-                    self.in_flight.pop()
-                    self.submitted -= 1
-                raise
-            instance.last_used = submission.value
-            return submission
+        """The caller has checked `bindings`, and does not change them afterwards."""
+        device = self.device
+        while True:
+            if device.failure is not None:
+                device.check_usable()
+            with self.lock:
+                if device.failure is not None:
+                    continue
+                self.retire()
+                instance = recording.instantiate(bindings)
+                submission = Submission(self, self.submitted + 1, recording, bindings)
+                ring, last_used = self.ring, instance.last_used
+                try:
+                    # Noted first, so that neither Ctrl-C nor another thread's `free` can leave the device with
+                    # work whose memory we think is free.
+                    self.in_flight.append(submission)
+                    self.submitted = instance.last_used = submission.value
+                    if recording.frees_seen != device.frees:
+                        recording.check_buffers()
+                    self.push(instance.commands, recording.encoder, submission.value)
+                except BaseException:
+                    if ring is self.ring and self._withdraw(submission):
+                        instance.last_used = last_used
+                    raise
+                return submission
+
+    def _withdraw(self, submission: Submission) -> bool:
+        """After an interrupted `push`: forget the submission, or, if it has reached the ring, see that it runs."""
+        if self.ring.written != submission.ring_start:
+            if self.device.failure is None:
+                self.ring_doorbell()
+            return False
+        if submission.failure is not None:
+            return False
+        with self._retiring:
+            if self.in_flight and self.in_flight[-1] is submission:
+                self.in_flight.pop()
+        self.submitted = submission.value - 1
+        return True
 
     def make_room(self, size: int) -> None:
         """Back-pressure: block until `size` bytes fit the ring. `size` is at most a third of the ring."""
         while self.ring.room < size:
-            self.wait_for(self.in_flight[0].value)
+            oldest = self.in_flight[0]
+            # Other threads retire too, and may have left only the submission that is being pushed.
+            if self.ring.room < size:
+                self.wait_for(oldest.value)
 
     def wait_for(self, value: int, timeout: float | None = None) -> None:
         timeline = self.timeline
         if timeline.value < value:
-            self.wait_until(lambda: timeline.value >= value, timeout, lambda seconds: self.sleep(value, seconds))
+            # `submitted` falls below `value` if the thread that was submitting it gives up.
+            self.wait_until(
+                lambda: timeline.value >= value or self.submitted < value,
+                timeout,
+                lambda seconds: self.sleep(value, seconds),
+            )
         self.retire()
 
     def wait_until(
@@ -146,13 +182,29 @@ class Queue(ABC):
     ) -> None:
         """Wait for something that this queue's work brings about; if the device hangs, recover and raise."""
         device = self.device
-        if not device.wait_until(condition, device.progress, timeout, sleep):
+        if not device.wait_until(condition, self.progress, timeout, sleep):
             error = DeviceTimeout(
                 f"{device.name}: no progress for {device.timeout(timeout):g} s in {self.describe_work()}; "
                 "all queued work was cancelled"
             )
             device.cancel_work(error)
-            raise copy.copy(device.failure or error)
+            device.check_usable()
+            raise copy.copy(error)
+
+    def progress(self) -> object:
+        """Work on other queues counts only where ours may depend on it; otherwise it would hide a hang."""
+        return self.device.progress() if self.awaited_signals() else (self.timeline.value, self.phase.value)
+
+    def locked_by_caller(self) -> bool:
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+
+    def fail_unfinished(self, cause: Error) -> bool:
+        """Whether there were any."""
+        with self.lock:
+            unfinished = self.unfinished()
+            for submission in unfinished:
+                submission.failure = cause
+            return bool(unfinished)
 
     def retire(self) -> None:
         """Let go of all that finished submissions hold."""
@@ -161,10 +213,9 @@ class Queue(ABC):
             with self._retiring:
                 completed = self.timeline.value
                 while in_flight and in_flight[0].value <= completed:
-                    submission = in_flight.popleft()
                     # Its own packets may go on past the signal, so only earlier ones are surely consumed.
-                    self.ring.consumed = max(self.ring.consumed, submission.ring_start)
-                    submission.release()
+                    self.ring.consumed = max(self.ring.consumed, in_flight[0].ring_start)
+                    in_flight.popleft().release()
 
     def unfinished(self) -> list[Submission]:
         completed = self.timeline.value

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 REPLAYS_IN_FLIGHT = 2
 HAZARD_WINDOW = 256
 """A barrier is forced after this many accesses, which keeps finalising linear in the number of commands."""
+_WRITE, _VALUE = ArgKind.WRITE, ArgKind.VALUE  # looking up a member of an enum is slow
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +42,33 @@ Range = Buffer | Parameter
 
 
 def overlap(a: Range, b: Range) -> bool:
-    return (
-        a.address < b.address + b.nbytes
-        and b.address < a.address + a.nbytes
-        and getattr(a, "slot", None) == getattr(b, "slot", None)
-    )
+    return _owner(a) == _owner(b) and a.address < b.address + b.nbytes and b.address < a.address + a.nbytes
+
+
+def _owner(memory: Range) -> Allocation | int:
+    """Ranges with different owners never overlap."""
+    return memory.slot if isinstance(memory, Parameter) else memory.allocation
+
+
+class Accesses:
+    """The memory that commands have named since the last barrier."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._spans: dict[Allocation | int, set[tuple[int, int, bool]]] = {}
+
+    def conflict_with(self, accesses: Sequence[tuple[Range, bool]]) -> bool:
+        """Each access is a range, and whether it is written."""
+        for memory, writes in accesses:
+            for start, end, written in self._spans.get(_owner(memory), ()):
+                if (writes or written) and start < memory.address + memory.nbytes and memory.address < end:
+                    return True
+        return False
+
+    def add(self, accesses: Sequence[tuple[Range, bool]]) -> None:
+        self.count += len(accesses)
+        for memory, writes in accesses:
+            self._spans.setdefault(_owner(memory), set()).add((memory.address, memory.address + memory.nbytes, writes))
 
 
 class Recorder:
@@ -59,36 +82,35 @@ class Recorder:
         self.awaited: list[Signal] = []
         self.phases: list[list[Kernel]] = [[]]
         """The kernels between one barrier and the next."""
-        self._reads: list[Range] = []
-        self._writes: list[Range] = []
+        self._accesses = Accesses()
         self._running = False
         self._touches_anything = False
 
     def dispatch(
         self, kernel: Kernel, args: Sequence[Range | Late | bytes], grid: Dim3, block: Dim3, shared: int
     ) -> None:
-        accesses: dict[ArgKind, list[Range]] = {ArgKind.READ: [], ArgKind.WRITE: []}
+        accesses: list[tuple[Range, bool]] = []
         operands: list[Operand | bytes] = []
         raw_pointer = False
         for slot, value in zip(kernel.signature.args, args, strict=True):
-            if isinstance(value, Buffer | Parameter):
-                accesses[slot.kind].append(value)
+            if isinstance(value, (Buffer, Parameter)):
+                accesses.append((value, slot.kind is _WRITE))
                 operands.append(self._operand(value))
             else:
-                raw_pointer |= slot.kind is not ArgKind.VALUE
+                raw_pointer |= slot.kind is not _VALUE
                 operands.append(value)
-        self._order(accesses[ArgKind.READ], accesses[ArgKind.WRITE], raw_pointer)
+        self._order(accesses, raw_pointer)
         if not self.phases[-1]:
             self.encoder.mark(self.queue.phase.address, len(self.phases) - 1)
         self.phases[-1].append(kernel)
         self.encoder.dispatch(kernel, operands, grid, block, shared)
 
     def copy(self, dst: Range, src: Range) -> None:
-        self._order([src], [dst])
+        self._order([(src, False), (dst, True)])
         self.encoder.copy(self._operand(dst), self._operand(src), dst.nbytes)
 
     def fill(self, dst: Buffer, pattern: bytes) -> None:
-        self._order([], [dst])
+        self._order([(dst, True)])
         self._operand(dst)
         end = dst.address + dst.nbytes
         first_word = min(align_up(dst.address, 4), end)
@@ -107,7 +129,7 @@ class Recorder:
             self.encoder.barrier()
         if self.phases[-1]:
             self.phases.append([])
-        self._reads, self._writes, self._running, self._touches_anything = [], [], False, False
+        self._accesses, self._running, self._touches_anything = Accesses(), False, False
 
     def wait(self, signal: Signal, value: int) -> None:
         self.awaited.append(signal)
@@ -128,17 +150,15 @@ class Recorder:
         self.allocations.add(memory.allocation)
         return memory.address
 
-    def _order(self, reads: list[Range], writes: list[Range], touches_anything: bool = False) -> None:
+    def _order(self, accesses: Sequence[tuple[Range, bool]], touches_anything: bool = False) -> None:
         if (
             touches_anything
             or self._touches_anything
-            or len(self._reads) + len(self._writes) > HAZARD_WINDOW
-            or any(overlap(a, b) for a in self._writes for b in reads + writes)
-            or any(overlap(a, b) for a in self._reads for b in writes)
+            or self._accesses.count > HAZARD_WINDOW
+            or self._accesses.conflict_with(accesses)
         ):
             self.barrier()
-        self._reads += reads
-        self._writes += writes
+        self._accesses.add(accesses)
         self._running, self._touches_anything = True, touches_anything
 
 
@@ -179,21 +199,25 @@ class Recording:
         self.command_bytes = len(commands.content)
         self.data_offset = align_up(self.command_bytes, ALIGNMENT)
         self.image = commands.content.ljust(self.data_offset, b"\0") + data.content
-        relocations = commands.relocations + [r._replace(offset=r.offset + self.data_offset) for r in data.relocations]
-        self.fixed_relocations = RelocationTable([r for r in relocations if r.value.slot == DATA_SLOT])
-        self._parameter_relocations = RelocationTable([r for r in relocations if r.value.slot != DATA_SLOT])
+        sections = ((commands, 0), (data, self.data_offset))
+        relocations = [
+            (base + at, width, shift, value) for s, base in sections for at, width, shift, value in s.relocations
+        ]
+        self.fixed_relocations = RelocationTable([r for r in relocations if r[-1].slot == DATA_SLOT])
+        self._parameter_relocations = RelocationTable([r for r in relocations if r[-1].slot != DATA_SLOT])
         self._instances = [Instance(self)]
-        self._frees_seen = -1
+        self.frees_seen = -1
+
+    def check_buffers(self) -> None:
+        frees = self.queue.device.frees
+        for allocation in self.allocations:
+            allocation.live_block()
+        self.frees_seen = frees
 
     def instantiate(self, bindings: Sequence[Buffer | int]) -> Instance:
         """The bytes to run, patched for `bindings`. Called with the queue's lock held."""
         if len(bindings) != self.parameters:
             raise TypeError(f"these commands have {self.parameters} parameters, but {len(bindings)} were bound")
-        frees = self.queue.device.frees
-        if self._frees_seen != frees:
-            for allocation in self.allocations:
-                allocation.live_block()
-            self._frees_seen = frees
         if not bindings:
             return self._instances[0]
         instance = self._idle_instance()

@@ -6,6 +6,7 @@ import operator
 from typing import TYPE_CHECKING
 
 from baregpu.core.errors import DeviceTimeout, Error
+from baregpu.native.fence import memory_fence
 from baregpu.native.loader import ffi
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Word:
 
     def set(self, value: int) -> None:
         self.device.check_process()
+        memory_fence()
         self._word[0] = signal_value(value)
 
 
@@ -51,6 +53,7 @@ class Signal(Word):
         value = signal_value(value)
         if not self.device.wait_until(lambda: self.value >= value, lambda: self.value, timeout):
             raise DeviceTimeout(f"{self.device.name}: a signal stayed at {self.value} while we waited for {value}")
+        memory_fence()
 
 
 class Timestamp(Word):

@@ -26,11 +26,8 @@ def displaced(operand: Operand, offset: int) -> Operand:
     return Late(operand.slot, operand.addend + offset) if isinstance(operand, Late) else operand + offset
 
 
-class Relocation(NamedTuple):
-    offset: int
-    width: int
-    shift: int
-    value: Late
+Relocation = tuple[int, int, int, Late]
+"""The arguments of `Section.place`: offset, width, shift and value."""
 
 
 class Section:
@@ -54,7 +51,7 @@ class Section:
     def place(self, offset: int, value: Operand, width: int, shift: int = 0) -> None:
         """Put the low `width` (4 or 8) bytes of `value >> shift` at `offset`, now or at submission."""
         if isinstance(value, Late):
-            self.relocations.append(Relocation(offset, width, shift, value))
+            self.relocations.append((offset, width, shift, value))
         else:
             self.content[offset : offset + width] = (value >> shift).to_bytes(8, "little")[:width]
 
@@ -133,7 +130,7 @@ class RelocationTable:
     def __init__(self, relocations: Sequence[Relocation]) -> None:
         self.count = len(relocations)
         self._rows = b"".join(
-            _ENTRY.pack(r.offset, r.value.addend, r.value.slot, r.width, r.shift) for r in relocations
+            [_ENTRY.pack(offset, addend, slot, width, shift) for offset, width, shift, (slot, addend) in relocations]
         )
         self._address = address_of(self._rows)
         self._patch = _patcher()

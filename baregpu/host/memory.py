@@ -4,6 +4,7 @@ import mmap
 import os
 
 from baregpu.core.units import CpuAddress, align_up
+from baregpu.native.fence import memory_fence
 from baregpu.native.loader import ffi, view_of
 
 PAGE_BYTES = mmap.PAGESIZE
@@ -51,7 +52,10 @@ class Mapping:
 
 
 class Registers:
-    """Memory-mapped registers or doorbells: each access is one aligned load or store of a fixed width."""
+    """Memory-mapped registers or doorbells: each access is one aligned load or store of a fixed width.
+
+    A store reaches the device after all earlier writes to memory, so a doorbell never overtakes its ring.
+    """
 
     def __init__(self, mapping: Mapping) -> None:
         self.mapping = mapping
@@ -62,9 +66,11 @@ class Registers:
         return int(self._words[self._index(offset, 4)])
 
     def write32(self, offset: int, value: int) -> None:
+        memory_fence()
         self._words[self._index(offset, 4)] = value
 
     def write64(self, offset: int, value: int) -> None:
+        memory_fence()
         self._quads[self._index(offset, 8)] = value
 
     def unmap(self) -> None:

@@ -120,4 +120,4 @@ class ComputeQueue(AmdQueue):
             self.log(f"commands at {commands.address:#x}", trace.pm4_lines(commands.view(), self.card.generation))
         self.make_room(len(entry))
         self.ring.write(entry)
-        self.channel.publish(self.ring.written)
+        self.ring_doorbell()

@@ -92,4 +92,4 @@ class CopyQueue(AmdQueue):
         if ring.room < needed and not has_room():
             self.wait_until(has_room)
         ring.write(bytes(padding) + packets if padding else packets)
-        self.channel.publish(ring.written)
+        self.ring_doorbell()

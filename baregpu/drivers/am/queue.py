@@ -21,6 +21,9 @@ class AmdQueue(Queue):
         self.ring = Ring(channel.ring)
         self.tracing = settings.debugging("packets")
 
+    def ring_doorbell(self) -> None:
+        self.channel.publish(self.ring.written)
+
     def sleep(self, value: int, seconds: float) -> None:
         timeline, now = self.timeline, self.device.host.clock.now
         end_of_spin = now() + min(SPIN_SECONDS, seconds)

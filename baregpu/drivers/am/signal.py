@@ -10,6 +10,7 @@ nobody sees a torn value. Below 2^32 all this comes down to one store and one po
 """
 
 from baregpu.hcq.signal import Signal, signal_value
+from baregpu.native.fence import memory_fence
 
 SLOT_BYTES = 8
 LOW_WORD = 0xFFFFFFFF
@@ -48,4 +49,5 @@ class AmdSignal(Signal):
         if value < self.value:
             self._word[0] = self._word[1] = self._word[2] = 0
         for offset, stored in stores(value):
+            memory_fence()
             self._word[offset // SLOT_BYTES] = stored

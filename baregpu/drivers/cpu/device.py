@@ -14,6 +14,8 @@ from baregpu.hcq.device import Device
 from baregpu.hcq.encoder import Kernel
 from baregpu.hcq.queue import Queue, QueueKind
 from baregpu.host.interface import Host
+from baregpu.host.limits import available_memory, memory_groups
+from baregpu.host.linux import LinuxHost
 from baregpu.host.memory import PAGE_BYTES, Mapping
 
 HUGE_PAGE_BYTES = 2 * MIB
@@ -34,6 +36,9 @@ class CpuDevice(Device):
     def __init__(self, host: Host) -> None:
         super().__init__(host, "cpu", CPU)
         self.host_memory = self.device_memory
+        self._machine = LinuxHost()  # its memory is the real machine's, whichever GPUs `host` has
+        self._groups = memory_groups(self._machine)
+        self._limit = min([memory_bytes(), *(group.limit for group in self._groups)])
 
     def allocate_region(self, size: int, host: bool) -> Region:
         # Linux would promise the memory, and kill us when we touch it.
@@ -53,7 +58,10 @@ class CpuDevice(Device):
         region.mapping.unmap()
 
     def free_bytes(self, host: bool) -> int:
-        return max(memory_bytes() - self.device_memory.held_bytes(), 0)
+        # Linux counts only the pages that were touched, so all that we hold is set against the limit as well.
+        unclaimed = self._limit - self.device_memory.held_bytes()
+        available = available_memory(self._machine, self._groups)
+        return max(unclaimed if available is None else min(unclaimed, available), 0)
 
     def open_queue(self, kind: QueueKind, ring_bytes: int) -> Queue:
         return CpuQueue(self, kind, ring_bytes)

@@ -16,12 +16,13 @@ from baregpu.hcq.device import Device
 from baregpu.hcq.encoder import Encoder, Kernel
 from baregpu.hcq.queue import Queue, QueueKind
 from baregpu.hcq.ring import Ring
-from baregpu.hcq.stream import Operand, Stream
+from baregpu.hcq.stream import Late, Operand, Stream
 from baregpu.native.loader import Library, load_ir
 from baregpu.native.threads import ThreadPool, threaded_ir
 
 PACKET_WORDS = 6
 """An opcode and five operands, 64 bits each."""
+PACKET = struct.Struct(f"<{PACKET_WORDS}Q")
 RING_ENTRY = struct.Struct("<4Q")
 """The commands' address, their size, the timeline value, and padding to a power of two."""
 ARGUMENT_ALIGNMENT = 16
@@ -67,9 +68,13 @@ class CpuEncoder(Encoder):
 
     def _packet(self, *words: Operand) -> None:
         commands = self.stream.commands
-        offset = commands.reserve(8 * PACKET_WORDS)
+        fixed = [0] * PACKET_WORDS
         for number, word in enumerate(words):
-            commands.place(offset + 8 * number, word, 8)
+            if isinstance(word, Late):
+                commands.place(len(commands.content) + 8 * number, word, 8)
+            else:
+                fixed[number] = word
+        commands.content += PACKET.pack(*fixed)
 
 
 class CpuQueue(Queue):
@@ -87,6 +92,9 @@ class CpuQueue(Queue):
     def push(self, commands: Buffer, encoder: Encoder, value: int) -> None:
         self.make_room(RING_ENTRY.size)
         self.ring.write(RING_ENTRY.pack(commands.address, commands.nbytes, value, 0))
+        self._kick(self._state, self.ring.written)
+
+    def ring_doorbell(self) -> None:
         self._kick(self._state, self.ring.written)
 
     def sleep(self, value: int, seconds: float) -> None:
@@ -112,7 +120,7 @@ class CpuQueue(Queue):
 def _processor() -> Library:
     ir = threaded_ir(
         Path(__file__).with_name("processor.ll"),
-        PACKET_BYTES=8 * PACKET_WORDS,
+        PACKET_BYTES=PACKET.size,
         ENTRY_BYTES=RING_ENTRY.size,
         **{opcode.name: opcode.value for opcode in Opcode},
     )

@@ -1,9 +1,6 @@
 """One GPU behind KFD."""
 
-import re
-
 from baregpu.core.errors import DeviceFault
-from baregpu.core.units import KIB
 from baregpu.drivers.am.generation import GENERATIONS
 from baregpu.drivers.am.kfd.channel import Doorbells, KfdChannel, save_area
 from baregpu.drivers.am.kfd.events import Events
@@ -14,11 +11,11 @@ from baregpu.drivers.am.transport import Card, Channel, Transport
 from baregpu.hcq.allocator import Region
 from baregpu.hcq.queue import QueueKind
 from baregpu.host.interface import Host
+from baregpu.host.limits import available_memory
 
 # The same for every process from gfx9 on (kfd_flat_memory.c).
 SHARED_APERTURE = 1 << 48
 PRIVATE_APERTURE = 2 << 48
-MEMINFO = "/proc/meminfo"
 
 
 class KfdTransport(Transport):
@@ -47,11 +44,7 @@ class KfdTransport(Transport):
         self._memory.free(region)
 
     def free_bytes(self, host: bool) -> int:
-        if not host:
-            return self._memory.free_vram()
-        text = self._host.read_text(MEMINFO) if self._host.exists(MEMINFO) else ""
-        available = re.search(r"^MemAvailable: *(\d+) kB", text, re.MULTILINE)
-        return int(available[1]) * KIB if available else 0
+        return (available_memory(self._host) or 0) if host else self._memory.free_vram()
 
     def open_channel(self, kind: QueueKind, ring_bytes: int) -> Channel:
         area = save_area(self._node, self.card.generation)
