@@ -53,7 +53,9 @@ class Config:
             return value
 
         def size(name: str, default: int) -> int:
-            return int(setting(name, default, lambda n: type(n) is int and 0 < n <= MAX_SETTING, "from 1 to 2^24"))
+            return int(
+                setting(name, default, lambda n: type(n) is int and 0 < n <= MAX_SETTING, "an integer, 1 to 2^24")
+            )
 
         def flag(name: str, default: bool) -> bool:
             return bool(setting(name, default, lambda value: isinstance(value, bool), "true or false"))

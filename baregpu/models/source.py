@@ -60,8 +60,9 @@ class ModelSource:
         except Exception as error:  # the hub's client lets its HTTP library's errors through
             if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
                 return None
+            cause = one_line(error.__cause__ or error)
             raise Error(
-                f"{self.name!r} is no folder, and its {file} cannot be downloaded ({one_line(error)}); "
+                f"{self.name!r} is no folder, and its {file} cannot be downloaded ({cause}); "
                 "check the name and the network"
             ) from None
 
