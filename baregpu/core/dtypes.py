@@ -82,6 +82,8 @@ def as_dtype(spec: Any) -> DType:
     """One of ours, from itself, its name or NumPy's equivalent."""
     if isinstance(spec, DType):
         return spec
+    if spec is None:
+        raise TypeError("expected a dtype, not None")
     name = spec if isinstance(spec, str) else np.dtype(spec).name
     if name not in DTYPES:
         raise TypeError(f"unsupported dtype {name!r}; choose from {', '.join(DTYPES)}")

@@ -7,7 +7,8 @@ from baregpu.tensor.arithmetic import working_dtype
 from baregpu.tensor.creation import astype
 from baregpu.tensor.elementwise import exp, sqrt
 from baregpu.tensor.manipulation import take
-from baregpu.tensor.tensor import Tensor, node_of
+from baregpu.tensor.shapes import as_axis
+from baregpu.tensor.tensor import Tensor, node_of, shape_of
 
 __all__ = ["embedding", "layer_norm", "linear", "softmax"]
 
@@ -25,12 +26,15 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def embedding(input: Tensor, weight: Tensor) -> Tensor:
+    if len(shape_of(weight)) != 2:
+        raise ValueError(f"an embedding's weight has two axes, not shape {weight.shape}")
     return take(weight, input, axis=0)
 
 
 def softmax(input: Tensor, dim: int) -> Tensor:
     x = _widened(input)
-    if 0 in node_of(x).shape:
+    dim = as_axis(dim, x.ndim)
+    if 0 in shape_of(x):
         return astype(x, input.dtype)
     weights = exp(x - statistics.max(x, axis=dim, keepdims=True))
     return astype(weights / statistics.sum(weights, axis=dim, keepdims=True), input.dtype)
@@ -46,6 +50,9 @@ def layer_norm(
     x, sizes = _widened(input), tuple(normalized_shape)
     if not sizes or x.shape[-len(sizes) :] != sizes:
         raise ValueError(f"shape {x.shape} does not end in the normalized shape {sizes}")
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None and parameter.shape != sizes:
+            raise ValueError(f"{name} has shape {parameter.shape}, not the normalized shape {sizes}")
     axes = tuple(range(-len(sizes), 0))
     scale = 1 / sqrt(statistics.var(x, axis=axes, keepdims=True) + eps)
     result = (x - statistics.mean(x, axis=axes, keepdims=True)) * scale

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from baregpu.compiler.graph import build
 from baregpu.compiler.graph.node import Node
 from baregpu.compiler.ops import COMPARISONS, Op, accepts
-from baregpu.core.dtypes import DType, bool_, float32, int64, integer
+from baregpu.core.dtypes import DTYPES, DType, bool_, float32, int64, integer
 from baregpu.tensor.shapes import broadcast_shapes
 from baregpu.tensor.symbol import Varying
 
@@ -17,6 +17,8 @@ DEFAULT_FLOAT = float32
 DEFAULT_INTEGER = int64
 _RANKS = {"bool": 0, "int": 1, "uint": 1, "float": 2}
 _FLOAT_RESULTS = frozenset([Op.DIVIDE, Op.SQRT, Op.EXP, Op.LOG, Op.TANH])
+_DIRECT = frozenset((op, dtype) for op in Op for dtype in DTYPES.values() if accepts(op, dtype) and not dtype.is_half)
+"""What needs no conversion."""
 
 
 def promote(a: DType, b: DType) -> DType:
@@ -52,7 +54,10 @@ def as_node(operand: Operand, dtype: DType) -> Node:
     least, greatest = dtype.limits
     if dtype.is_integer and not least <= operand <= greatest:
         raise ValueError(f"{operand} is out of range for {dtype}")
-    return build.constant(operand, dtype)
+    try:
+        return build.constant(operand, dtype)
+    except OverflowError:
+        raise ValueError(f"an integer of {int(operand).bit_length()} bits is out of range for {dtype}") from None
 
 
 def working_dtype(dtype: DType) -> DType:
@@ -60,6 +65,15 @@ def working_dtype(dtype: DType) -> DType:
 
 
 def apply(op: Op, *operands: Operand) -> Node:
+    """A unary or a binary operation."""
+    a, b = operands[0], operands[-1]
+    if (
+        isinstance(a, Node)
+        and isinstance(b, Node)
+        and (op, a.dtype) in _DIRECT
+        and (a.dtype, a.shape) == (b.dtype, b.shape)
+    ):
+        return build.elementwise(op, *(a, b)[: len(operands)])
     dtype = result_dtype(operands)
     if op in _FLOAT_RESULTS and not dtype.is_float:
         dtype = DEFAULT_FLOAT

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from baregpu.compiler.graph import build
 from baregpu.compiler.graph.node import Kind, Node, buffer
+from baregpu.compiler.index import Shape
+from baregpu.core.dtypes import DType
 from baregpu.core.errors import Error
 from baregpu.hcq.device import Device
 from baregpu.tensor.eager import evaluate
@@ -21,6 +23,9 @@ from baregpu.tensor.program import Storage
 
 class View(NamedTuple):
     base: Cell
+    dtype: DType
+    shape: Shape
+    """Kept here, so that making a view of a view does not walk the whole chain."""
     read: Callable[[Node], Node]
     write: Callable[[Node, Node], Node] | None
     """The base's new node, from its old one and the view's new one. None for a view that is read-only."""
@@ -177,14 +182,11 @@ def _written(root: Node, views: Sequence[View], value: Node) -> Node:
     return value
 
 
-def evaluate_cells(cells: Sequence[Cell]) -> list[Node]:
+def evaluate_cells(cells: Sequence[Cell]) -> None:
     """Queue the work of several cells together, so that what they share is computed once."""
-    if len(cells) > 1:
-        for device in dict.fromkeys(cell.device for cell in cells):
-            lazy = [cell for cell in cells if cell.device is device and cell.node.op is not Kind.BUFFER]
-            if lazy:
-                leaves = evaluate(device, [cell.node for cell in lazy])
-                # Views last, since they note the node of their root.
-                for cell, leaf in sorted(zip(lazy, leaves, strict=True), key=lambda pair: pair[0].view is not None):
-                    cell.settle(leaf)
-    return [cell.leaf() for cell in cells]
+    for device in dict.fromkeys(cell.device for cell in cells):
+        if lazy := [cell for cell in cells if cell.device is device and cell.node.op is not Kind.BUFFER]:
+            leaves = evaluate(device, [cell.node for cell in lazy])
+            # Views last, since they note the node of their root.
+            for cell, leaf in sorted(zip(lazy, leaves, strict=True), key=lambda pair: pair[0].view is not None):
+                cell.settle(leaf)

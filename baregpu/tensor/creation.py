@@ -8,7 +8,7 @@ import numpy as np
 
 from baregpu.compiler.graph import build
 from baregpu.compiler.graph.node import Node
-from baregpu.compiler.index import lower
+from baregpu.compiler.index import lower, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import DType, as_dtype, float64
 from baregpu.hcq.device import Device
@@ -94,8 +94,14 @@ def arange(
         if not isinstance(count, int) and lower(count) < 0:
             raise ValueError(f"arange({start}, {stop}) can have a negative length")
         shape = within_limits((max(count, 0) if isinstance(count, int) else count,))
+        least, greatest = DEFAULT_INTEGER.limits
+        ends = (first, first + (shape[0] - 1) * step, step)
+        if shape != (0,) and not all(least <= lower(end) and upper(end) <= greatest for end in ends):
+            raise ValueError(f"arange({start}, {stop}, {step}) is out of range for {DEFAULT_INTEGER}")
         values, default = build.arange(first, step, shape, DEFAULT_INTEGER), DEFAULT_INTEGER
     else:
+        if not math.isfinite((stop - start) / step):
+            raise ValueError(f"arange({start}, {stop}, {step}) has no finite length")
         shape = within_limits((max(math.ceil((stop - start) / step), 0),))
         steps = arithmetic.apply(Op.MULTIPLY, build.arange(0, 1, shape, float64), float(step))
         values, default = arithmetic.apply(Op.ADD, steps, float(start)), DEFAULT_FLOAT

@@ -33,7 +33,7 @@ def evaluate(device: Device, roots: Sequence[Node], donated: Node | None = None)
     program = _programs.get(key)
     if program is None:
         if symbols(order):
-            raise Error("this tensor depends on a symbol of a jitted call that failed, and so has no value")
+            raise Error("this tensor depends on a symbol, which has a value only inside its jitted call")
         program = Program(device, leaves, roots, donated=[donated] if donated in leaves else [])
         program.record({})
         with _lock:
@@ -44,7 +44,7 @@ def evaluate(device: Device, roots: Sequence[Node], donated: Node | None = None)
     results, submission = program.run([leaf.arg for leaf in leaves])
     if donated is not None:
         donated.arg.writer = submission
-    return [
-        buffer(results[slot] if slot in results else leaves[slot].arg, root.dtype, root.shape)
-        for root, slot in zip(roots, program.plan.outputs, strict=True)
-    ]
+    outputs = []
+    for number, slot in enumerate(program.plan.outputs):
+        outputs.append(buffer(results.get(slot) or leaves[slot].arg, roots[number].dtype, roots[number].shape))
+    return outputs

@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,30 +32,44 @@ class Guards:
     Only one level is watched: looking deeper would cost every replay time in proportion to the model.
     """
 
-    def __init__(self, function: Callable[..., Any], objects: Iterable[Any]) -> None:
-        owners = [
-            *objects,
-            getattr(function, "__self__", None if isinstance(function, types.FunctionType) else function),
+    def __init__(self, function: Callable[..., Any], objects: Sequence[Any]) -> None:
+        """Keeps none of `objects`, so that they can be freed."""
+        self._owner = getattr(function, "__self__", None if isinstance(function, types.FunctionType) else function)
+        self._attributes = [
+            (number, name, value)
+            for number, owner in enumerate([*objects, self._owner])
+            for name in _attribute_names(owner)
+            if _watched(value := getattr(owner, name, _MISSING))
         ]
-        spaces: list[tuple[Mapping[str, Any], Iterable[str]]] = [
-            (vars(owner), vars(owner)) for owner in owners if hasattr(owner, "__dict__")
-        ]
-        if code := getattr(function, "__code__", None):
-            spaces.append((function.__globals__, code.co_names))
-        self._names = [
-            (space, name, space[name])
-            for space, names in spaces
-            for name in names
-            if _watched(space.get(name, _MISSING))
-        ]
+        self._globals: dict[str, Any] = getattr(function, "__globals__", {})
+        names = _global_names(function.__code__) if hasattr(function, "__code__") else ()
+        self._names = [(name, value) for name in names if _watched(value := self._globals.get(name, _MISSING))]
         closure = getattr(function, "__closure__", None) or ()
         self._cells = [(cell, _contents(cell)) for cell in closure if _watched(_contents(cell))]
 
-    def hold(self) -> bool:
-        for space, name, value in self._names:
-            if space.get(name, _MISSING) is not value and not _same(space.get(name, _MISSING), value):
-                return False
-        return all(_contents(cell) is value or _same(_contents(cell), value) for cell, value in self._cells)
+    def hold(self, objects: Sequence[Any]) -> bool:
+        owners = [*objects, self._owner]
+        return (
+            all(_same(getattr(owners[number], name, _MISSING), value) for number, name, value in self._attributes)
+            and all(_same(self._globals.get(name, _MISSING), value) for name, value in self._names)
+            and all(_same(_contents(cell), value) for cell, value in self._cells)
+        )
+
+
+def _attribute_names(owner: Any) -> list[str]:
+    """Its own, in a dict or in slots, and its classes' plain values. Never a property, which would run code."""
+    inherited = [
+        name
+        for kind in type(owner).__mro__
+        for name, value in vars(kind).items()
+        if not name.startswith("__") and (_watched(value) or isinstance(value, types.MemberDescriptorType))
+    ]
+    return [*getattr(owner, "__dict__", ()), *inherited]
+
+
+def _global_names(code: types.CodeType) -> set[str]:
+    """Also those that its comprehensions and inner functions use."""
+    return set(code.co_names).union(*(_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
 
 
 def _watched(value: Any) -> bool:
@@ -63,7 +77,7 @@ def _watched(value: Any) -> bool:
 
 
 def _same(new: Any, old: Any) -> bool:
-    return value_key(old) is not None and value_key(old) == value_key(new)
+    return new is old or (value_key(old) is not None and value_key(old) == value_key(new))
 
 
 def _contents(cell: types.CellType) -> Any:

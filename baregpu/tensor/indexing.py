@@ -97,4 +97,5 @@ def _slice(part: slice, length: Dim) -> tuple[Dim, int, Dim]:
         raise IndexError("a slice with a symbol needs a constant, positive step")
     if min(lower(start), lower(stop - start), lower(length - stop)) < 0:
         raise IndexError(f"the slice {start}:{stop} can leave an axis of size {length}; lower the symbol's max")
+    step = min(step, upper(length))  # a longer one picks the same element, and might not fit 64 bits
     return start, step, (stop - start + step - 1) // step

@@ -71,7 +71,7 @@ class _Jitted:
 
         with self._lock:
             entry = self._recordings.pop(key, None)
-            if entry is None or not entry[1].hold():
+            if entry is None or not entry[1].hold(objects):
                 replay = Replay(self._function, outline, values)
                 entry = replay, Guards(self._function, objects), [self._watch(each, key) for each in objects]
             if entry[0].repeatable:

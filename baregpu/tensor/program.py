@@ -9,9 +9,11 @@ from baregpu.compiler.graph.plan import make_plan
 from baregpu.compiler.index import Var
 from baregpu.compiler.pipeline import compile_kernel
 from baregpu.core import settings
+from baregpu.core.errors import OutOfMemory
 from baregpu.core.image import KernelImage
+from baregpu.core.units import format_bytes
 from baregpu.hcq.buffer import Buffer
-from baregpu.hcq.device import Device, Temporary
+from baregpu.hcq.device import MAX_ALLOCATION_BYTES, Device, Temporary
 from baregpu.hcq.encoder import Kernel
 from baregpu.hcq.queue import Submission
 from baregpu.hcq.recording import Range
@@ -53,6 +55,8 @@ class Program:
         parameters = [node(Kind.PARAMETER, leaf.dtype, leaf.shape, (), number) for number, leaf in enumerate(leaves)]
         new = rebuilt(topological(outputs), dict(zip(leaves, parameters, strict=True)))
         self.plan = make_plan(parameters, [new[output] for output in outputs], [new[leaf] for leaf in donated])
+        if (largest := max(self.plan.sizes, default=0)) >= MAX_ALLOCATION_BYTES:
+            raise OutOfMemory(f"{device.name}: a tensor of {format_bytes(largest)} fits no device")
         self.device = device
         self.symbols = symbols
         self.input_count = len(leaves)

@@ -1,13 +1,15 @@
 """One recording of a jitted function: tracing it, and running it again."""
 
 import gc
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from baregpu.compiler.graph import build
-from baregpu.compiler.graph.node import Kind, Node, buffer, topological
+from baregpu.compiler.graph.node import Kind, Node, buffer, symbols, topological
 from baregpu.compiler.index import Dim, Shape, Var, substitute, upper
 from baregpu.core.dtypes import DType
+from baregpu.core.errors import Error
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
@@ -24,6 +26,15 @@ class _Output(NamedTuple):
     shape: Shape
 
 
+def _stays_a_view(cell: Cell) -> bool:
+    """After the call. A view that a symbol places would have no meaning then, and becomes a copy."""
+    if cell.view is None:
+        return False
+    root = cell.root.node
+    moves = [each for each in topological([cell.node], [root]) if each is not root]
+    return not symbols(moves) and all(isinstance(size, int) for size in root.shape)
+
+
 class Replay:
     """The program's inputs are the tensor arguments, then the captured tensors that it changes, then all else."""
 
@@ -37,12 +48,12 @@ class Replay:
         context.trace = trace
         try:
             finals, devices = self._trace(function, outline, values, arguments, leaves)
+            if trace.born:
+                gc.collect()
+            self._escaped = [(cell, self._output(cell.node)) for cell in trace.born if not _stays_a_view(cell)]
         finally:
             context.trace = None
-        if any(trace.born):
-            gc.collect()
-        self._escaped = [(cell, self._output(cell.node)) for cell in trace.born if cell.view is None]
-        self.repeatable = not self._escaped
+        self.repeatable = not trace.born
         """False if the function left new tensors somewhere, which only running its Python can do again."""
 
         devices |= {cell.device for cell in (*arguments, *trace.captured, *trace.born)}
@@ -71,16 +82,23 @@ class Replay:
     ) -> tuple[list[Node], set[Device]]:
         """Returns the arguments' final nodes. No tensor of ours outlives this call, so any that does has escaped."""
         proxies = {cell: Tensor(Cell(cell.device, leaf)) for cell, leaf in zip(arguments, leaves, strict=True)}
-        symbols = iter(self._symbols)
+        variables = iter(self._symbols)
 
         def stand_in(value: Any) -> Any:
             if isinstance(value, Symbol):
-                return wrap(next(symbols).index)
+                return wrap(next(variables).index)
             return proxies[value._cell] if isinstance(value, Tensor) else value
 
-        args, kwargs = trees.unflatten(outline, map(stand_in, values))
+        given = list(map(stand_in, values))
+        args, kwargs = trees.unflatten(outline, iter(given))
         results: list[Any] = []
         self._outline = trees.flatten(function(*args, **kwargs), results, records=True)
+        after: list[Any] = []
+        if trees.flatten((args, kwargs), after) != outline or any(map(operator.is_not, after, given)):
+            raise Error(
+                "a jitted function cannot change a list or a dict that it is given, since replays would not repeat it; "
+                "assign to the tensor (x[...] = new) or return the new one"
+            )
         self._results = [self._output(each._cell.node) if isinstance(each, Tensor) else each for each in results]
         return [proxy._cell.node for proxy in proxies.values()], {r.device for r in results if isinstance(r, Tensor)}
 
@@ -92,10 +110,12 @@ class Replay:
         fixed = [each for each in order if each.op is Kind.BUFFER and each not in leaves]
         # A leaf that belongs to no captured tensor is data that the function uploaded: a constant.
         self._fixed = [captured.get(leaf) or Cell(self._device, leaf) for leaf in fixed]
+        if not set(symbols(order)) <= set(self._symbols):
+            raise Error("a symbol was kept from another jitted call; pass it as an argument")
         donated = set(order).intersection(leaves[number] for number in self._changes)
         return Program(self._device, leaves + fixed, list(self._outputs), self._symbols, donated)
 
-    def run(self, arguments: list[Cell], symbols: list[int]) -> Any:
+    def run(self, arguments: list[Cell], values: list[int]) -> Any:
         cells = arguments + self._state
         if self._changes:
             self._refuse_aliases(arguments)
@@ -106,7 +126,7 @@ class Replay:
         if self._moves_seen != Cell.moves:
             self._follow_fixed()
         inputs = [cell.leaf().arg for cell in cells]
-        results, submission = self._program.run(inputs, symbols)
+        results, submission = self._program.run(inputs, values)
         slots = self._program.plan.outputs
 
         def leaf(output: _Output) -> Node:
@@ -114,13 +134,13 @@ class Replay:
             storage: Storage = results.get(slot) or (
                 inputs[slot] if slot < len(inputs) else self._fixed[slot - len(inputs)].leaf().arg
             )
-            if not symbols or all(isinstance(size, int) for size in output.shape):
+            if not values or all(isinstance(size, int) for size in output.shape):
                 return buffer(storage, output.dtype, output.shape)
             whole = buffer(storage, output.dtype, tuple(map(upper, output.shape)))
             return build.slice_of(whole, ((0, 1),) * len(whole.shape), tuple(map(bound, output.shape)))
 
         def bound(size: Dim) -> Dim:
-            return substitute(size, dict(zip(self._symbols, symbols, strict=True)))
+            return substitute(size, dict(zip(self._symbols, values, strict=True)))
 
         def result(each: Any) -> Any:
             if isinstance(each, _Output):
@@ -135,6 +155,7 @@ class Replay:
             if target.view is not None or slots[output.number] != number:
                 target.assign(Cell(self._device, leaf(output)))
         for cell, output in self._escaped:
+            cell.view = None
             cell.replace(leaf(output))
         return returned
 

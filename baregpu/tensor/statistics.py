@@ -87,7 +87,7 @@ def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> 
 def _position_of(op: Op, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     source = node_of(x)
     if axis is None:
-        source = build.reshape(source, (0,) if 0 in source.shape else reshaped(source.shape, -1))
+        source = build.reshape(source, reshaped(source.shape, -1))
     along = as_axis(axis or 0, len(source.shape))
     length = source.shape[along]
     is_best = apply(Op.EQUAL, source, _reduce(op, source, [along], keepdims=True))

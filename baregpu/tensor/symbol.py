@@ -11,6 +11,8 @@ from baregpu.compiler.index import Dim, Index, lower, upper
 from baregpu.core.errors import Error
 
 MAX_SYMBOL = (1 << 31) - 1
+MAX_REACH = 1 << 56
+"""Of arithmetic on symbols, which kernels do in 64 bits."""
 
 
 class Symbol(int):
@@ -37,6 +39,8 @@ class Varying:
     __slots__ = ("index",)
 
     def __init__(self, index: Index) -> None:
+        if max(-index.lo, index.hi) > MAX_REACH:
+            raise ValueError("arithmetic on a symbol must stay within 2^56")
         self.index = index
 
     def __add__(self, other: Any) -> Any:
@@ -55,10 +59,10 @@ class Varying:
         return wrap(self.index * other) if isinstance(other, int) else self._leave(other)
 
     def __floordiv__(self, other: Any) -> Any:
-        return wrap(self.index // other) if isinstance(other, int) and other > 0 else self._leave(other)
+        return wrap(self.index // other) if _is_divisor(other) else self._leave(other)
 
     def __mod__(self, other: Any) -> Any:
-        return wrap(self.index % other) if isinstance(other, int) and other > 0 else self._leave(other)
+        return wrap(self.index % other) if _is_divisor(other) else self._leave(other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -100,6 +104,10 @@ class Varying:
         if isinstance(other, int | float | Varying):
             raise TypeError("a symbol can only be added to, and multiplied or divided by an int; use bg.asarray on it")
         return NotImplemented
+
+
+def _is_divisor(value: Any) -> bool:
+    return isinstance(value, int) and 0 < value <= MAX_REACH
 
 
 def is_size(value: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from baregpu.compiler.graph import build
 from baregpu.compiler.graph.node import Node, buffer
-from baregpu.compiler.index import lower, upper
+from baregpu.compiler.index import Shape, lower, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import DType, as_dtype, bool_
 from baregpu.hcq.buffer import as_bytes
@@ -27,7 +27,9 @@ Array = np.ndarray[Any, np.dtype[Any]]
 
 def _binary(op: Op, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
-        if not isinstance(other, Tensor | int | float | Varying | np.generic | np.ndarray):
+        if not isinstance(other, (Tensor, int, float, Varying, np.generic, np.ndarray)):
+            if isinstance(other, list | tuple):  # or == would quietly answer False
+                raise TypeError(f"cannot combine a tensor with a {type(other).__name__}; convert it with bg.asarray")
             return NotImplemented  # type: ignore[no-any-return]
         return elementwise(op, other, self) if swapped else elementwise(op, self, other)
 
@@ -68,15 +70,15 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
-        return self._cell.node.dtype
+        return (self._cell.view or self._cell.node).dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(map(wrap, self._cell.node.shape))
+        return tuple(map(wrap, shape_of(self)))
 
     @property
     def ndim(self) -> int:
-        return len(self._cell.node.shape)
+        return len(shape_of(self))
 
     @property
     def size(self) -> int:
@@ -155,8 +157,8 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         """Integers, slices, None and ... give a view, as in NumPy. One array of integers may be among them."""
-        chosen = indexing.select(self._cell.node.shape, key)
-        result = view(self, chosen.read, chosen.write)
+        chosen = indexing.select(shape_of(self), key)
+        result = view(self, chosen.shape, chosen.read, chosen.write)
         if chosen.array is None:
             return result
         rank, axis = result.ndim, chosen.array_axis
@@ -167,19 +169,17 @@ class Tensor:
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        shape, dtype = self._cell.node.shape, self.dtype
-        chosen = indexing.select(shape, key)
+        chosen = indexing.select(shape_of(self), key)
         if chosen.array is not None:
             raise IndexError("assignment takes integers, slices, None and ..., but no array of indices")
-        new = arithmetic.as_node(
-            operands(self, np.asarray(value) if isinstance(value, list | tuple) else value)[1][1], dtype
-        )
+        value = np.asarray(value) if isinstance(value, list | tuple) else value
+        new = arithmetic.as_node(operands(self, value)[1][1], self.dtype)
         extra = max(len(new.shape) - len(chosen.shape), 0)
         if shapes.broadcast_shapes(new.shape, chosen.shape) != (1,) * extra + chosen.shape:
             raise ValueError(f"cannot assign shape {new.shape} to shape {chosen.shape}")
         source = Cell(self.device, build.broadcast(build.reshape(new, new.shape[extra:]), chosen.shape))
         del new  # or it would count as a reader of the old contents
-        view(self, chosen.read, chosen.write)._cell.assign(source)
+        view(self, chosen.shape, chosen.read, chosen.write)._cell.assign(source)
 
     def __neg__(self) -> Tensor:
         return elementwise(Op.NEGATE, self)
@@ -235,12 +235,16 @@ def node_of(x: Tensor) -> Node:
     return x._cell.node
 
 
+def shape_of(x: Tensor) -> Shape:
+    return ((isinstance(x, Tensor) and x._cell.view) or node_of(x)).shape
+
+
 def derived(like: Tensor, node: Node) -> Tensor:
     return Tensor(Cell(like.device, node))
 
 
-def view(x: Tensor, read: Callable[[Node], Node], write: Callable[[Node, Node], Node] | None) -> Tensor:
-    return Tensor(Cell(x.device, None, View(x._cell, read, write)))
+def view(x: Tensor, shape: Shape, read: Callable[[Node], Node], write: Callable[[Node, Node], Node] | None) -> Tensor:
+    return Tensor(Cell(x.device, None, View(x._cell, x.dtype, shape, read, write)))
 
 
 def from_numpy(array: Array, device: Device) -> Tensor:
@@ -287,7 +291,8 @@ def matmul(x1: Tensor | Array, x2: Tensor | Array, /) -> Tensor:
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
     back = [order.index(axis) for axis in range(len(order))]
-    return view(x, lambda base: build.permute(base, order), lambda _, value: build.permute(value, back))
+    shape = tuple(shape_of(x)[axis] for axis in order)
+    return view(x, shape, lambda base: build.permute(base, order), lambda _, value: build.permute(value, back))
 
 
 def taken(x: Tensor, indices: Any, axis: int) -> Tensor:
@@ -308,7 +313,7 @@ def taken(x: Tensor, indices: Any, axis: int) -> Tensor:
     if length == 0 and 0 not in positions.shape:
         raise IndexError("cannot take elements from an empty axis")
     shape = shapes.within_limits((*source.shape[:axis], *positions.shape, *source.shape[axis + 1 :]))
-    flat = build.reshape(positions, shapes.reshaped(positions.shape, -1) if 0 not in positions.shape else (0,))
+    flat = build.reshape(positions, shapes.reshaped(positions.shape, -1))
     return derived(x, build.reshape(build.take(source, flat, axis), shape))
 
 
@@ -321,6 +326,8 @@ def eval(*tensors: Tensor, timeout: float | None = None) -> None:
             if cell.view is None and cell in context.trace.born:
                 cell.replace(build.stored(cell.node))
         return
-    for leaf in evaluate_cells([tensor._cell for tensor in tensors]):
-        if leaf.arg.writer is not None:
-            leaf.arg.writer.wait(timeout)
+    if len(tensors) > 1:
+        evaluate_cells([tensor._cell for tensor in tensors])
+    for tensor in tensors:
+        if (writer := tensor._cell.leaf().arg.writer) is not None:
+            writer.wait(timeout)

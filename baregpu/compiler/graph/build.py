@@ -69,7 +69,13 @@ def _is_whole(x: Node, region: Region, shape: Shape) -> bool:
     return shape == x.shape and all(part == (0, 1) for part in region)
 
 
+def _nested(outer: Region, inner: Region) -> Region:
+    return tuple((start + at * step, step * by) for (start, step), (at, by) in zip(outer, inner, strict=True))
+
+
 def slice_of(x: Node, region: Region, shape: Shape) -> Node:
+    if x.op is Kind.SLICE:
+        x, region = x.sources[0], _nested(x.arg, region)
     return x if _is_whole(x, region, shape) else _derived(Kind.SLICE, x.dtype, shape, (x,), region)
 
 
@@ -86,8 +92,7 @@ def update(x: Node, region: Region, value: Node) -> Node:
         return x
     if value.op is Kind.UPDATE and value.sources[0] is slice_of(x, region, value.shape):
         # A write through a view touches only its own part of the view.
-        nested = zip(region, value.arg, strict=True)
-        return update(x, tuple((start + at * step, step * by) for (start, step), (at, by) in nested), value.sources[1])
+        return update(x, _nested(region, value.arg), value.sources[1])
     if _reads(value, x):
         value = stored(value)  # cheaper than the copy of all of x that the plan would otherwise make
     return node(Kind.UPDATE, x.dtype, x.shape, (x, value), region)

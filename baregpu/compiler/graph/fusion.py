@@ -16,6 +16,8 @@ from baregpu.compiler.ops import Op
 MAX_KERNEL_NODES = 96
 """Bounds a kernel's arguments, its compile time, and the recursion that lowers it."""
 MAX_FREE_NODES = 16
+MAX_REGROUPINGS = 4
+"""Of nested reshapes that split or merge axes. Each can multiply the size of an index expression by the rank."""
 
 
 class Access(enum.IntEnum):
@@ -29,6 +31,7 @@ class Use(NamedTuple):
     path: int
     """Equal for uses that read the same element at the same time, and so share one computation."""
     access: Access
+    regroupings: int
 
 
 def stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
@@ -46,7 +49,7 @@ def stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
     reducing: set[Node] = set()
 
     def may_inline(each: Node, own: set[Use]) -> bool:
-        if each in forced:
+        if each in forced or (_regroups(each) and any(use.regroupings == MAX_REGROUPINGS for use in own)):
             return False
         if each in free:
             return True
@@ -66,7 +69,7 @@ def stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
             continue
         if not may_inline(each, own):
             stored.append(each)
-            own = {Use(each, 0, Access.IN_ORDER)}
+            own = {Use(each, 0, Access.IN_ORDER, 0)}
         for use in own:
             sizes[use.kernel] += each not in free
             if each.op in REDUCTIONS:
@@ -74,7 +77,8 @@ def stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
             for number, source in enumerate(each.sources):
                 same_element = isinstance(each.op, Op) or each.op is Kind.STORED
                 path = use.path if same_element else paths.setdefault((use.path, each, number), len(paths) + 1)
-                uses[source].add(Use(use.kernel, path, max(use.access, _access(each, number))))
+                access = max(use.access, _access(each, number))
+                uses[source].add(Use(use.kernel, path, access, use.regroupings + _regroups(each)))
     return stored[::-1]
 
 
@@ -84,6 +88,12 @@ def _access(user: Node, operand: int) -> Access:
     if user.op in (Kind.BROADCAST, Kind.MATMUL) or (user.op is Kind.TAKE and operand == 1):
         return Access.REPEATED
     return Access.ONCE
+
+
+def _regroups(each: Node) -> bool:
+    if each.op is not Kind.RESHAPE:
+        return False
+    return [size for size in each.shape if size != 1] != [size for size in each.sources[0].shape if size != 1]
 
 
 def _widens(each: Node) -> bool:

@@ -56,14 +56,29 @@ class Node:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"
 
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+class _Entry(weakref.ref[Node]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+_interned: dict[tuple[Any, ...], _Entry] = {}
+"""Not a WeakValueDictionary, whose bookkeeping costs more than all the rest of building a node."""
+
+
+def _forget(entry: _Entry, table: dict[tuple[Any, ...], _Entry] = _interned) -> None:
+    if table.get(entry.key) is entry:
+        table.pop(entry.key, None)
 
 
 def node(op: Op | Kind, dtype: DType, shape: Shape, sources: tuple[Node, ...] = (), arg: Any = None) -> Node:
     key = (op, dtype, shape, sources, arg)
-    found = _interned.get(key)
+    entry = _interned.get(key)
+    found = None if entry is None else entry()
     if found is None:
-        found = _interned[key] = Node(op, dtype, shape, sources, arg)
+        found = Node(op, dtype, shape, sources, arg)
+        entry = _Entry(found, _forget)
+        entry.key = key
+        _interned[key] = entry
     return found
 
 
@@ -78,10 +93,11 @@ def topological(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Nod
     stack = list(roots)[::-1]
     while stack:
         current = stack[-1]
-        pending = [] if current in leaves else [source for source in current.sources if source not in order]
-        if pending:
-            stack += reversed(pending)
-        else:
+        if current not in leaves:
+            for source in current.sources[::-1]:
+                if source not in order:
+                    stack.append(source)
+        if stack[-1] is current:
             order[stack.pop()] = None
     return list(order)
 

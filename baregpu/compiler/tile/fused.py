@@ -90,11 +90,8 @@ class Elements:
     def factors(self, indices: Shape, step: Dim, mask: Expr) -> list[Expr]:
         """What one step of the reduction takes in: one value, or the two sides of a product."""
         if not self.fused.is_matmul:
-            return [
-                self.read(
-                    self.reduction.sources[0], (*indices, step), all_of([mask, inside(indices, self.fused.shape)])
-                )
-            ]
+            mask = all_of([mask, inside(indices, self.fused.shape)])
+            return [self.read(self.reduction.sources[0], (*indices, step), mask)]
         *batch, row, column = indices
         return [self.left(batch, row, step, mask), self.right(batch, step, column, mask)]
 
@@ -134,7 +131,7 @@ class Elements:
             operands = [self.read(source, indices, mask) for source in each.sources]
             if each.op is Op.CAST:
                 return functions.convert(operands[0], each.dtype)
-            return operands[0].bitcast(each.dtype) if each.op is Op.BITCAST else functions.compute(each.op, *operands)
+            return functions.compute(each.op, *operands)
         match each.op:
             case Kind.PARAMETER:
                 return load(self.arrays[each], flatten(indices, each.shape), mask)
@@ -148,9 +145,10 @@ class Elements:
             case Kind.CONCAT:
                 return self._concatenated(each, indices, mask)
             case Kind.TAKE:
-                axis = each.arg
-                position = _clamped(self.read(each.sources[1], (indices[axis],), mask), each.sources[0].shape[axis])
+                axis, length = each.arg, each.sources[0].shape[each.arg]
+                position = _clamped(self.read(each.sources[1], (indices[axis],), mask), length)
                 indices = (*indices[:axis], position, *indices[axis + 1 :])
+                mask = all_of([mask, below(0, length)])  # a symbolic axis may be empty, and have no nearest element
             case Kind.RESHAPE:
                 indices = _reshaped(indices, each.shape, each.sources[0].shape)
             case Kind.PERMUTE:
