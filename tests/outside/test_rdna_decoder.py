@@ -55,7 +55,7 @@ def shown_operands(instruction):
         return [instruction.destination, instruction.base, instruction.index]
     shown, dual = [], "::" in instruction.name
     for opcode, outputs, inputs, *_ in instruction.operations[: 1 + dual]:
-        hidden = {"scc", "exec", "vcc", "src", "dst"}
+        hidden = {"scc", "exec", "vcc", "src", "dst", "fixed"}
         hidden |= {"mask"} if dual else set()
         hidden -= {"dst"} if "cmpk" in opcode.name else set()
         hidden |= set() if re.match(r"s_\w+k_", opcode.name) else {"imm"}

@@ -18,7 +18,8 @@ from baregpu.mockgpu.memory import READ_WRITE, Access
 WORD_BYTES = 4
 QUAD = 4  # Words in the 128 bits that every host can load and shuffle as one
 MAX_OFFSET = 0xFFFFFFFF
-PREFETCH_DISTANCE = 2048
+# Waves run one after another, so a matrix is streamed in order only at a scale beyond one wave's rows.
+PREFETCH_DISTANCE = 64 << 10
 
 
 class Addresses(NamedTuple):

@@ -27,15 +27,21 @@ Listing = Sequence[tuple[int, Sequence[Step]]]
 
 
 class Program:
-    """Runnable steps. `key` must determine what `translate` returns, which the disk cache then spares."""
+    """Runnable steps. `key` must determine what `translate` returns, which the disk cache then spares.
 
-    def __init__(self, isa: InstructionSet, key: str, translate: Callable[[], Listing]) -> None:
+    `check` is called between compilations, and may raise to abandon them.
+    """
+
+    def __init__(
+        self, isa: InstructionSet, key: str, translate: Callable[[], Listing], check: Callable[[], None]
+    ) -> None:
         stored = cached("steps", f"{_sources(isa.package)} {isa.lanes} {key}", lambda: _assemble(translate()))
         image, self._uses, self._label_offsets, self._labels, branches = msgpack.unpackb(stored)
         self._branches: dict[int, int] = dict(branches)
         self._image = bytearray(image)
         words = memoryview(self._image).cast("Q")
         for handler, field_count, offsets in self._uses:
+            check()
             address = _handler_address(isa, handler, field_count)
             for offset in offsets:
                 words[offset // HANDLER_BYTES] = address

@@ -44,13 +44,18 @@ def send_to(data: Value, lanes: Value) -> Value:
     return result.get()
 
 
-def swizzle(data: Value, pattern: Value) -> Value:
-    lane = _step(data).lane_ids()
-    in_quad = lane & ~3 | pattern.spread(LANES) >> (lane & 3) * 2 & 3
-    by_bits = (lane & pattern | pattern >> 5) ^ pattern >> 10
-    turned = lane + where((pattern >> 10 & 1).ne(0), -(pattern >> 5), pattern >> 5)
-    rotated = lane & pattern | turned & ~pattern
-    return read_from(data, where(pattern >= SWIZZLE_ROTATE, rotated, where(pattern >= SWIZZLE_QUADS, in_quad, by_bits)))
+def swizzle(data: Value, pattern: int) -> Value:
+    """Inactive lanes read as zero."""
+
+    def source(lane: int) -> int:
+        if pattern >= SWIZZLE_ROTATE:
+            turned = lane - (pattern >> 5) if pattern >> 10 & 1 else lane + (pattern >> 5)
+            return lane & pattern | turned & ~pattern
+        if pattern >= SWIZZLE_QUADS:
+            return lane & ~3 | pattern >> (lane & 3) * 2 & 3
+        return (lane & pattern | pattern >> 5) ^ pattern >> 10
+
+    return where(_step(data).mask.to_lanes(), data, 0).shuffle([source(lane) % LANES for lane in range(LANES)])
 
 
 def permute_rows(across: bool, data: Value, low: Value, high: Value, old: Value, options: Value) -> Value:

@@ -30,10 +30,11 @@ _all_but_user_sgprs = operator.attrgetter(*(field.name for field in fields(Launc
 
 
 class _Kernel:
-    def __init__(self, space: AddressSpace, address: int, settings: Settings) -> None:
+    def __init__(self, space: AddressSpace, address: int, settings: Settings, runner: Runner) -> None:
         self.settings = settings
         self.code = Code(space, address, settings.denormal_mode)
-        self.program = Program(RDNA3, f"{settings} {self.code.digest()}", lambda: translate(self.code, settings))
+        key = f"{settings} {self.code.digest()}"
+        self.program = Program(RDNA3, key, lambda: translate(self.code, settings), runner.check_running)
 
     def explain(self, failure: WaveFailure) -> MemoryFault | IllegalInstruction:
         if failure.label in self.code.faults:
@@ -109,7 +110,7 @@ class Engine:
         key = (launch.program_address, settings)
         kernel = self._kernels.get(key)
         if kernel is None or not kernel.code.is_current(space):
-            kernel = _remember(self._kernels, key, _Kernel(space, *key), MAX_KERNELS)
+            kernel = _remember(self._kernels, key, _Kernel(space, *key, self._runner), MAX_KERNELS)
         scalars = bytearray(GARBAGE[: layout.SCC - layout.SGPRS].ljust(layout.COMMON_END - layout.SGPRS, b"\0"))
         struct.pack_into("Q", scalars, layout.ENTRY_ADDRESS - layout.SGPRS, launch.program_address)
         return _Prepared(kernel, plan, scalars, address_of(scalars))

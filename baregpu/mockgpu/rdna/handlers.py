@@ -55,7 +55,9 @@ def _lane_writes(register: Value, value: Value, high: bool = False) -> list[Lane
     return [LaneWrite(register, value.unsigned)]
 
 
-def _input(s: StepBuilder, opcode: Opcode, slot: Slot, form: str, options: Sequence[str]) -> Value:
+def _input(s: StepBuilder, opcode: Opcode, slot: Slot, form: str, options: Sequence[str]) -> Value | int:
+    if slot.role == "fixed":
+        return int(form)
     value = _read(s, form, slot.type)
     if slot.type == BIT:
         return value.to_lanes() if opcode.is_vector else value.ne(0)
@@ -198,7 +200,7 @@ def _emit(s: StepBuilder, handler: str) -> None:
 
 def _is_fusable(step: Step) -> bool:
     may_write_mask = layout.MASK in step.fields or layout.MASK - WORD in step.fields
-    return step.handler.startswith(("alu v_", "alu s_")) and not may_write_mask
+    return step.handler.startswith(("alu v_", "alu s_", "alu ds_swizzle")) and not may_write_mask
 
 
 RDNA3 = InstructionSet("mockgpu/rdna", LANES, layout.MASK, _emit, _is_fusable)

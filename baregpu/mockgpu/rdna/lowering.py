@@ -149,6 +149,9 @@ class _Lowering:
         for operation in operations:
             inputs = []
             for operand, slot in zip(operation.inputs, operation.opcode.inputs, strict=True):
+                if slot.role == "fixed":
+                    inputs.append(str(operand.number))
+                    continue
                 inputs.append(_form(operand) + "w" * (operand.bits == 16 and slot.type == F32))
                 fields += self._read(operand)
             fields += map(self._write_at, operation.outputs)

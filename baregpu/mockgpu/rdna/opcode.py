@@ -8,6 +8,7 @@ simply the next one in the encoding:
     scc, vcc, exec    that register                mask   VCC, or the SGPR that VOP3 names in its place
     s      one scalar for all lanes                all    written in inactive lanes too
     raw    a float whose denormals are never flushed
+    fixed  like imm, but the function gets a Python int, and each value has a handler of its own
 
 `bit` is SCC's type in scalar opcodes, and a lane mask's in vector ones.
 """

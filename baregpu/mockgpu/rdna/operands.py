@@ -100,7 +100,7 @@ class OperandFields:
             return self._destination(opcode, slot)
         if slot.role == "k":
             return self._constant(LITERAL, slot.type, False)
-        if slot.role == "imm":
+        if slot.role in ("imm", "fixed"):
             value = signed(self.immediate, 16) & 0xFFFFFFFF if slot.type.kind == "i" else self.immediate
             return Operand("k", value, slot.type.bits)
         return Operand("s", _FIXED_REGISTERS.get(slot.role, VCC), slot.type.bits)

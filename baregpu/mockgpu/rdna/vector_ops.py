@@ -307,6 +307,6 @@ VOPD = {
 }
 
 # These have the DS encoding, but touch no memory.
-DS_LANES.add(53, "ds_swizzle_b32", "u32 = u32 u32@imm", cross_lane.swizzle)
+DS_LANES.add(53, "ds_swizzle_b32", "u32 = u32 u32@fixed", cross_lane.swizzle)
 DS_LANES.add(178, "ds_permute_b32", "u32 = u32 u32 u32@imm", lambda to, a, k: cross_lane.send_to(a, to + k >> 2))
 DS_LANES.add(179, "ds_bpermute_b32", "u32 = u32 u32 u32@imm", lambda at, a, k: cross_lane.read_from(a, at + k >> 2))
