@@ -10,6 +10,7 @@ from elftools.elf.elffile import ELFFile
 
 MACHINES = {"x86_64": "EM_X86_64", "aarch64": "EM_AARCH64"}
 MAX_SECTIONS = 256
+SECTION_HEADER_BYTES = 64
 MAX_ALIGNMENT = 4096
 MAX_ZEROED_BYTES = 1 << 28
 SECTION_TYPES = ("SHT_PROGBITS", "SHT_NOBITS", "SHT_SYMTAB", "SHT_STRTAB", "SHT_RELA")
@@ -26,16 +27,19 @@ def read_object(image: bytes) -> ELFFile:
         _require(elf.elfclass == 64 and elf.little_endian and elf["e_type"] == "ET_REL", "not a 64-bit object file")
         _require(elf["e_machine"] == MACHINES.get(platform.machine()), "it is for another processor")
         _require(0 < elf["e_shstrndx"] < elf["e_shnum"] <= MAX_SECTIONS, "a bad number of sections")
+        _require(elf["e_shentsize"] == SECTION_HEADER_BYTES, "a bad size of section headers")
         sections = list(elf.iter_sections())
         _require(not any(value for key, value in sections[0].header.items() if key != "sh_type"), "a bad null section")
         _require(sections[0]["sh_type"] == "SHT_NULL", "a bad null section")
         for section in sections[1:]:
             _check_section(section, len(image))
+            _check_name(section["sh_name"], sections[elf["e_shstrndx"]])
         tables = [section for section in sections if section["sh_type"] == "SHT_SYMTAB"]
         _require(len(tables) == 1, "it needs one symbol table")
         symbols = list(tables[0].iter_symbols())
         for symbol in symbols[1:]:
             _check_symbol(symbol, sections)
+            _check_name(symbol["st_name"], sections[tables[0]["sh_link"]])
         for section in sections:
             if section["sh_type"] == "SHT_RELA":
                 _check_relocations(section, sections[section["sh_info"]], len(symbols))
@@ -47,10 +51,16 @@ def read_object(image: bytes) -> ELFFile:
 def _check_section(section: Any, file_bytes: int) -> None:
     kind, alignment = section["sh_type"], section["sh_addralign"]
     _require(kind in (*SECTION_TYPES, UNWIND_TYPE), f"a section of type {kind}")
-    _require(alignment.bit_count() <= 1 and alignment <= MAX_ALIGNMENT, "a section's alignment is bad")
+    _require(alignment.bit_count() == 1 and alignment <= MAX_ALIGNMENT, "a section's alignment is bad")
+    _require(not section["sh_flags"] & SH_FLAGS.SHF_COMPRESSED, "a section is compressed")
     _require(section["sh_addr"] == 0, "a section has an address")
     room = MAX_ZEROED_BYTES if kind == "SHT_NOBITS" else file_bytes - section["sh_offset"]
     _require(section["sh_size"] <= room, "a section reaches past the end of the file")
+
+
+def _check_name(offset: int, table: Any) -> None:
+    _require(table["sh_type"] == "SHT_STRTAB" and offset < table["sh_size"], "a name is outside its table")
+    _require(table.data().endswith(b"\0"), "a table of names has no end")
 
 
 def _check_symbol(symbol: Any, sections: list[Any]) -> None:
