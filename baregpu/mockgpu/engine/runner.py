@@ -176,12 +176,13 @@ class Runner:
 
 
 class _Memory:
-    """Garbage, aligned to a cache line."""
+    """Garbage, the same on every run, aligned to a cache line."""
 
     def __init__(self, size: int) -> None:
-        block = bytearray(GARBAGE) * ((size + CACHE_LINE) // len(GARBAGE) + 1)
+        block = bytearray(size + CACHE_LINE)
         start = -address_of(block) % CACHE_LINE
         self.view = memoryview(block)[start : start + size]
+        self.view[:] = (GARBAGE * (size // len(GARBAGE) + 1))[:size]
         self.address = address_of(block) + start
 
 
