@@ -7,7 +7,7 @@ from baregpu.compiler.graph import build
 from baregpu.compiler.graph.node import Node
 from baregpu.compiler.ops import COMPARISONS, Op, accepts
 from baregpu.core.dtypes import DTYPES, DType, bool_, float32, int64, integer
-from baregpu.tensor.shapes import broadcast_shapes
+from baregpu.tensor.shapes import broadcast_shapes, within_limits
 from baregpu.tensor.symbol import Varying
 
 Scalar = bool | int | float | Varying
@@ -127,7 +127,7 @@ def matmul(a: Node, b: Node) -> Node:
     left, right = (
         build.cast(build.broadcast(side, (*batch, *side.shape[-2:])), working_dtype(dtype)) for side in (left, right)
     )
-    return build.cast(build.reshape(build.matmul(left, right), (*batch, *rows, *columns)), dtype)
+    return build.cast(build.reshape(build.matmul(left, right), within_limits((*batch, *rows, *columns))), dtype)
 
 
 def _broadcast(nodes: list[Node]) -> list[Node]:

@@ -18,7 +18,7 @@ from baregpu.tensor.arithmetic import DEFAULT_FLOAT, DEFAULT_INTEGER
 from baregpu.tensor.cell import Cell, context
 from baregpu.tensor.shapes import as_shape, within_limits
 from baregpu.tensor.symbol import Varying, is_size, unwrap
-from baregpu.tensor.tensor import Tensor, derived, from_numpy, node_of
+from baregpu.tensor.tensor import Tensor, derived, from_numpy, host_array, node_of
 
 DeviceLike = str | Device | None
 
@@ -45,16 +45,10 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: DeviceLike = Non
         raise ValueError("copy=False, but data from the host is always copied")
     if isinstance(obj, Varying):
         return full((), obj, dtype=dtype, device=device)
-    array = np.asarray(obj)
-    if dtype is None and array.dtype == np.float64 and isinstance(obj, float | list | tuple):
-        dtype = None if isinstance(obj, np.generic) else DEFAULT_FLOAT
-    if dtype is not None and array.dtype != as_dtype(dtype).numpy:
-        if array.dtype.kind not in "biuf":
-            as_dtype(array.dtype)
-        try:
-            array = np.asarray(obj, as_dtype(dtype).numpy)
-        except OverflowError as error:
-            raise ValueError(str(error)) from None
+    array = np.asarray(obj) if dtype is None else host_array(obj, as_dtype(dtype))
+    is_python = isinstance(obj, float | list | tuple) and not isinstance(obj, np.generic)
+    if dtype is None and is_python and array.dtype == np.float64:
+        array = array.astype(DEFAULT_FLOAT.numpy)
     return from_numpy(array, _device(device))
 
 

@@ -172,7 +172,7 @@ class Tensor:
         chosen = indexing.select(shape_of(self), key)
         if chosen.array is not None:
             raise IndexError("assignment takes integers, slices, None and ..., but no array of indices")
-        value = np.asarray(value) if isinstance(value, list | tuple) else value
+        value = host_array(value, self.dtype) if isinstance(value, list | tuple) else value
         new = arithmetic.as_node(operands(self, value)[1][1], self.dtype)
         extra = max(len(new.shape) - len(chosen.shape), 0)
         if shapes.broadcast_shapes(new.shape, chosen.shape) != (1,) * extra + chosen.shape:
@@ -245,6 +245,19 @@ def derived(like: Tensor, node: Node) -> Tensor:
 
 def view(x: Tensor, shape: Shape, read: Callable[[Node], Node], write: Callable[[Node, Node], Node] | None) -> Tensor:
     return Tensor(Cell(x.device, None, View(x._cell, x.dtype, shape, read, write)))
+
+
+def host_array(obj: Any, dtype: DType) -> Array:
+    """Refuses what NumPy would convert with a guess: strings, complex numbers, Python integers that do not fit."""
+    array = np.asarray(obj)
+    if array.dtype == dtype.numpy:
+        return array
+    if array.dtype.kind not in "biuf":
+        as_dtype(array.dtype)
+    try:
+        return np.asarray(obj, dtype.numpy)
+    except OverflowError as error:
+        raise ValueError(str(error)) from None
 
 
 def from_numpy(array: Array, device: Device) -> Tensor:

@@ -129,7 +129,7 @@ def mutate(seed, xp, roots, position):
 
 
 def check_mutations(seed, device, wrap):
-    """One root is an argument and the other is captured. Whatever was returned or derived before must keep its value."""
+    """One root is an argument and the other is captured. What was returned or derived before must keep its value."""
     rng = random.Random(seed)
     arrays = [data(rng, (6, 6)) for _ in range(2)]
     argument, captured = (bg.asarray(array, device=device) for array in arrays)

@@ -1,4 +1,6 @@
+import functools
 import gc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -227,3 +229,19 @@ def test_an_exception_while_recording_changes_nothing(put):
         step(0)
     same(state, [1, 2])
     same(step(1), [2, 2])
+
+
+def test_a_replay_runs_no_python_per_kernel():
+    def python_calls(layers):
+        weights = [bg.asarray(np.eye(4, dtype=np.float32), device="cpu") for _ in range(layers)]
+        function, calls = bg.jit(lambda x: functools.reduce(bg.matmul, weights, x)), []
+        for _ in range(3):
+            bg.eval(function(weights[0]))
+        sys.setprofile(lambda frame, event, arg: calls.append(event))
+        try:
+            function(weights[0])
+        finally:
+            sys.setprofile(None)
+        return len(calls)
+
+    assert python_calls(300) < python_calls(3) + 100

@@ -12,9 +12,10 @@ MISTAKES = {
         "bg.broadcast_to(x, (3,))", "bg.concat([])", "bg.concat([x, x.T])", "bg.max(x[:0])", "bg.argmax(x[:0])",
         "x[::0]", "x[0] = x", "x[0] += x", "bg.broadcast_to(x, (2, 2, 3))[0] = 1", "x.item()", "bg.zeros(-1)",
         "bg.zeros((2**40, 2**40))", "bg.zeros((1,) * 33)", "bg.concat([bg.zeros(2**56)] * 2)", "n + 2**40", "n ** -1",
-        "x + 10**400", "bg.arange(2**63, 2**63 + 2)", "bg.arange(0, np.inf)", "bg.arange(0, 1, 0)", "bg.symbol(3, max=2)",
+        "x + 10**400", "bg.arange(2**63, 2**63 + 2)", "bg.arange(0, np.inf)", "bg.arange(0, 1, 0)",
         "bg.asarray([300], dtype=bg.uint8)", "x + x.to_device('amd:0')", "bg.nn.functional.layer_norm(x, [3], x)",
-        "bg.nn.functional.embedding(n, x[0])",
+        "bg.nn.functional.embedding(n, x[0])", "bg.symbol(3, max=2)", "n[:1] = [2**40]",
+        "bg.ones((2**40, 1)) @ bg.ones((1, 2**40))",
     ],
     TypeError: [
         "x & x", "x + 'a'", "x == [1, 2, 3]", "n += 0.5", "x ** 0.5", "(x > 0) + (x > 0)", "bg.where(x, x, x)",
