@@ -244,7 +244,7 @@ class Device(ABC):
 
     def progress(self) -> object:
         """Something that differs whenever queued work has come closer to its end."""
-        return [(q.timeline.value, q.phase.value, [s.value for s in q.awaited_signals()]) for q in self.queues]
+        return [queue.progress() for queue in self.queues]
 
     def wait_until(
         self,

@@ -192,8 +192,18 @@ class Queue(ABC):
             raise copy.copy(error)
 
     def progress(self) -> object:
-        """Work on other queues counts only where ours may depend on it; otherwise it would hide a hang."""
-        return self.device.progress() if self.awaited_signals() else (self.timeline.value, self.phase.value)
+        """Work on other queues counts only where ours waits for it; otherwise it would hide a hang."""
+        queues, state = [self], []
+        for queue in queues:
+            awaited = queue.awaited_signals()
+            state.append((queue.timeline.value, queue.phase.value, [signal.value for signal in awaited]))
+            if awaited:
+                queues += [other for other in self.device.queues if other not in queues and other.will_signal(awaited)]
+        return state
+
+    def will_signal(self, signals: Sequence[Signal]) -> bool:
+        recordings = (submission.recording for submission in self.unfinished())
+        return any(recording and not recording.signalled.isdisjoint(signals) for recording in recordings)
 
     def locked_by_caller(self) -> bool:
         return bool(self.lock._is_owned())  # type: ignore[attr-defined]

@@ -80,6 +80,7 @@ class Recorder:
         self.encoder = queue.encoder(self.stream)
         self.allocations: set[Allocation] = set()
         self.awaited: list[Signal] = []
+        self.signalled: set[Signal] = set()
         self.phases: list[list[Kernel]] = [[]]
         """The kernels between one barrier and the next."""
         self._accesses = Accesses()
@@ -137,6 +138,7 @@ class Recorder:
         self.encoder.wait(signal.address, value)
 
     def signal(self, signal: Signal, value: int) -> None:
+        self.signalled.add(signal)
         self.allocations.add(signal.buffer.allocation)
         self.encoder.signal(signal.address, value)
 
@@ -192,6 +194,7 @@ class Recording:
         """Kept so that a driver can note what the commands need at submission, such as scratch memory."""
         self.allocations = recorder.allocations
         self.awaited = recorder.awaited
+        self.signalled = recorder.signalled
         self.phases = recorder.phases
         self.parameters = parameters
 

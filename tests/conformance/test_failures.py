@@ -58,13 +58,12 @@ def test_cpu_says_to_restart_after_an_endless_kernel(in_process):
     )
 
 
-def test_traffic_on_another_queue_does_not_hide_a_hang(gpu):
-    hung = gpu.submit(launch(gpu.commands(), kernels.spin, gpu.alloc(4), kernels.FOREVER))
-    stop, buffer = threading.Event(), filled(gpu)
+def test_traffic_on_another_queue_does_not_hide_a_hang(device):
+    hung, stop = device.submit(device.commands().wait(device.signal(), 1)), threading.Event()
 
     def traffic():
         while not stop.is_set():
-            buffer.read()
+            device.submit(device.commands("copy")).wait()
 
     with ThreadPoolExecutor() as pool:
         pool.submit(traffic)
@@ -73,7 +72,7 @@ def test_traffic_on_another_queue_does_not_hide_a_hang(gpu):
                 pool.submit(hung.wait, 0.3).result(30)
         finally:
             stop.set()
-    assert_works(gpu)
+    assert_works(device)
 
 
 def test_a_store_to_an_unmapped_address(gpu, in_process):

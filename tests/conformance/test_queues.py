@@ -163,7 +163,8 @@ pathlib.Path.write_bytes = write_bytes
     assert sorted(tmp_path.glob("kernels/*")) == entries
 
 
-def test_a_slow_signal_that_keeps_advancing_is_no_timeout(device, gate, monkeypatch):
+@pytest.mark.parametrize("relayed", [False, True])
+def test_a_slow_signal_that_keeps_advancing_is_no_timeout(device, gate, monkeypatch, relayed):
     """Each look at the clock is a second later, and the signal has moved by one."""
 
     def now():
@@ -171,9 +172,43 @@ def test_a_slow_signal_that_keeps_advancing_is_no_timeout(device, gate, monkeypa
             gate.set(gate.value + 1)
         return float(gate.value)
 
-    submission = device.submit(device.commands().wait(gate, 100))
+    awaited = device.signal() if relayed else gate
+    if relayed:
+        device.submit(device.commands("copy").wait(gate, 100).signal(awaited, 100))
+    submission = device.submit(device.commands().wait(awaited, 100))
     monkeypatch.setattr(device.queue("compute"), "sleep", lambda *args: time.sleep(0.001))
     monkeypatch.setattr(device.host.clock, "now", now)
     gate.wait(50, timeout=5)
     submission.wait(timeout=5)
     assert gate.value >= 100
+
+
+def test_ctrl_c_at_any_moment_leaves_the_queues_working(device, in_process):
+    output = in_process(
+        device,
+        """
+        import random
+        from baregpu.hcq.commands import CommandBuffer
+
+        out, source, chance, interrupts = filled(device), filled(device, 1), random.Random(0), 0
+        buffers = [CommandBuffer(device.create_queue(kind, 4096)) for kind in QUEUES]
+        for commands in buffers:
+            device.submit(commands.copy(out, commands.parameter(len(out))), [source]).wait(30)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(600):
+            commands = chance.choice(buffers)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-3))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    device.submit(commands, [source])
+                    device.submit(commands, [source]).wait(10)
+                time.sleep(0.01)
+            except KeyboardInterrupt:
+                interrupts += 1
+            device.synchronize(10)
+        assert words(out) == [1] * WORDS
+        assert_works(device)
+        print(interrupts)
+        """,
+    )
+    assert int(output) > 500

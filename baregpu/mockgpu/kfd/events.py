@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import itertools
 import threading
+import time
 from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
 
 from baregpu.autogen import kfd
 from baregpu.core.units import CpuAddress
@@ -53,14 +56,16 @@ class Events:
         self._kernel = kernel
         self._memory = memory
         self._user = user
-        self._changed = threading.Condition()
+        # No Condition: it is written in Python, and Ctrl-C in the middle of it leaves its lock in the wrong state.
+        self._lock = threading.RLock()
+        self._sleepers: set[SimpleQueue[None]] = set()
         self._events: dict[int, _Event] = {}
         self._page: Pages | None = None
         self._slots = (ctypes.c_uint64 * 0)()
         self._usable_slots = 0
 
     def create(self, args: kfd.kfd_ioctl_create_event_args) -> None:
-        with self._changed:
+        with self._lock:
             if args.event_page_offset:
                 self._adopt_page(args.event_page_offset)
             if args.event_type in _WITH_SLOT:
@@ -73,17 +78,17 @@ class Events:
             self._events[args.event_id] = _Event(args.event_type, bool(args.auto_reset))
 
     def destroy(self, args: kfd.kfd_ioctl_destroy_event_args) -> None:
-        with self._changed:
+        with self._lock:
             self._find(args.event_id).destroyed = True
             del self._events[args.event_id]
-            self._changed.notify_all()
+            self._wake_sleepers()
 
     def set(self, args: kfd.kfd_ioctl_set_event_args) -> None:
-        with self._changed:
+        with self._lock:
             self._signal(self._find_signal(args.event_id))
 
     def reset(self, args: kfd.kfd_ioctl_reset_event_args) -> None:
-        with self._changed:
+        with self._lock:
             self._find_signal(args.event_id).signaled = False
 
     def wait(self, args: kfd.kfd_ioctl_wait_events_args) -> None:
@@ -100,17 +105,26 @@ class Events:
         def finished() -> bool:
             return enough(waiter.activated for waiter in waiters) or destroyed()
 
-        with self._changed:
-            try:
+        alarm: SimpleQueue[None] = SimpleQueue()
+        deadline = time.monotonic() + (
+            threading.TIMEOUT_MAX / 2 if args.timeout == WAIT_FOREVER else args.timeout / 1e3
+        )
+        try:
+            with self._lock:
+                self._sleepers.add(alarm)
                 for offset in range(0, len(data), _ENTRY_BYTES):
                     waiters.append(self._enlist(kfd.kfd_event_data.from_buffer_copy(data, offset)))
-                complete = self._changed.wait_for(
-                    finished, None if args.timeout == WAIT_FOREVER else args.timeout / 1e3
-                )
-            finally:
+            while not finished() and (left := deadline - time.monotonic()) > 0:
+                with contextlib.suppress(Empty):
+                    alarm.get(timeout=left)
+        finally:
+            with self._lock:
+                self._sleepers.discard(alarm)
                 for waiter in waiters:
                     if waiter in waiter.event.waiters:
                         waiter.event.waiters.remove(waiter)
+        with self._lock:
+            complete = finished()
             if destroyed():
                 raise Refusal(errno.EIO, "an event was destroyed during the wait (kfd_wait_on_events)")
             if complete:
@@ -118,7 +132,7 @@ class Events:
         args.wait_result = kfd.KFD_IOC_WAIT_RESULT_COMPLETE if complete else kfd.KFD_IOC_WAIT_RESULT_TIMEOUT
 
     def map_page(self, size: int, at: CpuAddress | None) -> Mapping:
-        with self._changed:
+        with self._lock:
             if not self._page or size > PAGE_BYTES:
                 raise Refusal(errno.EINVAL, f"there is no event page of {size} bytes (kfd_event_mmap)")
             self._usable_slots = size // SLOT_BYTES
@@ -126,7 +140,7 @@ class Events:
 
     def interrupt(self, context_id: int) -> None:
         """An event fires only if the GPU wrote to its slot; the id is a hint (kfd_signal_event_interrupt)."""
-        with self._changed:
+        with self._lock:
             slots = self._slots
             if context_id < len(slots) and slots[context_id] != UNSIGNALED and context_id in self._events:
                 written = [context_id]
@@ -138,18 +152,18 @@ class Events:
 
     def report(self, kind: int, details: ctypes.Structure) -> None:
         """Signal every memory or hardware exception event."""
-        with self._changed:
+        with self._lock:
             for event in self._events.values():
                 if event.kind == kind:
                     event.details = bytes(details)
                     self._signal(event)
 
     def release(self) -> None:
-        with self._changed:
+        with self._lock:
             for event in self._events.values():
                 event.destroyed = True
             self._events.clear()
-            self._changed.notify_all()
+            self._wake_sleepers()
             if self._page and not self._memory.event_page:
                 self._page.release()
 
@@ -169,7 +183,11 @@ class Events:
         event.age += 1
         for waiter in event.waiters:
             waiter.activated = True
-        self._changed.notify_all()
+        self._wake_sleepers()
+
+    def _wake_sleepers(self) -> None:
+        for alarm in self._sleepers:
+            alarm.put(None)
 
     def _enlist(self, entry: kfd.kfd_event_data) -> _Waiter:
         event = self._find(entry.event_id)
