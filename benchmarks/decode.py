@@ -21,8 +21,8 @@ def peer_decode() -> tuple[list[int], float]:
     step = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)(PROMPT, return_tensors="pt").input_ids
     with torch.inference_mode():
         for _ in range(TOKENS):
-            output = model(step, past_key_values=cache, use_cache=True)
-            step, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+            output = model(step, cache=cache, use_cache=True)
+            step, cache = output.logits[:, -1:].argmax(-1), output.cache
             tokens.append(step.item())
             times.append(time.perf_counter())
     return tokens, (TOKENS - 2) / (times[-1] - times[1])

@@ -1,0 +1,14 @@
+import re
+
+from tests.machines import ROOT, run_python
+
+
+def test_the_example_prints_what_it_says():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert run_python(example).strip() == example.rsplit("# ", 1)[1].strip()
+
+
+def test_links_lead_to_files():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([\w./-]+\.md)", page.read_text()):
+            assert (page.parent / target).is_file(), f"{page.name} links to {target}"
