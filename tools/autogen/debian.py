@@ -136,7 +136,7 @@ def unpack(package: Package, *, or_newer: bool = False) -> Path:
         if not pinned and not or_newer:
             raise AutogenError(
                 f"Debian {package.suite} no longer has {package.name} {package.version}; "
-                f"pin {name} {version} (SHA-256 {digest}) in tools/autogen/targets.py"
+                f"pin {name} {version} (SHA-256 {digest}) in tools/autogen/targets/packages.py"
             )
         extract(package, deb, Path(scratch) / "files")
         (Path(scratch) / "files").rename(folder)  # last, so that a cut run leaves no half tree
