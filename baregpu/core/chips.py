@@ -19,6 +19,7 @@ class Chip:
 
 CPU = Chip("cpu", "cpu", wave_size=1, max_block_threads=1024, max_shared_bytes=0)
 GFX1100 = Chip("gfx1100", "amd", wave_size=32, max_block_threads=1024, max_shared_bytes=64 * KIB)
+GFX1201 = Chip("gfx1201", "amd", wave_size=32, max_block_threads=1024, max_shared_bytes=64 * KIB)
 
-CHIPS = {chip.name: chip for chip in (CPU, GFX1100)}
+CHIPS = {chip.name: chip for chip in (CPU, GFX1100, GFX1201)}
 """The chips that the whole stack supports."""

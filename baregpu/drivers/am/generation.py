@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from baregpu.autogen import amdgpu_elf, gc_11_0_0
-from baregpu.core.chips import GFX1100, Chip
+from baregpu.core.chips import GFX1100, GFX1201, Chip
 from baregpu.core.registers import Register
 from baregpu.core.units import KIB
 
@@ -43,5 +43,16 @@ GENERATIONS: Mapping[str, Generation] = {
         scratch_granule=256,
         max_cp_dma_bytes=32 * KIB - 32,  # far less than the field holds (Mesa's radv_cp_dma.c)
         privileged_waves=True,
+    ),
+    "gfx1201": Generation(
+        GFX1201,
+        gc_11_0_0,
+        elf_machines=(amdgpu_elf.EF_AMDGPU_MACH_AMDGCN_GFX1201, amdgpu_elf.EF_AMDGPU_MACH_AMDGCN_GFX12_GENERIC),
+        ticks_per_second=100e6,
+        vgpr_bytes_per_cu=384 * KIB,
+        lds_granule=512,
+        scratch_granule=256,
+        max_cp_dma_bytes=32 * KIB - 32,
+        privileged_waves=False,
     ),
 }

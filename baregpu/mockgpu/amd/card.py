@@ -4,7 +4,7 @@ import dataclasses
 import time
 from dataclasses import dataclass
 
-from baregpu.core.chips import GFX1100, Chip
+from baregpu.core.chips import GFX1100, GFX1201, Chip
 from baregpu.core.units import GIB, MIB, ceil_div
 from baregpu.mockgpu.spec import Options
 
@@ -70,7 +70,21 @@ RX_7900_XTX = Card(
     vram_bytes=24 * GIB,
     bar_bytes=32 * GIB,
 )
-CARDS = {card.chip.name: card for card in (RX_7900_XTX,)}
+RX_9070_XT = dataclasses.replace(
+    RX_7900_XTX,
+    chip=GFX1201,
+    device_id=0x7550,
+    gfx_version=(12, 0, 1),
+    sdma_version=(7, 0, 1),
+    nbio_version=(6, 3, 1),
+    compute_units=64,
+    engine_clock_mhz=2460,
+    memory_clock_mhz=1258,
+    memory_bus_bits=256,
+    vram_bytes=16 * GIB,
+    bar_bytes=16 * GIB,
+)
+CARDS = {card.chip.name: card for card in (RX_7900_XTX, RX_9070_XT)}
 
 
 def build_card(chip: str, options: Options) -> Card:
