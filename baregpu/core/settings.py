@@ -6,7 +6,7 @@ from pathlib import Path
 
 from baregpu.core.errors import Error
 
-DEBUG_TOPICS = ("kernels", "ir", "asm", "packets", "ioctl")
+DEBUG_TOPICS = ("kernels", "ir", "asm", "packets", "ioctl", "mmio")
 
 
 def mock_machine() -> str:

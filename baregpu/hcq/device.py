@@ -23,6 +23,7 @@ from baregpu.hcq.buffer import Allocation, Buffer, as_bytes
 from baregpu.hcq.commands import CommandBuffer
 from baregpu.hcq.encoder import Kernel
 from baregpu.hcq.queue import Queue, QueueKind, Submission
+from baregpu.hcq.sensors import Sensors
 from baregpu.hcq.signal import Signal
 from baregpu.host.clock import FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS
 from baregpu.host.interface import Host
@@ -94,6 +95,17 @@ class Device(ABC):
         hcq adds the kernel's name and the kernel's log, then calls `Queue.stop` and `Queue.restart`. Where the
         device cannot go on, one of those raises DeviceUnavailable, which every later call then repeats.
         """
+
+    def sensors(self) -> Sensors:
+        """For a driver that must open a card to read them; `Candidate.sensors` is preferred where there is one."""
+        return Sensors()
+
+    def report(self) -> list[str]:
+        """The hardware's state, for a failed selftest. It must work on a broken device, and raise nothing.
+
+        If opening fails, there is no device to ask: attach the same lines to the error with `add_note`.
+        """
+        return []
 
     # The public surface.
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from baregpu.core import settings
 from baregpu.core.errors import DeviceUnavailable
 from baregpu.hcq.device import Device
+from baregpu.hcq.sensors import Sensors
 
 GPU_FAMILIES = ("amd", "nv", "cuda", "qcom")
 _NAME = re.compile(r"([a-z]+)(?::(\d{1,4}))?", re.ASCII)
@@ -24,6 +25,8 @@ class Candidate:
     open: Callable[[], Device]
     problem: str | None = None
     """Why it cannot be opened, and the command that mends that."""
+    sensors: Callable[[], Sensors] | None = None
+    """Reads them without opening the device. Where that cannot be done, leave it out and offer `Device.sensors`."""
 
 
 class Registry:

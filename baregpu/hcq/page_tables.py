@@ -1,0 +1,216 @@
+"""Page tables for any vendor: a driver describes the format, and says where tables live.
+
+The tree is mirrored in Python, since reading it back through a BAR is slow. The caller does the locking.
+"""
+
+from __future__ import annotations
+
+import bisect
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from baregpu.hcq.ranges import Run
+
+Attributes = TypeVar("Attributes")
+"""Whatever a vendor's entries say besides the address: permissions, caching, VRAM or system memory."""
+
+
+class Level(NamedTuple):
+    shift: int
+    """An entry covers 2^shift bytes."""
+    index_bits: int
+    holds_pages: bool
+    entry_bytes: int = 8
+
+
+class Format(ABC, Generic[Attributes]):
+    levels: Sequence[Level]
+    """From the root down. `depth` is a position in it."""
+
+    @abstractmethod
+    def table_entry(self, depth: int, table: int) -> int:
+        """An entry at `depth` that leads to the table at this physical address."""
+
+    @abstractmethod
+    def page_entry(self, depth: int, physical: int, fragment_shift: int, attributes: Attributes) -> int:
+        """An entry at `depth` for a page.
+
+        The page lies in a block of 2^fragment_shift bytes that is contiguous, and aligned to its size both
+        virtually and physically. Any smaller promise is true as well.
+        """
+
+    def empty_entry(self, depth: int) -> int:
+        return 0
+
+
+class TableMemory(ABC):
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """The physical address of room for a table, with any contents. Raises OutOfMemory."""
+
+    @abstractmethod
+    def free(self, address: int, size: int) -> None: ...
+
+    @abstractmethod
+    def write(self, address: int, entries: bytes) -> None:
+        """Store whole entries. The device may be walking other entries of the same table."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Make the writes reach the device, drop its cached translations, and wait for that."""
+
+
+@dataclass(slots=True)
+class _Table:
+    address: int
+    children: dict[int, _Table] = field(default_factory=dict)
+    pages: int = 0
+
+
+class _Span(NamedTuple):
+    """Neighbouring pages in one table, and in one fragment."""
+
+    depth: int
+    virtual: int
+    physical: int
+    pages: int
+    fragment_shift: int
+
+
+class PageTables(Generic[Attributes]):
+    """One address space. It uses the largest pages that the addresses allow."""
+
+    def __init__(self, format: Format[Attributes], memory: TableMemory) -> None:
+        self._format = format
+        self._levels = format.levels
+        self._memory = memory
+        self._ranges: list[Run] = []
+        self._spans: dict[int, list[_Span]] = {}
+        self.entries_written = 0
+        """Without those that clear a new table."""
+        self._root = self._new_table(0)
+
+    @property
+    def root(self) -> int:
+        return self._root.address
+
+    def map(self, virtual: int, runs: Iterable[tuple[int, int]], attributes: Attributes) -> None:
+        """Map physical runs (address, size) one after another from `virtual`, and flush. All of them, or none."""
+        merged = _merged(runs)
+        whole = Run(virtual, sum(run.size for run in merged))
+        page, limit = 1 << self._levels[-1].shift, 1 << self._levels[0].shift + self._levels[0].index_bits
+        if not merged or virtual % page or any((run.address | run.size) % page or min(run) < 0 for run in merged):
+            raise ValueError(f"a mapping at {virtual:#x} must consist of whole pages of {page} bytes")
+        place = bisect.bisect(self._ranges, whole)
+        floor = self._ranges[place - 1].end if place else 0
+        ceiling = self._ranges[place].address if place < len(self._ranges) else limit
+        if not floor <= virtual <= ceiling - whole.size:
+            raise ValueError(f"{whole.size:#x} bytes at {virtual:#x} overlap a mapping, or leave the address space")
+        self._ranges.insert(place, whole)
+        written = self._spans[virtual] = []
+        try:
+            for span in self._split(virtual, merged):
+                self._write_span(span, attributes)
+                written.append(span)
+        except BaseException:
+            self.unmap(virtual)
+            raise
+        self._memory.flush()
+
+    def unmap(self, virtual: int) -> None:
+        """Remove the whole mapping that starts here. On return, the device can no longer reach its memory.
+
+        Parts cannot be removed, so no fragment ever outlives its promise.
+        """
+        if virtual not in self._spans:
+            raise ValueError(f"no mapping starts at {virtual:#x}")
+        whole = self._ranges.pop(bisect.bisect_left(self._ranges, virtual, key=lambda run: run.address))
+        for span in self._spans.pop(virtual):
+            table = self._table_for(span)
+            self._write(table, span.depth, span.virtual, [self._format.empty_entry(span.depth)] * span.pages)
+            table.pages -= span.pages
+        unused = list(self._detach_empty(self._root, 0, 0, whole))
+        self._memory.flush()
+        # Only now: until the flush, the device may still have been walking them.
+        for depth, table in unused:
+            self._memory.free(table.address, self._table_bytes(depth))
+
+    def _split(self, virtual: int, runs: Sequence[Run]) -> Iterator[_Span]:
+        for physical, size in runs:
+            while size:
+                # The lowest bit that is set in either address bounds the fragment, and so does what is left.
+                bits = virtual | physical | 1 << size.bit_length() - 1
+                fragment_shift = (bits & -bits).bit_length() - 1
+                depth, level = next(
+                    (depth, level)
+                    for depth, level in enumerate(self._levels)
+                    if level.holds_pages and level.shift <= fragment_shift
+                )
+                step = 1 << min(fragment_shift, level.shift + level.index_bits)
+                for offset in range(0, 1 << fragment_shift, step):
+                    yield _Span(depth, virtual + offset, physical + offset, step >> level.shift, fragment_shift)
+                taken = 1 << fragment_shift
+                virtual, physical, size = virtual + taken, physical + taken, size - taken
+
+    def _write_span(self, span: _Span, attributes: Attributes) -> None:
+        shift = self._levels[span.depth].shift
+        entries = [
+            self._format.page_entry(span.depth, span.physical + (number << shift), span.fragment_shift, attributes)
+            for number in range(span.pages)
+        ]
+        table = self._table_for(span)
+        self._write(table, span.depth, span.virtual, entries)
+        table.pages += span.pages
+
+    def _table_for(self, span: _Span) -> _Table:
+        table = self._root
+        for depth in range(span.depth):
+            index = self._index(depth, span.virtual)
+            if index not in table.children:
+                child = table.children[index] = self._new_table(depth + 1)
+                self._write(table, depth, span.virtual, [self._format.table_entry(depth, child.address)])
+            table = table.children[index]
+        return table
+
+    def _detach_empty(self, table: _Table, depth: int, base: int, within: Run) -> Iterator[tuple[int, _Table]]:
+        shift = self._levels[depth].shift
+        for index, child in list(table.children.items()):
+            start = base + (index << shift)
+            if start < within.end and within.address < start + (1 << shift):
+                yield from self._detach_empty(child, depth + 1, start, within)
+                if not child.pages and not child.children:
+                    del table.children[index]
+                    self._write(table, depth, start, [self._format.empty_entry(depth)])
+                    yield depth + 1, child
+
+    def _new_table(self, depth: int) -> _Table:
+        level = self._levels[depth]
+        table = _Table(self._memory.allocate(self._table_bytes(depth)))
+        empty = self._format.empty_entry(depth).to_bytes(level.entry_bytes, "little")
+        self._memory.write(table.address, empty * (1 << level.index_bits))
+        return table
+
+    def _write(self, table: _Table, depth: int, virtual: int, entries: Sequence[int]) -> None:
+        width = self._levels[depth].entry_bytes
+        content = b"".join(entry.to_bytes(width, "little") for entry in entries)
+        self._memory.write(table.address + self._index(depth, virtual) * width, content)
+        self.entries_written += len(entries)
+
+    def _index(self, depth: int, virtual: int) -> int:
+        level = self._levels[depth]
+        return (virtual >> level.shift) % (1 << level.index_bits)
+
+    def _table_bytes(self, depth: int) -> int:
+        return self._levels[depth].entry_bytes << self._levels[depth].index_bits
+
+
+def _merged(runs: Iterable[tuple[int, int]]) -> list[Run]:
+    merged: list[Run] = []
+    for address, size in runs:
+        if merged and merged[-1].end == address:
+            merged[-1] = Run(merged[-1].address, merged[-1].size + size)
+        elif size:
+            merged.append(Run(address, size))
+    return merged
