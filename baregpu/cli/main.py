@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     command("devices", "list the devices, and why any cannot be used")
+    command("smi", "show each card's clocks, temperature, power and memory")
     command("selftest", "climb from opening a device to a replayed graph", "D")
     generate = command("generate", "continue a text, greedily", "D")
     generate.add_argument("prompt", metavar="PROMPT")

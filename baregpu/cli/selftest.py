@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import platform
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -126,26 +128,39 @@ RUNGS: dict[str, Callable[[Device], None]] = {
 }
 
 
+def evidence(error: Exception, device: Device | None) -> list[str]:
+    """What somebody without the card needs to mend the driver. Empty if the driver has nothing to add."""
+    lines = [*getattr(error, "__notes__", []), *(device.report() if device else [])]
+    if not isinstance(error, Error | OSError):
+        lines += traceback.format_exception(error)
+    if lines:
+        lines += [f"kernel log: {line}" for line in machine.host().kernel_log()]
+        lines.append(f"Python {platform.python_version()} on {platform.platform()}")
+    return "\n".join(line.rstrip() for line in lines).splitlines()
+
+
 def run(options: argparse.Namespace) -> None:
-    name, results, failure = options.device, [], None
+    device, results, failure, report = None, [], None, []
     for rung, climb in RUNGS.items():
         start = time.perf_counter()
         try:
-            device = machine.device(name)
-            name = device.name
+            device = machine.device(options.device)
             climb(device)
-        except (Error, OSError) as error:
-            failure = str(error)
+        except Exception as error:  # on unknown hardware, a driver's own bug is as likely as a refusal
+            failure, report = " ".join(str(error).splitlines()), evidence(error, device)
         seconds = time.perf_counter() - start
         results.append({"name": rung, "passed": failure is None, "seconds": round(seconds, 4), "error": failure})
         if failure is not None:
             break
         if not options.json:
             print(f"ok  {rung} ({seconds * 1e3:.0f} ms)", flush=True)
+    name = device.name if device else options.device
     mock = machine.is_mock(name or "")
     if options.json:
-        print(json.dumps({"device": name, "mock": mock, "passed": failure is None, "rungs": results}))
+        print(json.dumps({"device": name, "mock": mock, "passed": failure is None, "rungs": results, "report": report}))
+    elif failure is None:
+        print(f"{name}{' (mock)' * mock} passed all {len(RUNGS)} rungs")
+    elif report:
+        print("\n".join(report), flush=True)
     if failure is not None:
         raise Error(f"selftest failed at {rung!r}: {failure}")
-    if not options.json:
-        print(f"{name}{' (mock)' * mock} passed all {len(RUNGS)} rungs")
