@@ -12,6 +12,12 @@ CpuAddress = NewType("CpuAddress", int)
 GpuAddress = NewType("GpuAddress", int)
 """An address in a device's virtual address space: what kernels and packets hold."""
 
+DmaAddress = NewType("DmaAddress", int)
+"""Where a PCI device finds host memory: a physical address or, behind an IOMMU, an I/O virtual one."""
+
+VramAddress = NewType("VramAddress", int)
+"""An offset from the start of a card's own memory."""
+
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)

@@ -81,6 +81,10 @@ class Host(ABC):
     def list_dir(self, path: str) -> list[str]:
         """The names in a folder, sorted."""
 
+    def read_bytes(self, path: str, limit: int) -> bytes:
+        """The first `limit` bytes of a regular file."""
+        raise NotImplementedError
+
     def kernel_log(self) -> list[str]:
         """What the kernel driver said about this process's failures, oldest first, where that can be read."""
         return []

@@ -10,5 +10,5 @@ def create_host(spec: str, options: str) -> MockHost:
     """A fresh machine. Each kind of device adds its own files to the host."""
     chips, variants = parse_gpus(spec), parse_options(options)
     host = MockHost()
-    KfdDriver(host, [build_card(chip, variants) for chip in chips], variants).install()
+    KfdDriver(host, [build_card(chip, variants) for chip, pci in chips if not pci], variants).install()
     return host

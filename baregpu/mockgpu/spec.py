@@ -1,10 +1,11 @@
 """MOCKGPU and MOCKGPU_OPTIONS, parsed."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from baregpu.core.errors import Error
 from baregpu.core.units import GIB, MIB
@@ -13,12 +14,38 @@ MAX_GPUS = 16
 MAX_TEXT_LENGTH = 1024
 CHIPS = ("gfx1100",)
 PLANNED_CHIPS = ("gfx1201", "gfx942", "sm_86", "sm_89", "sm_90", "sm_120", "a630")
-PLANNED_OPTIONS = ("sanitize", "seed", "state", "engine")
+PLANNED_OPTIONS = ("sanitize", "seed", "engine")
 MAX_COMPUTE_UNITS = 128  # Eight shader engines of 16: all that the COMPUTE_STATIC_THREAD_MGMT registers cover.
 MIN_VRAM_BYTES = 64 * MIB
 MAX_VRAM_BYTES = 1024 * GIB
+FIRMWARE_VARIANTS = ("missing", "truncated", "foreign", "zst", "xz")
+OBSTACLES = (
+    "permission",  # An ordinary user, who may open neither the card's files in sysfs nor its VFIO group.
+    "driver",  # The vendor's kernel driver is bound.
+    "busy",  # Another process holds the card.
+    "capability",  # Root without CAP_SYS_ADMIN, to whom pagemap shows zeros.
+    "memlock",  # A low RLIMIT_MEMLOCK, without CAP_IPC_LOCK.
+    "lockdown",  # The kernel is locked down, as under Secure Boot.
+    "audio",  # snd_hda_intel holds the card's audio function, in the same IOMMU group. It implies `iommu`.
+    "translated",  # The card is unbound, but an IOMMU translates its DMA.
+    "io_uring",  # io_uring is disabled, so pages cannot be pinned.
+    "container",  # sysfs is mounted read-only.
+)
 
 _ITEM = re.compile(r"(?P<chip>\w+)(?::(?P<transport>\w+))?(?:\*(?P<count>[0-9]+))?", re.ASCII)
+
+
+class GpuSpec(NamedTuple):
+    chip: str
+    pci: bool
+    """A bare card on the bus, and not one behind its kernel driver."""
+
+
+class Fault(NamedTuple):
+    """`fault=NAME[@N]`. The card knows the names, and refuses others."""
+
+    name: str
+    at: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,27 +57,37 @@ class Options:
     bar: str = "large"
     linux: str = "6.12"
     deny: str | None = None
+    state: str | None = None
+    """A folder in which PCI cards outlive the process."""
+    iommu: str | None = None
+    """With "on", PCI cards are bound to vfio-pci behind a translating IOMMU. With "passthrough" they are unbound, and
+    the IOMMU lets their DMA through. With "noiommu" they are bound to vfio-pci in its no-IOMMU mode."""
+    obstacle: str | None = None
+    firmware: str | None = None
+    """One of FIRMWARE_VARIANTS, or a real folder that stands for /lib/firmware."""
+    boot: str = "cold"
+    aspm: bool = False
+    fault: Fault | None = None
 
 
-def parse_gpus(spec: str) -> list[str]:
-    """The chip of each GPU in the machine."""
-    chips: list[str] = []
+def parse_gpus(spec: str) -> list[GpuSpec]:
+    """Each GPU of the machine, in the order of their PCI addresses."""
+    gpus: list[GpuSpec] = []
     for item in _split("MOCKGPU", spec):
         match = _ITEM.fullmatch(item)
         if not match:
-            raise Error(f"MOCKGPU: cannot read {item!r}; write CHIP or CHIP*COUNT, as in gfx1100*2")
+            raise Error(f"MOCKGPU: cannot read {item!r}; write CHIP[:pci][*COUNT], as in gfx1100:pci*2")
         chip = CHIPS[0] if match["chip"] == "1" else match["chip"]
         if chip not in CHIPS:
             problem = f"there is no mock of {chip} yet" if chip in PLANNED_CHIPS else f"unknown chip {chip!r}"
             raise Error(f"MOCKGPU: {problem}; choose from {', '.join(CHIPS)}")
-        if transport := match["transport"]:
-            problem = "there is no mock PCI card yet" if transport == "pci" else f"unknown transport {transport!r}"
-            raise Error(f"MOCKGPU: {problem}; leave out ':{transport}' to go through the kernel driver")
+        if match["transport"] not in (None, "pci"):
+            raise Error(f"MOCKGPU: unknown transport {match['transport']!r}; write ':pci', or nothing for the kernel's")
         count = int(match["count"] or 1)
-        if not 1 <= count <= MAX_GPUS - len(chips):
+        if not 1 <= count <= MAX_GPUS - len(gpus):
             raise Error(f"MOCKGPU: bad count in {item!r}; a mock machine has from 1 to {MAX_GPUS} GPUs")
-        chips += [chip] * count
-    return chips
+        gpus += [GpuSpec(chip, match["transport"] == "pci")] * count
+    return gpus
 
 
 def parse_options(text: str) -> Options:
@@ -96,10 +133,43 @@ def _read_choice(choices: tuple[str, ...], text: str) -> str:
     raise ValueError(" or ".join(choices))
 
 
+def _read_flag(text: str) -> bool:
+    if text:
+        raise ValueError("no value")
+    return True
+
+
+def _read_folder(text: str) -> str:
+    if not text or "\0" in text:
+        raise ValueError("a folder")
+    return os.path.abspath(text)
+
+
+def _read_firmware(text: str) -> str:
+    if text in FIRMWARE_VARIANTS:
+        return text
+    if os.path.isdir(text):
+        return os.path.abspath(text)
+    raise ValueError(" or ".join(("a folder that exists", *FIRMWARE_VARIANTS)))
+
+
+def _read_fault(text: str) -> Fault:
+    if match := re.fullmatch("([a-z][a-z0-9_-]*)(?:@([0-9]{1,9}))?", text):
+        return Fault(match[1], int(match[2]) if match[2] else None)
+    raise ValueError("NAME or NAME@N")
+
+
 _READERS: dict[str, Callable[[str], object]] = {
     "cus": _read_compute_units,
     "vram": _read_vram,
-    "bar": partial(_read_choice, ("large", "small")),
+    "bar": partial(_read_choice, ("large", "small", "resizable")),
     "linux": partial(_read_choice, ("6.1", "6.12", "7.2")),
     "deny": partial(_read_choice, ("kfd", "render")),
+    "state": _read_folder,
+    "iommu": lambda text: _read_choice(("on", "passthrough", "noiommu"), text or "on"),
+    "obstacle": partial(_read_choice, OBSTACLES),
+    "firmware": _read_firmware,
+    "boot": partial(_read_choice, ("cold", "amdgpu")),
+    "aspm": _read_flag,
+    "fault": _read_fault,
 }

@@ -1,0 +1,101 @@
+"""Firmware files, found where Linux finds them (drivers/base/firmware_loader/main.c)."""
+
+import io
+import lzma
+from collections.abc import Callable
+from typing import NamedTuple
+
+from baregpu.core.errors import DeviceUnavailable
+from baregpu.core.units import MIB, format_bytes
+from baregpu.host.interface import Host
+
+ROOT = "/lib/firmware"
+CUSTOM_FOLDER = "/sys/module/firmware_class/parameters/path"
+KERNEL_RELEASE = "/proc/sys/kernel/osrelease"
+MAX_BYTES = 128 * MIB
+"""Of a file, and of what it unpacks to. The largest that a GPU needs, NVIDIA's GSP, has about 60 MiB."""
+MAX_WINDOW_BYTES = 256 * MIB
+DEBIAN_PACKAGES = {"amdgpu": "firmware-amd-graphics", "nvidia": "firmware-nvidia-graphics"}
+
+
+class Firmware(NamedTuple):
+    path: str
+    """The file that it came from, for messages."""
+    data: bytes
+
+
+def find(host: Host, name: str) -> str | None:
+    """The file that holds `name`, such as "amdgpu/psp_13_0_0_sos.bin". A plain one in any folder comes first."""
+    searched = folders(host)
+    paths = (f"{folder}/{name}{suffix}" for suffix in ("", *_UNPACKERS) for folder in searched)
+    return next(filter(host.exists, paths), None)
+
+
+def load(host: Host, name: str) -> Firmware:
+    """Read and unpack `name`. DeviceUnavailable names the file and the package that has it."""
+    path = find(host, name)
+    if path is None:
+        raise DeviceUnavailable(f"the firmware {name} is not in {ROOT}, plain, .zst or .xz; {remedy(name)}")
+    try:
+        data = host.read_bytes(path, MAX_BYTES + 1)
+    except OSError as error:
+        raise DeviceUnavailable(f"the firmware {path} cannot be read ({error.strerror}); {remedy(name)}") from None
+    unpack = _UNPACKERS.get(path.rpartition(name)[2])
+    if unpack and len(data) <= MAX_BYTES:
+        try:
+            data = unpack(data)
+        except ValueError as error:
+            raise DeviceUnavailable(f"the firmware {path} cannot be unpacked ({error}); {remedy(name)}") from None
+    if len(data) > MAX_BYTES:
+        raise DeviceUnavailable(f"the firmware {path} is larger than {format_bytes(MAX_BYTES)}; {remedy(name)}")
+    return Firmware(path, data)
+
+
+def remedy(name: str) -> str:
+    """How to get a sound copy of `name`: the end of any message about a missing or bad file."""
+    package = DEBIAN_PACKAGES.get(name.partition("/")[0], "firmware-misc-nonfree")
+    return f"install, update or reinstall the package linux-firmware (on Debian: `sudo apt install {package}`)"
+
+
+def folders(host: Host) -> list[str]:
+    custom, release = _line(host, CUSTOM_FOLDER), _line(host, KERNEL_RELEASE)
+    usual = [f"{ROOT}/updates/{release}", f"{ROOT}/updates", f"{ROOT}/{release}", ROOT]
+    return list(dict.fromkeys(folder.rstrip("/") for folder in (custom, *usual) if folder))
+
+
+def _line(host: Host, path: str) -> str:
+    try:
+        return host.read_text(path).strip()
+    except OSError:
+        return ""
+
+
+def _unpack_zstd(packed: bytes) -> bytes:
+    import zstandard
+
+    try:
+        # Only the reader can stop at a limit, and only the other decoder tells a frame that was cut short.
+        decoder = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW_BYTES)
+        data = decoder.stream_reader(io.BytesIO(packed)).read(MAX_BYTES + 1)
+        if len(data) <= MAX_BYTES:
+            frame = decoder.decompressobj()
+            frame.decompress(packed)
+            if not frame.eof:
+                raise ValueError("it is truncated")
+    except zstandard.ZstdError as error:
+        raise ValueError(error) from None
+    return data
+
+
+def _unpack_xz(packed: bytes) -> bytes:
+    decoder = lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=MAX_WINDOW_BYTES)
+    try:
+        data = decoder.decompress(packed, MAX_BYTES + 1)
+    except lzma.LZMAError as error:
+        raise ValueError(error) from None
+    if len(data) <= MAX_BYTES and not decoder.eof:
+        raise ValueError("it is truncated")
+    return data
+
+
+_UNPACKERS: dict[str, Callable[[bytes], bytes]] = {".zst": _unpack_zstd, ".xz": _unpack_xz}

@@ -1,0 +1,69 @@
+"""What a mock PCI card implements, and what it is given.
+
+The machine builds an AMD card with `baregpu.mockgpu.amd.pci.device.create_device(card: Card, slot: Slot)`, and shows
+it as `host.cards[n]`, where n is the GPU's number. It adds the bridges above the card and its audio function.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from baregpu.mockgpu.host import MockHost
+from baregpu.mockgpu.pci.bus import Bus
+from baregpu.mockgpu.pci.config import Bar, ConfigSpace, Identity
+from baregpu.mockgpu.pci.storage import Storage
+from baregpu.mockgpu.spec import Options
+
+
+class Slot(NamedTuple):
+    host: MockHost
+    """For `log`, `buffers` and `memory_watch`."""
+    address: str
+    options: Options
+    bus: Bus
+    storage: Storage
+
+
+class PciDevice(ABC):
+    """Function 0 of a card.
+
+    Register accesses arrive on the client's threads, and only while the card decodes them. While it is off the bus,
+    asleep, without memory decoding, or has lost its BARs in a reset, the machine gives all ones and drops writes.
+
+    With `state=DIR` a process that only probes builds the card too, perhaps while another one drives it. So
+    `__init__` may fill in fresh storage, but whatever else touches stored state belongs in `attach`.
+    """
+
+    def __init__(self, slot: Slot, identity: Identity, bars: Sequence[Bar]) -> None:
+        self.slot = slot
+        self.bus = slot.bus
+        self.config = ConfigSpace(identity, bars, slot.storage.memory("config", ConfigSpace.STORED_BYTES))
+
+    @abstractmethod
+    def read_register(self, bar: int, offset: int) -> int:
+        """An aligned 32-bit load, `offset` bytes into a BAR that has no `memory`."""
+
+    @abstractmethod
+    def write_register(self, bar: int, offset: int, value: int, width: int) -> None:
+        """An aligned store of 4 or 8 bytes."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """A reset of the bus, as vfio-pci does when its user has gone. Linux saves and restores config space."""
+
+    @abstractmethod
+    def attach(self) -> None:
+        """This process is about to reach the card for the first time: take up the stored state."""
+
+    @abstractmethod
+    def detach(self) -> None:
+        """The process ends in good order: stop the card's threads, but leave its state as it is."""
+
+    @abstractmethod
+    def firmware_files(self) -> Mapping[str, Callable[[], bytes]]:
+        """What makes each stand-in file, by its name under /lib/firmware, such as "amdgpu/psp_13_0_0_sos.bin".
+
+        The machine applies `firmware=DIR|missing|truncated|zst|xz`. `firmware=foreign` is for the card to apply.
+        """

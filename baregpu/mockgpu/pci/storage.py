@@ -1,0 +1,71 @@
+"""What a card keeps when the process ends. With `state=DIR` it lies in files there; otherwise it is forgotten."""
+
+import mmap
+import os
+
+from baregpu.core.errors import Error
+from baregpu.core.units import CpuAddress, align_up
+from baregpu.host.memory import MAP_NORESERVE, PAGE_BYTES, PROT_READ_WRITE, Mapping, map_pages
+from baregpu.native.loader import view_of
+
+
+class Memory:
+    """A sparse file, mapped at `address` for as long as this process lives. A store to it survives SIGKILL."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        self.fd = fd
+        self.size = size
+        self.fresh = os.fstat(fd).st_size == 0
+        """Whether it was just made, and so holds zeros."""
+        if self.fresh:
+            os.ftruncate(fd, size)
+        self._mapping = map_pages(size, PROT_READ_WRITE, mmap.MAP_SHARED | MAP_NORESERVE, fd)
+        self.address = self._mapping.address
+
+    def view(self) -> memoryview:
+        return view_of(self.address, self.size)
+
+    def map_for_cpu(self, offset: int, size: int, at: CpuAddress | None) -> Mapping:
+        """A second mapping, which the client may unmap at will."""
+        mapping = map_pages(size, PROT_READ_WRITE, mmap.MAP_SHARED | MAP_NORESERVE, self.fd, offset, at)
+        mapping.advise(mmap.MADV_DONTFORK)
+        return mapping
+
+    def discard(self, offset: int = 0, size: int | None = None) -> None:
+        """Turn whole pages into zeros that take no room."""
+        size = self.size - offset if size is None else size
+        if not Mapping(CpuAddress(self.address + offset), size).advise(mmap.MADV_REMOVE):
+            self.view()[offset : offset + size] = bytes(size)
+
+    def close(self) -> None:
+        """Only when nothing can use `address` any more."""
+        if self.fd >= 0:
+            self._mapping.unmap()
+            os.close(self.fd)
+            self.fd = -1
+
+
+class Storage:
+    def __init__(self, folder: str | None) -> None:
+        self.folder = folder
+        """For files of the card's own, or None without `state=DIR`."""
+        if folder:
+            try:
+                os.makedirs(folder, exist_ok=True)
+            except OSError as error:
+                raise Error(f"MOCKGPU_OPTIONS: cannot keep state in {folder}: {error.strerror}") from None
+
+    def memory(self, name: str, size: int) -> Memory:
+        """VRAM, a register file, or any other state. Ask for each name once."""
+        size = align_up(size, PAGE_BYTES)
+        if self.folder is None:
+            return Memory(os.memfd_create(f"mockgpu-{name}"), size)
+        path = os.path.join(self.folder, name)
+        try:
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
+        except OSError as error:
+            raise Error(f"MOCKGPU_OPTIONS: cannot keep state in {path}: {error.strerror}") from None
+        if os.fstat(fd).st_size not in (0, size):
+            os.close(fd)
+            raise Error(f"MOCKGPU_OPTIONS: {path} was left by another kind of machine; use an empty state folder")
+        return Memory(fd, size)
