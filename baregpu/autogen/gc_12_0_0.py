@@ -4,6 +4,7 @@
 # Header: drivers/gpu/drm/amd/include/asic_reg/gc/gc_12_0_0_offset.h
 # Header: drivers/gpu/drm/amd/include/asic_reg/gc/gc_12_0_0_sh_mask.h
 # Header: drivers/gpu/drm/amd/include/navi10_ip_offset.h
+# With the additions in tools/autogen.
 # fmt: off
 """Registers of gc_12_0_0."""
 
@@ -12,6 +13,1712 @@ from baregpu.core.registers import Register
 GC_BASE__INST0_SEG0 = 0x1260
 GC_BASE__INST0_SEG1 = 0xA000
 SEGMENT_BASES = (GC_BASE__INST0_SEG0, GC_BASE__INST0_SEG1,)
+
+SDMA0_UCODE_REV = Register("SDMA0_UCODE_REV", 3, 0, {
+    "CL": (0, 28),
+    "VARIANT_ID": (28, 4),
+})
+
+SDMA0_CNTL = Register("SDMA0_CNTL", 0xD, 0, {
+    "TRAP_ENABLE": (0, 1),
+    "RESERVED": (2, 1),
+    "DATA_SWAP_ENABLE": (3, 1),
+    "FENCE_SWAP_ENABLE": (4, 1),
+    "MIDCMD_PREEMPT_ENABLE": (5, 1),
+    "PIO_DONE_ACK_ENABLE": (6, 1),
+    "TMZ_MIDCMD_PREEMPT_ENABLE": (8, 1),
+    "MIDCMD_EXPIRE_ENABLE": (9, 1),
+    "CP_MES_INT_ENABLE": (10, 1),
+    "PAGE_RETRY_TIMEOUT_INT_ENABLE": (11, 1),
+    "PAGE_NULL_INT_ENABLE": (12, 1),
+    "PAGE_FAULT_INT_ENABLE": (13, 1),
+    "CH_PERFCNT_ENABLE": (16, 1),
+    "MIDCMD_WORLDSWITCH_ENABLE": (17, 1),
+    "CTXEMPTY_INT_ENABLE": (28, 1),
+    "FROZEN_INT_ENABLE": (29, 1),
+    "IB_PREEMPT_INT_ENABLE": (30, 1),
+    "RB_PREEMPT_INT_ENABLE": (31, 1),
+})
+
+SDMA0_CHICKEN_BITS = Register("SDMA0_CHICKEN_BITS", 0xE, 0, {
+    "SRBM_POLL_RETRYING": (5, 1),
+    "RD_BURST": (6, 2),
+    "WR_BURST": (8, 2),
+    "COMBINE_256B_WAIT_CYCLE": (10, 4),
+    "WR_COMBINE_256B_ENABLE": (14, 1),
+    "RD_COMBINE_256B_ENABLE": (15, 1),
+    "COPY_OVERLAP_ENABLE": (16, 1),
+    "RAW_CHECK_ENABLE": (17, 1),
+    "T2L_256B_ENABLE": (18, 1),
+    "SOFT_OVERRIDE_GCR_FGCG": (19, 1),
+    "SOFT_OVERRIDE_GRBM_FGCG": (20, 1),
+    "SOFT_OVERRIDE_CH_FGCG": (21, 1),
+    "SOFT_OVERRIDE_UTCL2_INVREQ_FGCG": (22, 1),
+    "SOFT_OVERRIDE_UTCL1_FGCG": (23, 1),
+    "CG_STATUS_OUTPUT": (24, 1),
+    "SW_FREEZE_ENABLE": (25, 1),
+    "DRAM_ECC_COPY_MODE_CNTL": (26, 1),
+    "SOFT_OVERRIDE_REG_ADDR_CHECK": (27, 1),
+    "RESERVED": (28, 4),
+})
+
+SDMA0_RB_RPTR_FETCH = Register("SDMA0_RB_RPTR_FETCH", 0x20, 0, {
+    "OFFSET": (2, 30),
+})
+
+SDMA0_RB_RPTR_FETCH_HI = Register("SDMA0_RB_RPTR_FETCH_HI", 0x21, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA0_STATUS_REG = Register("SDMA0_STATUS_REG", 0x24, 0, {
+    "IDLE": (0, 1),
+    "REG_IDLE": (1, 1),
+    "RB_EMPTY": (2, 1),
+    "RB_FULL": (3, 1),
+    "RB_CMD_IDLE": (4, 1),
+    "RB_CMD_FULL": (5, 1),
+    "IB_CMD_IDLE": (6, 1),
+    "IB_CMD_FULL": (7, 1),
+    "BLOCK_IDLE": (8, 1),
+    "INSIDE_IB": (9, 1),
+    "FETCH_IDLE": (10, 1),
+    "CGCG_FENCE": (11, 1),
+    "PACKET_READY": (12, 1),
+    "MC_WR_IDLE": (13, 1),
+    "SRBM_IDLE": (14, 1),
+    "CONTEXT_EMPTY": (15, 1),
+    "DELTA_RPTR_FULL": (16, 1),
+    "RB_MC_RREQ_IDLE": (17, 1),
+    "IB_MC_RREQ_IDLE": (18, 1),
+    "MC_RD_IDLE": (19, 1),
+    "DELTA_RPTR_EMPTY": (20, 1),
+    "EXEC_ENG_IDLE": (25, 1),
+    "PROC_CNTL_IDLE": (26, 1),
+    "UCODE_INIT_DONE": (27, 1),
+    "RESERVED": (29, 1),
+    "INT_IDLE": (30, 1),
+    "INT_REQ_STALL": (31, 1),
+})
+
+SDMA0_STATUS1_REG = Register("SDMA0_STATUS1_REG", 0x25, 0, {
+    "CE_WREQ_IDLE": (0, 1),
+    "CE_WR_IDLE": (1, 1),
+    "CE_SPLIT_IDLE": (2, 1),
+    "CE_RREQ_IDLE": (3, 1),
+    "CE_OUT_IDLE": (4, 1),
+    "CE_IN_IDLE": (5, 1),
+    "CE_DST_IDLE": (6, 1),
+    "RESERVED_8_7": (7, 2),
+    "CE_CMD_IDLE": (9, 1),
+    "CE_AFIFO_FULL": (10, 1),
+    "CE_INFO_FULL": (11, 1),
+    "CE_INFO1_FULL": (12, 1),
+    "EX_START": (13, 1),
+    "CE_RD_STALL": (15, 1),
+    "CE_WR_STALL": (16, 1),
+    "SEC_INTR_STATUS": (17, 1),
+    "WPTR_POLL_IDLE": (18, 1),
+    "SDMA_IDLE": (19, 1),
+    "IC_FETCH_IDLE": (20, 1),
+    "IC_FETCH_PAGE_FAULT": (21, 1),
+    "IC_FETCH_PAGE_RETRY_TIMEOUT": (22, 1),
+    "IC_FETCH_PAGE_NULL": (23, 1),
+    "MCU_FW_STACK_OVERFLOW": (24, 2),
+})
+
+SDMA0_FREEZE = Register("SDMA0_FREEZE", 0x28, 0, {
+    "PREEMPT": (0, 1),
+    "FROZEN": (5, 1),
+    "MCU_FREEZE": (6, 1),
+    "IMU_FSM_STATE": (8, 2),
+    "EXTERNAL_FROZEN": (12, 1),
+})
+
+SDMA0_WATCHDOG_CNTL = Register("SDMA0_WATCHDOG_CNTL", 0x2B, 0, {
+    "QUEUE_HANG_COUNT": (0, 8),
+    "CMD_TIMEOUT_COUNT": (8, 8),
+})
+
+SDMA0_QUEUE_STATUS0 = Register("SDMA0_QUEUE_STATUS0", 0x2C, 0, {
+    "QUEUE0_STATUS": (0, 4),
+    "QUEUE1_STATUS": (4, 4),
+    "QUEUE2_STATUS": (8, 4),
+    "QUEUE3_STATUS": (12, 4),
+    "QUEUE4_STATUS": (16, 4),
+    "QUEUE5_STATUS": (20, 4),
+    "QUEUE6_STATUS": (24, 4),
+    "QUEUE7_STATUS": (28, 4),
+})
+
+SDMA0_STATUS2_REG = Register("SDMA0_STATUS2_REG", 0x30, 0, {
+    "ID": (0, 2),
+    "TH0MCU_INSTR_PTR": (2, 14),
+    "CMD_OP": (16, 16),
+})
+
+SDMA0_UTCL1_CNTL = Register("SDMA0_UTCL1_CNTL", 0x35, 0, {
+    "REDO_DELAY": (0, 5),
+    "PAGE_WAIT_DELAY": (5, 4),
+    "RESP_MODE": (9, 2),
+    "FORCE_INVALIDATION": (14, 1),
+    "FORCE_INVREQ_HEAVY": (15, 1),
+    "WR_EXE_PERMS_CTRL": (16, 1),
+    "RD_EXE_PERMS_CTRL": (17, 1),
+    "INVACK_DELAY": (18, 4),
+    "REQL2_CREDIT": (24, 6),
+})
+
+SDMA0_UTCL1_PAGE = Register("SDMA0_UTCL1_PAGE", 0x38, 0, {
+    "INVALID_ADDR": (0, 1),
+    "REQ_TYPE": (1, 4),
+    "USE_MTYPE": (6, 4),
+    "USE_PT_SNOOP": (10, 1),
+    "USE_IO": (11, 1),
+    "RD_L2_POLICY": (12, 2),
+    "WR_L2_POLICY": (14, 2),
+    "DMA_PAGE_SIZE": (16, 6),
+    "USE_BC": (22, 1),
+    "ADDR_IS_PA": (23, 1),
+})
+
+SDMA0_UTCL1_RD_STATUS = Register("SDMA0_UTCL1_RD_STATUS", 0x41, 0, {
+    "CE_RD_DATA_FIFO_EMPTY": (0, 1),
+    "CE_RD_VA_REQ_SEND_FIFO_EMPTY": (1, 1),
+    "CE_RD_REG_ENTRY_EMPTY": (2, 1),
+    "CE_RD_PAGE_FIFO_EMPTY": (3, 1),
+    "CE_RD_REQ_FIFO_EMPTY": (4, 1),
+    "RD_VA_FIFO_EMPTY": (5, 1),
+    "CE_RD_VA_REQ_SEND_FIFO_FULL": (7, 1),
+    "CE_RD_REG_ENTRY_FULL": (8, 1),
+    "CE_RD_PAGE_FIFO_FULL": (9, 1),
+    "CE_RD_REQ_FIFO_FULL": (10, 1),
+    "RD_VA_FIFO_FULL": (11, 1),
+    "L2_INTF_RD_IDLE": (16, 1),
+    "RD_REQRET_IDLE": (17, 1),
+    "RD_REQ_IDLE": (18, 1),
+})
+
+SDMA0_UTCL1_WR_STATUS = Register("SDMA0_UTCL1_WR_STATUS", 0x42, 0, {
+    "CE_WR_DATA_FIFO_EMPTY": (0, 1),
+    "CE_WR_VA_REQ_SEND_FIFO_EMPTY": (1, 1),
+    "CE_WR_REG_ENTRY_EMPTY": (2, 1),
+    "CE_WR_PAGE_FIFO_EMPTY": (3, 1),
+    "CE_WR_REQ_FIFO_EMPTY": (4, 1),
+    "WR_VA_FIFO_EMPTY": (5, 1),
+    "CE_WR_DATA_FIFO_FULL": (6, 1),
+    "CE_WR_VA_REQ_SEND_FIFO_FULL": (7, 1),
+    "CE_WR_REG_ENTRY_FULL": (8, 1),
+    "CE_WR_PAGE_FIFO_FULL": (9, 1),
+    "CE_WR_REQ_FIFO_FULL": (10, 1),
+    "WR_VA_FIFO_FULL": (11, 1),
+    "L2_INTF_WR_IDLE": (16, 1),
+    "WR_REQRET_IDLE": (17, 1),
+    "WR_REQ_IDLE": (18, 1),
+})
+
+SDMA0_STATUS3_REG = Register("SDMA0_STATUS3_REG", 0x4C, 0, {
+    "PREV_VM_CMD": (16, 4),
+    "EXCEPTION_IDLE": (20, 1),
+    "AQL_PREV_CMD_IDLE": (21, 1),
+    "TLBI_IDLE": (22, 1),
+    "GCR_IDLE": (23, 1),
+    "INVREQ_IDLE": (24, 1),
+    "QUEUE_ID_MATCH": (25, 1),
+    "INT_QUEUE_ID": (26, 4),
+    "TMZ_MTYPE_STATUS": (30, 2),
+})
+
+SDMA0_RLC_CGCG_CTRL = Register("SDMA0_RLC_CGCG_CTRL", 0x55, 0, {
+    "CGCG_INT_ENABLE": (1, 1),
+    "MCU_CGCG_ALLOW": (4, 1),
+    "CGCG_IDLE_HYSTERESIS": (16, 16),
+})
+
+SDMA0_INT_STATUS = Register("SDMA0_INT_STATUS", 0x61, 0, {
+    "DATA": (0, 32),
+})
+
+SDMA0_STATUS4_REG = Register("SDMA0_STATUS4_REG", 0x67, 0, {
+    "IDLE": (0, 1),
+    "IH_OUTSTANDING": (2, 1),
+    "RESERVED": (3, 1),
+    "CH_RD_OUTSTANDING": (4, 1),
+    "CH_WR_OUTSTANDING": (5, 1),
+    "GCR_OUTSTANDING": (6, 1),
+    "TLBI_OUTSTANDING": (7, 1),
+    "UTCL2_RD_OUTSTANDING": (8, 1),
+    "UTCL2_WR_OUTSTANDING": (9, 1),
+    "REG_POLLING": (10, 1),
+    "MEM_POLLING": (11, 1),
+    "RESERVED_13_12": (12, 2),
+    "RESERVED_15_14": (14, 2),
+    "ACTIVE_QUEUE_ID": (16, 4),
+    "SRIOV_WATING_RLCV_CMD": (20, 1),
+    "SRIOV_SDMA_EXECUTING_CMD": (21, 1),
+    "UTCL2_RD_XNACK_FAULT": (22, 1),
+    "UTCL2_RD_XNACK_NULL": (23, 1),
+    "UTCL2_RD_XNACK_TIMEOUT": (24, 1),
+    "UTCL2_WR_XNACK_FAULT": (25, 1),
+    "UTCL2_WR_XNACK_NULL": (26, 1),
+    "UTCL2_WR_XNACK_TIMEOUT": (27, 1),
+})
+
+SDMA0_STATUS5_REG = Register("SDMA0_STATUS5_REG", 0x6B, 0, {
+    "QUEUE0_RB_ENABLE_STATUS": (0, 1),
+    "QUEUE1_RB_ENABLE_STATUS": (1, 1),
+    "QUEUE2_RB_ENABLE_STATUS": (2, 1),
+    "QUEUE3_RB_ENABLE_STATUS": (3, 1),
+    "QUEUE4_RB_ENABLE_STATUS": (4, 1),
+    "QUEUE5_RB_ENABLE_STATUS": (5, 1),
+    "QUEUE6_RB_ENABLE_STATUS": (6, 1),
+    "QUEUE7_RB_ENABLE_STATUS": (7, 1),
+    "ACTIVE_QUEUE_ID": (16, 4),
+    "QUEUE0_WPTR_POLL_PAGE_EXCEPTION": (20, 1),
+    "QUEUE1_WPTR_POLL_PAGE_EXCEPTION": (21, 1),
+    "QUEUE2_WPTR_POLL_PAGE_EXCEPTION": (22, 1),
+    "QUEUE3_WPTR_POLL_PAGE_EXCEPTION": (23, 1),
+    "QUEUE4_WPTR_POLL_PAGE_EXCEPTION": (24, 1),
+    "QUEUE5_WPTR_POLL_PAGE_EXCEPTION": (25, 1),
+    "QUEUE6_WPTR_POLL_PAGE_EXCEPTION": (26, 1),
+    "QUEUE7_WPTR_POLL_PAGE_EXCEPTION": (27, 1),
+})
+
+SDMA0_QUEUE_RESET_REQ = Register("SDMA0_QUEUE_RESET_REQ", 0x6C, 0, {
+    "QUEUE0_RESET": (0, 1),
+    "QUEUE1_RESET": (1, 1),
+    "QUEUE2_RESET": (2, 1),
+    "QUEUE3_RESET": (3, 1),
+    "QUEUE4_RESET": (4, 1),
+    "QUEUE5_RESET": (5, 1),
+    "QUEUE6_RESET": (6, 1),
+    "QUEUE7_RESET": (7, 1),
+    "RESERVED": (8, 24),
+})
+
+SDMA0_STATUS6_REG = Register("SDMA0_STATUS6_REG", 0x6D, 0, {
+    "ID": (0, 2),
+    "TH1MCU_INSTR_PTR": (2, 14),
+    "TH1_EXCEPTION": (16, 16),
+})
+
+SDMA0_STATUS7_REG = Register("SDMA0_STATUS7_REG", 0x6E, 0, {
+    "BLT_REQ_DROP": (0, 1),
+})
+
+SDMA0_STATUS8_REG = Register("SDMA0_STATUS8_REG", 0x6F, 0, {
+    "LD_CTXSW_COND": (0, 32),
+})
+
+SDMA0_QUEUE0_RB_CNTL = Register("SDMA0_QUEUE0_RB_CNTL", 0x80, 0, {
+    "RB_ENABLE": (0, 1),
+    "RB_SIZE": (1, 5),
+    "WPTR_POLL_ENABLE": (8, 1),
+    "RB_SWAP_ENABLE": (9, 1),
+    "WPTR_POLL_SWAP_ENABLE": (10, 1),
+    "MCU_WPTR_POLL_ENABLE": (11, 1),
+    "RPTR_WRITEBACK_ENABLE": (12, 1),
+    "RPTR_WRITEBACK_SWAP_ENABLE": (13, 1),
+    "RPTR_WRITEBACK_TIMER": (16, 5),
+    "RB_PRIV": (23, 1),
+    "RB_VMID": (24, 4),
+})
+
+SDMA0_QUEUE0_RB_BASE = Register("SDMA0_QUEUE0_RB_BASE", 0x81, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA0_QUEUE0_RB_BASE_HI = Register("SDMA0_QUEUE0_RB_BASE_HI", 0x82, 0, {
+    "ADDR": (0, 24),
+})
+
+SDMA0_QUEUE0_RB_RPTR = Register("SDMA0_QUEUE0_RB_RPTR", 0x83, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA0_QUEUE0_RB_RPTR_HI = Register("SDMA0_QUEUE0_RB_RPTR_HI", 0x84, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA0_QUEUE0_RB_WPTR = Register("SDMA0_QUEUE0_RB_WPTR", 0x85, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA0_QUEUE0_RB_WPTR_HI = Register("SDMA0_QUEUE0_RB_WPTR_HI", 0x86, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA0_QUEUE0_RB_RPTR_ADDR_LO = Register("SDMA0_QUEUE0_RB_RPTR_ADDR_LO", 0x87, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA0_QUEUE0_RB_RPTR_ADDR_HI = Register("SDMA0_QUEUE0_RB_RPTR_ADDR_HI", 0x88, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA0_QUEUE0_IB_CNTL = Register("SDMA0_QUEUE0_IB_CNTL", 0x89, 0, {
+    "IB_ENABLE": (0, 1),
+    "IB_SWAP_ENABLE": (4, 1),
+    "SWITCH_INSIDE_IB": (8, 1),
+    "CMD_VMID": (16, 4),
+})
+
+SDMA0_QUEUE0_IB_RPTR = Register("SDMA0_QUEUE0_IB_RPTR", 0x8A, 0, {
+    "OFFSET": (2, 20),
+})
+
+SDMA0_QUEUE0_IB_OFFSET = Register("SDMA0_QUEUE0_IB_OFFSET", 0x8B, 0, {
+    "OFFSET": (2, 20),
+})
+
+SDMA0_QUEUE0_IB_BASE_LO = Register("SDMA0_QUEUE0_IB_BASE_LO", 0x8C, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA0_QUEUE0_IB_BASE_HI = Register("SDMA0_QUEUE0_IB_BASE_HI", 0x8D, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA0_QUEUE0_IB_SIZE = Register("SDMA0_QUEUE0_IB_SIZE", 0x8E, 0, {
+    "SIZE": (0, 20),
+})
+
+SDMA0_QUEUE0_DOORBELL = Register("SDMA0_QUEUE0_DOORBELL", 0x8F, 0, {
+    "ENABLE": (28, 1),
+    "CAPTURED": (30, 1),
+})
+
+SDMA0_QUEUE0_DOORBELL_LOG = Register("SDMA0_QUEUE0_DOORBELL_LOG", 0x90, 0, {
+    "BE_ERROR": (0, 1),
+    "DATA": (2, 30),
+})
+
+SDMA0_QUEUE0_DOORBELL_OFFSET = Register("SDMA0_QUEUE0_DOORBELL_OFFSET", 0x91, 0, {
+    "OFFSET": (2, 26),
+})
+
+SDMA0_QUEUE0_SCHEDULE_CNTL = Register("SDMA0_QUEUE0_SCHEDULE_CNTL", 0x94, 0, {
+    "GLOBAL_ID": (0, 2),
+    "PROCESS_ID": (2, 3),
+    "LOCAL_ID": (6, 2),
+    "CONTEXT_QUANTUM": (8, 8),
+})
+
+SDMA0_QUEUE0_IB_SUB_REMAIN = Register("SDMA0_QUEUE0_IB_SUB_REMAIN", 0x95, 0, {
+    "SIZE": (0, 14),
+})
+
+SDMA0_QUEUE0_PREEMPT = Register("SDMA0_QUEUE0_PREEMPT", 0x96, 0, {
+    "IB_PREEMPT": (0, 1),
+})
+
+SDMA0_QUEUE0_DUMMY_REG = Register("SDMA0_QUEUE0_DUMMY_REG", 0x97, 0, {
+    "DUMMY": (0, 32),
+})
+
+SDMA0_QUEUE0_RB_WPTR_POLL_ADDR_LO = Register("SDMA0_QUEUE0_RB_WPTR_POLL_ADDR_LO", 0x98, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA0_QUEUE0_RB_WPTR_POLL_ADDR_HI = Register("SDMA0_QUEUE0_RB_WPTR_POLL_ADDR_HI", 0x99, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA0_QUEUE0_RB_AQL_CNTL = Register("SDMA0_QUEUE0_RB_AQL_CNTL", 0x9A, 0, {
+    "AQL_ENABLE": (0, 1),
+    "AQL_PACKET_SIZE": (1, 7),
+    "PACKET_STEP": (8, 8),
+    "MIDCMD_PREEMPT_ENABLE": (16, 1),
+    "MIDCMD_PREEMPT_DATA_RESTORE": (17, 1),
+    "OVERLAP_ENABLE": (18, 1),
+})
+
+SDMA0_QUEUE0_MINOR_PTR_UPDATE = Register("SDMA0_QUEUE0_MINOR_PTR_UPDATE", 0x9B, 0, {
+    "ENABLE": (0, 1),
+})
+
+SDMA0_QUEUE0_CONTEXT_STATUS = Register("SDMA0_QUEUE0_CONTEXT_STATUS", 0xB0, 0, {
+    "SELECTED": (0, 1),
+    "USE_IB": (1, 1),
+    "IDLE": (2, 1),
+    "EXPIRED": (3, 1),
+    "EXCEPTION": (4, 3),
+    "CTXSW_ABLE": (7, 1),
+    "VF_STATUS": (8, 1),
+    "PRIV_EXCEPTION": (9, 1),
+    "PREEMPT_DISABLE": (10, 1),
+    "RPTR_WB_IDLE": (11, 1),
+    "WPTR_UPDATE_PENDING": (12, 1),
+    "WPTR_UPDATE_FAIL_COUNT": (16, 8),
+})
+
+SDMA0_QUEUE1_RB_CNTL = Register("SDMA0_QUEUE1_RB_CNTL", 0xD8, 0, {
+    "RB_ENABLE": (0, 1),
+    "RB_SIZE": (1, 5),
+    "WPTR_POLL_ENABLE": (8, 1),
+    "RB_SWAP_ENABLE": (9, 1),
+    "WPTR_POLL_SWAP_ENABLE": (10, 1),
+    "MCU_WPTR_POLL_ENABLE": (11, 1),
+    "RPTR_WRITEBACK_ENABLE": (12, 1),
+    "RPTR_WRITEBACK_SWAP_ENABLE": (13, 1),
+    "RPTR_WRITEBACK_TIMER": (16, 5),
+    "RB_PRIV": (23, 1),
+    "RB_VMID": (24, 4),
+})
+
+SDMA0_QUEUE1_RB_BASE = Register("SDMA0_QUEUE1_RB_BASE", 0xD9, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA0_QUEUE1_RB_BASE_HI = Register("SDMA0_QUEUE1_RB_BASE_HI", 0xDA, 0, {
+    "ADDR": (0, 24),
+})
+
+SDMA0_QUEUE1_RB_RPTR = Register("SDMA0_QUEUE1_RB_RPTR", 0xDB, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA0_QUEUE1_RB_RPTR_HI = Register("SDMA0_QUEUE1_RB_RPTR_HI", 0xDC, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA0_QUEUE1_RB_WPTR = Register("SDMA0_QUEUE1_RB_WPTR", 0xDD, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA0_QUEUE1_RB_WPTR_HI = Register("SDMA0_QUEUE1_RB_WPTR_HI", 0xDE, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA0_QUEUE1_RB_RPTR_ADDR_LO = Register("SDMA0_QUEUE1_RB_RPTR_ADDR_LO", 0xDF, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA0_QUEUE1_RB_RPTR_ADDR_HI = Register("SDMA0_QUEUE1_RB_RPTR_ADDR_HI", 0xE0, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA0_QUEUE1_IB_CNTL = Register("SDMA0_QUEUE1_IB_CNTL", 0xE1, 0, {
+    "IB_ENABLE": (0, 1),
+    "IB_SWAP_ENABLE": (4, 1),
+    "SWITCH_INSIDE_IB": (8, 1),
+    "CMD_VMID": (16, 4),
+})
+
+SDMA0_QUEUE1_IB_RPTR = Register("SDMA0_QUEUE1_IB_RPTR", 0xE2, 0, {
+    "OFFSET": (2, 20),
+})
+
+SDMA0_QUEUE1_IB_OFFSET = Register("SDMA0_QUEUE1_IB_OFFSET", 0xE3, 0, {
+    "OFFSET": (2, 20),
+})
+
+SDMA0_QUEUE1_IB_BASE_LO = Register("SDMA0_QUEUE1_IB_BASE_LO", 0xE4, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA0_QUEUE1_IB_BASE_HI = Register("SDMA0_QUEUE1_IB_BASE_HI", 0xE5, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA0_QUEUE1_IB_SIZE = Register("SDMA0_QUEUE1_IB_SIZE", 0xE6, 0, {
+    "SIZE": (0, 20),
+})
+
+SDMA0_QUEUE1_DOORBELL = Register("SDMA0_QUEUE1_DOORBELL", 0xE7, 0, {
+    "ENABLE": (28, 1),
+    "CAPTURED": (30, 1),
+})
+
+SDMA0_QUEUE1_DOORBELL_LOG = Register("SDMA0_QUEUE1_DOORBELL_LOG", 0xE8, 0, {
+    "BE_ERROR": (0, 1),
+    "DATA": (2, 30),
+})
+
+SDMA0_QUEUE1_DOORBELL_OFFSET = Register("SDMA0_QUEUE1_DOORBELL_OFFSET", 0xE9, 0, {
+    "OFFSET": (2, 26),
+})
+
+SDMA0_QUEUE1_SCHEDULE_CNTL = Register("SDMA0_QUEUE1_SCHEDULE_CNTL", 0xEC, 0, {
+    "GLOBAL_ID": (0, 2),
+    "PROCESS_ID": (2, 3),
+    "LOCAL_ID": (6, 2),
+    "CONTEXT_QUANTUM": (8, 8),
+})
+
+SDMA0_QUEUE1_IB_SUB_REMAIN = Register("SDMA0_QUEUE1_IB_SUB_REMAIN", 0xED, 0, {
+    "SIZE": (0, 14),
+})
+
+SDMA0_QUEUE1_PREEMPT = Register("SDMA0_QUEUE1_PREEMPT", 0xEE, 0, {
+    "IB_PREEMPT": (0, 1),
+})
+
+SDMA0_QUEUE1_DUMMY_REG = Register("SDMA0_QUEUE1_DUMMY_REG", 0xEF, 0, {
+    "DUMMY": (0, 32),
+})
+
+SDMA0_QUEUE1_RB_WPTR_POLL_ADDR_LO = Register("SDMA0_QUEUE1_RB_WPTR_POLL_ADDR_LO", 0xF0, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA0_QUEUE1_RB_WPTR_POLL_ADDR_HI = Register("SDMA0_QUEUE1_RB_WPTR_POLL_ADDR_HI", 0xF1, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA0_QUEUE1_RB_AQL_CNTL = Register("SDMA0_QUEUE1_RB_AQL_CNTL", 0xF2, 0, {
+    "AQL_ENABLE": (0, 1),
+    "AQL_PACKET_SIZE": (1, 7),
+    "PACKET_STEP": (8, 8),
+    "MIDCMD_PREEMPT_ENABLE": (16, 1),
+    "MIDCMD_PREEMPT_DATA_RESTORE": (17, 1),
+    "OVERLAP_ENABLE": (18, 1),
+})
+
+SDMA0_QUEUE1_MINOR_PTR_UPDATE = Register("SDMA0_QUEUE1_MINOR_PTR_UPDATE", 0xF3, 0, {
+    "ENABLE": (0, 1),
+})
+
+SDMA0_QUEUE1_CONTEXT_STATUS = Register("SDMA0_QUEUE1_CONTEXT_STATUS", 0x108, 0, {
+    "SELECTED": (0, 1),
+    "USE_IB": (1, 1),
+    "IDLE": (2, 1),
+    "EXPIRED": (3, 1),
+    "EXCEPTION": (4, 3),
+    "CTXSW_ABLE": (7, 1),
+    "VF_STATUS": (8, 1),
+    "PRIV_EXCEPTION": (9, 1),
+    "PREEMPT_DISABLE": (10, 1),
+    "RPTR_WB_IDLE": (11, 1),
+    "WPTR_UPDATE_PENDING": (12, 1),
+    "WPTR_UPDATE_FAIL_COUNT": (16, 8),
+})
+
+SDMA0_VM_CNTL = Register("SDMA0_VM_CNTL", 0x588D, 1, {
+    "CMD": (0, 4),
+})
+
+SDMA0_MCU_CNTL = Register("SDMA0_MCU_CNTL", 0x588E, 1, {
+    "HALT": (0, 1),
+    "RESET": (1, 1),
+    "DBG_SELECT_BITS": (2, 6),
+})
+
+SDMA0_IC_OP_CNTL = Register("SDMA0_IC_OP_CNTL", 0x5892, 1, {
+    "INVALIDATE_CACHE": (0, 1),
+    "PRIME_ICACHE": (4, 1),
+    "ICACHE_PRIMED": (5, 1),
+})
+
+SDMA1_UCODE_REV = Register("SDMA1_UCODE_REV", 0x603, 0, {
+    "CL": (0, 28),
+    "VARIANT_ID": (28, 4),
+})
+
+SDMA1_CNTL = Register("SDMA1_CNTL", 0x60D, 0, {
+    "TRAP_ENABLE": (0, 1),
+    "RESERVED": (2, 1),
+    "DATA_SWAP_ENABLE": (3, 1),
+    "FENCE_SWAP_ENABLE": (4, 1),
+    "MIDCMD_PREEMPT_ENABLE": (5, 1),
+    "PIO_DONE_ACK_ENABLE": (6, 1),
+    "TMZ_MIDCMD_PREEMPT_ENABLE": (8, 1),
+    "MIDCMD_EXPIRE_ENABLE": (9, 1),
+    "CP_MES_INT_ENABLE": (10, 1),
+    "PAGE_RETRY_TIMEOUT_INT_ENABLE": (11, 1),
+    "PAGE_NULL_INT_ENABLE": (12, 1),
+    "PAGE_FAULT_INT_ENABLE": (13, 1),
+    "CH_PERFCNT_ENABLE": (16, 1),
+    "MIDCMD_WORLDSWITCH_ENABLE": (17, 1),
+    "CTXEMPTY_INT_ENABLE": (28, 1),
+    "FROZEN_INT_ENABLE": (29, 1),
+    "IB_PREEMPT_INT_ENABLE": (30, 1),
+    "RB_PREEMPT_INT_ENABLE": (31, 1),
+})
+
+SDMA1_CHICKEN_BITS = Register("SDMA1_CHICKEN_BITS", 0x60E, 0, {
+    "SRBM_POLL_RETRYING": (5, 1),
+    "RD_BURST": (6, 2),
+    "WR_BURST": (8, 2),
+    "COMBINE_256B_WAIT_CYCLE": (10, 4),
+    "WR_COMBINE_256B_ENABLE": (14, 1),
+    "RD_COMBINE_256B_ENABLE": (15, 1),
+    "COPY_OVERLAP_ENABLE": (16, 1),
+    "RAW_CHECK_ENABLE": (17, 1),
+    "T2L_256B_ENABLE": (18, 1),
+    "SOFT_OVERRIDE_GCR_FGCG": (19, 1),
+    "SOFT_OVERRIDE_GRBM_FGCG": (20, 1),
+    "SOFT_OVERRIDE_CH_FGCG": (21, 1),
+    "SOFT_OVERRIDE_UTCL2_INVREQ_FGCG": (22, 1),
+    "SOFT_OVERRIDE_UTCL1_FGCG": (23, 1),
+    "CG_STATUS_OUTPUT": (24, 1),
+    "SW_FREEZE_ENABLE": (25, 1),
+    "DRAM_ECC_COPY_MODE_CNTL": (26, 1),
+    "SOFT_OVERRIDE_REG_ADDR_CHECK": (27, 1),
+    "RESERVED": (28, 4),
+})
+
+SDMA1_RB_RPTR_FETCH = Register("SDMA1_RB_RPTR_FETCH", 0x620, 0, {
+    "OFFSET": (2, 30),
+})
+
+SDMA1_RB_RPTR_FETCH_HI = Register("SDMA1_RB_RPTR_FETCH_HI", 0x621, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA1_STATUS_REG = Register("SDMA1_STATUS_REG", 0x624, 0, {
+    "IDLE": (0, 1),
+    "REG_IDLE": (1, 1),
+    "RB_EMPTY": (2, 1),
+    "RB_FULL": (3, 1),
+    "RB_CMD_IDLE": (4, 1),
+    "RB_CMD_FULL": (5, 1),
+    "IB_CMD_IDLE": (6, 1),
+    "IB_CMD_FULL": (7, 1),
+    "BLOCK_IDLE": (8, 1),
+    "INSIDE_IB": (9, 1),
+    "FETCH_IDLE": (10, 1),
+    "CGCG_FENCE": (11, 1),
+    "PACKET_READY": (12, 1),
+    "MC_WR_IDLE": (13, 1),
+    "SRBM_IDLE": (14, 1),
+    "CONTEXT_EMPTY": (15, 1),
+    "DELTA_RPTR_FULL": (16, 1),
+    "RB_MC_RREQ_IDLE": (17, 1),
+    "IB_MC_RREQ_IDLE": (18, 1),
+    "MC_RD_IDLE": (19, 1),
+    "DELTA_RPTR_EMPTY": (20, 1),
+    "EXEC_ENG_IDLE": (25, 1),
+    "PROC_CNTL_IDLE": (26, 1),
+    "UCODE_INIT_DONE": (27, 1),
+    "RESERVED": (29, 1),
+    "INT_IDLE": (30, 1),
+    "INT_REQ_STALL": (31, 1),
+})
+
+SDMA1_STATUS1_REG = Register("SDMA1_STATUS1_REG", 0x625, 0, {
+    "CE_WREQ_IDLE": (0, 1),
+    "CE_WR_IDLE": (1, 1),
+    "CE_SPLIT_IDLE": (2, 1),
+    "CE_RREQ_IDLE": (3, 1),
+    "CE_OUT_IDLE": (4, 1),
+    "CE_IN_IDLE": (5, 1),
+    "CE_DST_IDLE": (6, 1),
+    "RESERVED_8_7": (7, 2),
+    "CE_CMD_IDLE": (9, 1),
+    "CE_AFIFO_FULL": (10, 1),
+    "CE_INFO_FULL": (11, 1),
+    "CE_INFO1_FULL": (12, 1),
+    "EX_START": (13, 1),
+    "CE_RD_STALL": (15, 1),
+    "CE_WR_STALL": (16, 1),
+    "SEC_INTR_STATUS": (17, 1),
+    "WPTR_POLL_IDLE": (18, 1),
+    "SDMA_IDLE": (19, 1),
+    "IC_FETCH_IDLE": (20, 1),
+    "IC_FETCH_PAGE_FAULT": (21, 1),
+    "IC_FETCH_PAGE_RETRY_TIMEOUT": (22, 1),
+    "IC_FETCH_PAGE_NULL": (23, 1),
+    "MCU_FW_STACK_OVERFLOW": (24, 2),
+})
+
+SDMA1_FREEZE = Register("SDMA1_FREEZE", 0x628, 0, {
+    "PREEMPT": (0, 1),
+    "FROZEN": (5, 1),
+    "MCU_FREEZE": (6, 1),
+    "IMU_FSM_STATE": (8, 2),
+    "EXTERNAL_FROZEN": (12, 1),
+})
+
+SDMA1_WATCHDOG_CNTL = Register("SDMA1_WATCHDOG_CNTL", 0x62B, 0, {
+    "QUEUE_HANG_COUNT": (0, 8),
+    "CMD_TIMEOUT_COUNT": (8, 8),
+})
+
+SDMA1_QUEUE_STATUS0 = Register("SDMA1_QUEUE_STATUS0", 0x62C, 0, {
+    "QUEUE0_STATUS": (0, 4),
+    "QUEUE1_STATUS": (4, 4),
+    "QUEUE2_STATUS": (8, 4),
+    "QUEUE3_STATUS": (12, 4),
+    "QUEUE4_STATUS": (16, 4),
+    "QUEUE5_STATUS": (20, 4),
+    "QUEUE6_STATUS": (24, 4),
+    "QUEUE7_STATUS": (28, 4),
+})
+
+SDMA1_STATUS2_REG = Register("SDMA1_STATUS2_REG", 0x630, 0, {
+    "ID": (0, 2),
+    "TH0MCU_INSTR_PTR": (2, 14),
+    "CMD_OP": (16, 16),
+})
+
+SDMA1_UTCL1_CNTL = Register("SDMA1_UTCL1_CNTL", 0x635, 0, {
+    "REDO_DELAY": (0, 5),
+    "PAGE_WAIT_DELAY": (5, 4),
+    "RESP_MODE": (9, 2),
+    "FORCE_INVALIDATION": (14, 1),
+    "FORCE_INVREQ_HEAVY": (15, 1),
+    "WR_EXE_PERMS_CTRL": (16, 1),
+    "RD_EXE_PERMS_CTRL": (17, 1),
+    "INVACK_DELAY": (18, 4),
+    "REQL2_CREDIT": (24, 6),
+})
+
+SDMA1_UTCL1_PAGE = Register("SDMA1_UTCL1_PAGE", 0x638, 0, {
+    "INVALID_ADDR": (0, 1),
+    "REQ_TYPE": (1, 4),
+    "USE_MTYPE": (6, 4),
+    "USE_PT_SNOOP": (10, 1),
+    "USE_IO": (11, 1),
+    "RD_L2_POLICY": (12, 2),
+    "WR_L2_POLICY": (14, 2),
+    "DMA_PAGE_SIZE": (16, 6),
+    "USE_BC": (22, 1),
+    "ADDR_IS_PA": (23, 1),
+})
+
+SDMA1_UTCL1_RD_STATUS = Register("SDMA1_UTCL1_RD_STATUS", 0x641, 0, {
+    "CE_RD_DATA_FIFO_EMPTY": (0, 1),
+    "CE_RD_VA_REQ_SEND_FIFO_EMPTY": (1, 1),
+    "CE_RD_REG_ENTRY_EMPTY": (2, 1),
+    "CE_RD_PAGE_FIFO_EMPTY": (3, 1),
+    "CE_RD_REQ_FIFO_EMPTY": (4, 1),
+    "RD_VA_FIFO_EMPTY": (5, 1),
+    "CE_RD_VA_REQ_SEND_FIFO_FULL": (7, 1),
+    "CE_RD_REG_ENTRY_FULL": (8, 1),
+    "CE_RD_PAGE_FIFO_FULL": (9, 1),
+    "CE_RD_REQ_FIFO_FULL": (10, 1),
+    "RD_VA_FIFO_FULL": (11, 1),
+    "L2_INTF_RD_IDLE": (16, 1),
+    "RD_REQRET_IDLE": (17, 1),
+    "RD_REQ_IDLE": (18, 1),
+})
+
+SDMA1_UTCL1_WR_STATUS = Register("SDMA1_UTCL1_WR_STATUS", 0x642, 0, {
+    "CE_WR_DATA_FIFO_EMPTY": (0, 1),
+    "CE_WR_VA_REQ_SEND_FIFO_EMPTY": (1, 1),
+    "CE_WR_REG_ENTRY_EMPTY": (2, 1),
+    "CE_WR_PAGE_FIFO_EMPTY": (3, 1),
+    "CE_WR_REQ_FIFO_EMPTY": (4, 1),
+    "WR_VA_FIFO_EMPTY": (5, 1),
+    "CE_WR_DATA_FIFO_FULL": (6, 1),
+    "CE_WR_VA_REQ_SEND_FIFO_FULL": (7, 1),
+    "CE_WR_REG_ENTRY_FULL": (8, 1),
+    "CE_WR_PAGE_FIFO_FULL": (9, 1),
+    "CE_WR_REQ_FIFO_FULL": (10, 1),
+    "WR_VA_FIFO_FULL": (11, 1),
+    "L2_INTF_WR_IDLE": (16, 1),
+    "WR_REQRET_IDLE": (17, 1),
+    "WR_REQ_IDLE": (18, 1),
+})
+
+SDMA1_STATUS3_REG = Register("SDMA1_STATUS3_REG", 0x64C, 0, {
+    "PREV_VM_CMD": (16, 4),
+    "EXCEPTION_IDLE": (20, 1),
+    "AQL_PREV_CMD_IDLE": (21, 1),
+    "TLBI_IDLE": (22, 1),
+    "GCR_IDLE": (23, 1),
+    "INVREQ_IDLE": (24, 1),
+    "QUEUE_ID_MATCH": (25, 1),
+    "INT_QUEUE_ID": (26, 4),
+    "TMZ_MTYPE_STATUS": (30, 2),
+})
+
+SDMA1_RLC_CGCG_CTRL = Register("SDMA1_RLC_CGCG_CTRL", 0x655, 0, {
+    "CGCG_INT_ENABLE": (1, 1),
+    "MCU_CGCG_ALLOW": (4, 1),
+    "CGCG_IDLE_HYSTERESIS": (16, 16),
+})
+
+SDMA1_INT_STATUS = Register("SDMA1_INT_STATUS", 0x661, 0, {
+    "DATA": (0, 32),
+})
+
+SDMA1_STATUS4_REG = Register("SDMA1_STATUS4_REG", 0x667, 0, {
+    "IDLE": (0, 1),
+    "IH_OUTSTANDING": (2, 1),
+    "RESERVED": (3, 1),
+    "CH_RD_OUTSTANDING": (4, 1),
+    "CH_WR_OUTSTANDING": (5, 1),
+    "GCR_OUTSTANDING": (6, 1),
+    "TLBI_OUTSTANDING": (7, 1),
+    "UTCL2_RD_OUTSTANDING": (8, 1),
+    "UTCL2_WR_OUTSTANDING": (9, 1),
+    "REG_POLLING": (10, 1),
+    "MEM_POLLING": (11, 1),
+    "RESERVED_13_12": (12, 2),
+    "RESERVED_15_14": (14, 2),
+    "ACTIVE_QUEUE_ID": (16, 4),
+    "SRIOV_WATING_RLCV_CMD": (20, 1),
+    "SRIOV_SDMA_EXECUTING_CMD": (21, 1),
+    "UTCL2_RD_XNACK_FAULT": (22, 1),
+    "UTCL2_RD_XNACK_NULL": (23, 1),
+    "UTCL2_RD_XNACK_TIMEOUT": (24, 1),
+    "UTCL2_WR_XNACK_FAULT": (25, 1),
+    "UTCL2_WR_XNACK_NULL": (26, 1),
+    "UTCL2_WR_XNACK_TIMEOUT": (27, 1),
+})
+
+SDMA1_STATUS5_REG = Register("SDMA1_STATUS5_REG", 0x66B, 0, {
+    "QUEUE0_RB_ENABLE_STATUS": (0, 1),
+    "QUEUE1_RB_ENABLE_STATUS": (1, 1),
+    "QUEUE2_RB_ENABLE_STATUS": (2, 1),
+    "QUEUE3_RB_ENABLE_STATUS": (3, 1),
+    "QUEUE4_RB_ENABLE_STATUS": (4, 1),
+    "QUEUE5_RB_ENABLE_STATUS": (5, 1),
+    "QUEUE6_RB_ENABLE_STATUS": (6, 1),
+    "QUEUE7_RB_ENABLE_STATUS": (7, 1),
+    "ACTIVE_QUEUE_ID": (16, 4),
+    "QUEUE0_WPTR_POLL_PAGE_EXCEPTION": (20, 1),
+    "QUEUE1_WPTR_POLL_PAGE_EXCEPTION": (21, 1),
+    "QUEUE2_WPTR_POLL_PAGE_EXCEPTION": (22, 1),
+    "QUEUE3_WPTR_POLL_PAGE_EXCEPTION": (23, 1),
+    "QUEUE4_WPTR_POLL_PAGE_EXCEPTION": (24, 1),
+    "QUEUE5_WPTR_POLL_PAGE_EXCEPTION": (25, 1),
+    "QUEUE6_WPTR_POLL_PAGE_EXCEPTION": (26, 1),
+    "QUEUE7_WPTR_POLL_PAGE_EXCEPTION": (27, 1),
+})
+
+SDMA1_QUEUE_RESET_REQ = Register("SDMA1_QUEUE_RESET_REQ", 0x66C, 0, {
+    "QUEUE0_RESET": (0, 1),
+    "QUEUE1_RESET": (1, 1),
+    "QUEUE2_RESET": (2, 1),
+    "QUEUE3_RESET": (3, 1),
+    "QUEUE4_RESET": (4, 1),
+    "QUEUE5_RESET": (5, 1),
+    "QUEUE6_RESET": (6, 1),
+    "QUEUE7_RESET": (7, 1),
+    "RESERVED": (8, 24),
+})
+
+SDMA1_STATUS6_REG = Register("SDMA1_STATUS6_REG", 0x66D, 0, {
+    "ID": (0, 2),
+    "TH1MCU_INSTR_PTR": (2, 14),
+    "TH1_EXCEPTION": (16, 16),
+})
+
+SDMA1_STATUS7_REG = Register("SDMA1_STATUS7_REG", 0x66E, 0, {
+    "BLT_REQ_DROP": (0, 1),
+})
+
+SDMA1_STATUS8_REG = Register("SDMA1_STATUS8_REG", 0x66F, 0, {
+    "LD_CTXSW_COND": (0, 32),
+})
+
+SDMA1_QUEUE0_RB_CNTL = Register("SDMA1_QUEUE0_RB_CNTL", 0x680, 0, {
+    "RB_ENABLE": (0, 1),
+    "RB_SIZE": (1, 5),
+    "WPTR_POLL_ENABLE": (8, 1),
+    "RB_SWAP_ENABLE": (9, 1),
+    "WPTR_POLL_SWAP_ENABLE": (10, 1),
+    "MCU_WPTR_POLL_ENABLE": (11, 1),
+    "RPTR_WRITEBACK_ENABLE": (12, 1),
+    "RPTR_WRITEBACK_SWAP_ENABLE": (13, 1),
+    "RPTR_WRITEBACK_TIMER": (16, 5),
+    "RB_PRIV": (23, 1),
+    "RB_VMID": (24, 4),
+})
+
+SDMA1_QUEUE0_RB_BASE = Register("SDMA1_QUEUE0_RB_BASE", 0x681, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA1_QUEUE0_RB_BASE_HI = Register("SDMA1_QUEUE0_RB_BASE_HI", 0x682, 0, {
+    "ADDR": (0, 24),
+})
+
+SDMA1_QUEUE0_RB_RPTR = Register("SDMA1_QUEUE0_RB_RPTR", 0x683, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA1_QUEUE0_RB_RPTR_HI = Register("SDMA1_QUEUE0_RB_RPTR_HI", 0x684, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA1_QUEUE0_RB_WPTR = Register("SDMA1_QUEUE0_RB_WPTR", 0x685, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA1_QUEUE0_RB_WPTR_HI = Register("SDMA1_QUEUE0_RB_WPTR_HI", 0x686, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA1_QUEUE0_RB_RPTR_ADDR_LO = Register("SDMA1_QUEUE0_RB_RPTR_ADDR_LO", 0x687, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA1_QUEUE0_RB_RPTR_ADDR_HI = Register("SDMA1_QUEUE0_RB_RPTR_ADDR_HI", 0x688, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA1_QUEUE0_IB_CNTL = Register("SDMA1_QUEUE0_IB_CNTL", 0x689, 0, {
+    "IB_ENABLE": (0, 1),
+    "IB_SWAP_ENABLE": (4, 1),
+    "SWITCH_INSIDE_IB": (8, 1),
+    "CMD_VMID": (16, 4),
+})
+
+SDMA1_QUEUE0_IB_RPTR = Register("SDMA1_QUEUE0_IB_RPTR", 0x68A, 0, {
+    "OFFSET": (2, 20),
+})
+
+SDMA1_QUEUE0_IB_OFFSET = Register("SDMA1_QUEUE0_IB_OFFSET", 0x68B, 0, {
+    "OFFSET": (2, 20),
+})
+
+SDMA1_QUEUE0_IB_BASE_LO = Register("SDMA1_QUEUE0_IB_BASE_LO", 0x68C, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA1_QUEUE0_IB_BASE_HI = Register("SDMA1_QUEUE0_IB_BASE_HI", 0x68D, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA1_QUEUE0_IB_SIZE = Register("SDMA1_QUEUE0_IB_SIZE", 0x68E, 0, {
+    "SIZE": (0, 20),
+})
+
+SDMA1_QUEUE0_DOORBELL = Register("SDMA1_QUEUE0_DOORBELL", 0x68F, 0, {
+    "ENABLE": (28, 1),
+    "CAPTURED": (30, 1),
+})
+
+SDMA1_QUEUE0_DOORBELL_LOG = Register("SDMA1_QUEUE0_DOORBELL_LOG", 0x690, 0, {
+    "BE_ERROR": (0, 1),
+    "DATA": (2, 30),
+})
+
+SDMA1_QUEUE0_DOORBELL_OFFSET = Register("SDMA1_QUEUE0_DOORBELL_OFFSET", 0x691, 0, {
+    "OFFSET": (2, 26),
+})
+
+SDMA1_QUEUE0_SCHEDULE_CNTL = Register("SDMA1_QUEUE0_SCHEDULE_CNTL", 0x694, 0, {
+    "GLOBAL_ID": (0, 2),
+    "PROCESS_ID": (2, 3),
+    "LOCAL_ID": (6, 2),
+    "CONTEXT_QUANTUM": (8, 8),
+})
+
+SDMA1_QUEUE0_IB_SUB_REMAIN = Register("SDMA1_QUEUE0_IB_SUB_REMAIN", 0x695, 0, {
+    "SIZE": (0, 14),
+})
+
+SDMA1_QUEUE0_PREEMPT = Register("SDMA1_QUEUE0_PREEMPT", 0x696, 0, {
+    "IB_PREEMPT": (0, 1),
+})
+
+SDMA1_QUEUE0_DUMMY_REG = Register("SDMA1_QUEUE0_DUMMY_REG", 0x697, 0, {
+    "DUMMY": (0, 32),
+})
+
+SDMA1_QUEUE0_RB_WPTR_POLL_ADDR_LO = Register("SDMA1_QUEUE0_RB_WPTR_POLL_ADDR_LO", 0x698, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA1_QUEUE0_RB_WPTR_POLL_ADDR_HI = Register("SDMA1_QUEUE0_RB_WPTR_POLL_ADDR_HI", 0x699, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA1_QUEUE0_RB_AQL_CNTL = Register("SDMA1_QUEUE0_RB_AQL_CNTL", 0x69A, 0, {
+    "AQL_ENABLE": (0, 1),
+    "AQL_PACKET_SIZE": (1, 7),
+    "PACKET_STEP": (8, 8),
+    "MIDCMD_PREEMPT_ENABLE": (16, 1),
+    "MIDCMD_PREEMPT_DATA_RESTORE": (17, 1),
+    "OVERLAP_ENABLE": (18, 1),
+})
+
+SDMA1_QUEUE0_MINOR_PTR_UPDATE = Register("SDMA1_QUEUE0_MINOR_PTR_UPDATE", 0x69B, 0, {
+    "ENABLE": (0, 1),
+})
+
+SDMA1_QUEUE0_CONTEXT_STATUS = Register("SDMA1_QUEUE0_CONTEXT_STATUS", 0x6B0, 0, {
+    "SELECTED": (0, 1),
+    "USE_IB": (1, 1),
+    "IDLE": (2, 1),
+    "EXPIRED": (3, 1),
+    "EXCEPTION": (4, 3),
+    "CTXSW_ABLE": (7, 1),
+    "VF_STATUS": (8, 1),
+    "PRIV_EXCEPTION": (9, 1),
+    "PREEMPT_DISABLE": (10, 1),
+    "RPTR_WB_IDLE": (11, 1),
+    "WPTR_UPDATE_PENDING": (12, 1),
+    "WPTR_UPDATE_FAIL_COUNT": (16, 8),
+})
+
+SDMA1_QUEUE1_RB_CNTL = Register("SDMA1_QUEUE1_RB_CNTL", 0x6D8, 0, {
+    "RB_ENABLE": (0, 1),
+    "RB_SIZE": (1, 5),
+    "WPTR_POLL_ENABLE": (8, 1),
+    "RB_SWAP_ENABLE": (9, 1),
+    "WPTR_POLL_SWAP_ENABLE": (10, 1),
+    "MCU_WPTR_POLL_ENABLE": (11, 1),
+    "RPTR_WRITEBACK_ENABLE": (12, 1),
+    "RPTR_WRITEBACK_SWAP_ENABLE": (13, 1),
+    "RPTR_WRITEBACK_TIMER": (16, 5),
+    "RB_PRIV": (23, 1),
+    "RB_VMID": (24, 4),
+})
+
+SDMA1_QUEUE1_RB_BASE = Register("SDMA1_QUEUE1_RB_BASE", 0x6D9, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA1_QUEUE1_RB_BASE_HI = Register("SDMA1_QUEUE1_RB_BASE_HI", 0x6DA, 0, {
+    "ADDR": (0, 24),
+})
+
+SDMA1_QUEUE1_RB_RPTR = Register("SDMA1_QUEUE1_RB_RPTR", 0x6DB, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA1_QUEUE1_RB_RPTR_HI = Register("SDMA1_QUEUE1_RB_RPTR_HI", 0x6DC, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA1_QUEUE1_RB_WPTR = Register("SDMA1_QUEUE1_RB_WPTR", 0x6DD, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA1_QUEUE1_RB_WPTR_HI = Register("SDMA1_QUEUE1_RB_WPTR_HI", 0x6DE, 0, {
+    "OFFSET": (0, 32),
+})
+
+SDMA1_QUEUE1_RB_RPTR_ADDR_LO = Register("SDMA1_QUEUE1_RB_RPTR_ADDR_LO", 0x6DF, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA1_QUEUE1_RB_RPTR_ADDR_HI = Register("SDMA1_QUEUE1_RB_RPTR_ADDR_HI", 0x6E0, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA1_QUEUE1_IB_CNTL = Register("SDMA1_QUEUE1_IB_CNTL", 0x6E1, 0, {
+    "IB_ENABLE": (0, 1),
+    "IB_SWAP_ENABLE": (4, 1),
+    "SWITCH_INSIDE_IB": (8, 1),
+    "CMD_VMID": (16, 4),
+})
+
+SDMA1_QUEUE1_IB_RPTR = Register("SDMA1_QUEUE1_IB_RPTR", 0x6E2, 0, {
+    "OFFSET": (2, 20),
+})
+
+SDMA1_QUEUE1_IB_OFFSET = Register("SDMA1_QUEUE1_IB_OFFSET", 0x6E3, 0, {
+    "OFFSET": (2, 20),
+})
+
+SDMA1_QUEUE1_IB_BASE_LO = Register("SDMA1_QUEUE1_IB_BASE_LO", 0x6E4, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA1_QUEUE1_IB_BASE_HI = Register("SDMA1_QUEUE1_IB_BASE_HI", 0x6E5, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA1_QUEUE1_IB_SIZE = Register("SDMA1_QUEUE1_IB_SIZE", 0x6E6, 0, {
+    "SIZE": (0, 20),
+})
+
+SDMA1_QUEUE1_DOORBELL = Register("SDMA1_QUEUE1_DOORBELL", 0x6E7, 0, {
+    "ENABLE": (28, 1),
+    "CAPTURED": (30, 1),
+})
+
+SDMA1_QUEUE1_DOORBELL_LOG = Register("SDMA1_QUEUE1_DOORBELL_LOG", 0x6E8, 0, {
+    "BE_ERROR": (0, 1),
+    "DATA": (2, 30),
+})
+
+SDMA1_QUEUE1_DOORBELL_OFFSET = Register("SDMA1_QUEUE1_DOORBELL_OFFSET", 0x6E9, 0, {
+    "OFFSET": (2, 26),
+})
+
+SDMA1_QUEUE1_SCHEDULE_CNTL = Register("SDMA1_QUEUE1_SCHEDULE_CNTL", 0x6EC, 0, {
+    "GLOBAL_ID": (0, 2),
+    "PROCESS_ID": (2, 3),
+    "LOCAL_ID": (6, 2),
+    "CONTEXT_QUANTUM": (8, 8),
+})
+
+SDMA1_QUEUE1_IB_SUB_REMAIN = Register("SDMA1_QUEUE1_IB_SUB_REMAIN", 0x6ED, 0, {
+    "SIZE": (0, 14),
+})
+
+SDMA1_QUEUE1_PREEMPT = Register("SDMA1_QUEUE1_PREEMPT", 0x6EE, 0, {
+    "IB_PREEMPT": (0, 1),
+})
+
+SDMA1_QUEUE1_DUMMY_REG = Register("SDMA1_QUEUE1_DUMMY_REG", 0x6EF, 0, {
+    "DUMMY": (0, 32),
+})
+
+SDMA1_QUEUE1_RB_WPTR_POLL_ADDR_LO = Register("SDMA1_QUEUE1_RB_WPTR_POLL_ADDR_LO", 0x6F0, 0, {
+    "ADDR": (2, 30),
+})
+
+SDMA1_QUEUE1_RB_WPTR_POLL_ADDR_HI = Register("SDMA1_QUEUE1_RB_WPTR_POLL_ADDR_HI", 0x6F1, 0, {
+    "ADDR": (0, 32),
+})
+
+SDMA1_QUEUE1_RB_AQL_CNTL = Register("SDMA1_QUEUE1_RB_AQL_CNTL", 0x6F2, 0, {
+    "AQL_ENABLE": (0, 1),
+    "AQL_PACKET_SIZE": (1, 7),
+    "PACKET_STEP": (8, 8),
+    "MIDCMD_PREEMPT_ENABLE": (16, 1),
+    "MIDCMD_PREEMPT_DATA_RESTORE": (17, 1),
+    "OVERLAP_ENABLE": (18, 1),
+})
+
+SDMA1_QUEUE1_MINOR_PTR_UPDATE = Register("SDMA1_QUEUE1_MINOR_PTR_UPDATE", 0x6F3, 0, {
+    "ENABLE": (0, 1),
+})
+
+SDMA1_QUEUE1_CONTEXT_STATUS = Register("SDMA1_QUEUE1_CONTEXT_STATUS", 0x708, 0, {
+    "SELECTED": (0, 1),
+    "USE_IB": (1, 1),
+    "IDLE": (2, 1),
+    "EXPIRED": (3, 1),
+    "EXCEPTION": (4, 3),
+    "CTXSW_ABLE": (7, 1),
+    "VF_STATUS": (8, 1),
+    "PRIV_EXCEPTION": (9, 1),
+    "PREEMPT_DISABLE": (10, 1),
+    "RPTR_WB_IDLE": (11, 1),
+    "WPTR_UPDATE_PENDING": (12, 1),
+    "WPTR_UPDATE_FAIL_COUNT": (16, 8),
+})
+
+SDMA1_VM_CNTL = Register("SDMA1_VM_CNTL", 0x58AD, 1, {
+    "CMD": (0, 4),
+})
+
+SDMA1_MCU_CNTL = Register("SDMA1_MCU_CNTL", 0x58AE, 1, {
+    "HALT": (0, 1),
+    "RESET": (1, 1),
+    "DBG_SELECT_BITS": (2, 6),
+})
+
+SDMA1_IC_OP_CNTL = Register("SDMA1_IC_OP_CNTL", 0x58B2, 1, {
+    "INVALIDATE_CACHE": (0, 1),
+    "PRIME_ICACHE": (4, 1),
+    "ICACHE_PRIMED": (5, 1),
+})
+
+GRBM_CNTL = Register("GRBM_CNTL", 0xDA0, 0, {
+    "READ_TIMEOUT": (0, 12),
+    "SED_READ_TIMEOUT": (16, 12),
+    "REPORT_LAST_RDERR": (31, 1),
+})
+
+GRBM_STATUS2 = Register("GRBM_STATUS2", 0xDA2, 0, {
+    "ME0PIPE1_CMDFIFO_AVAIL": (0, 4),
+    "ME0PIPE1_CF_RQ_PENDING": (4, 1),
+    "ME0PIPE1_PF_RQ_PENDING": (5, 1),
+    "ME1PIPE0_RQ_PENDING": (6, 1),
+    "ME1PIPE1_RQ_PENDING": (7, 1),
+    "RLC_RQ_PENDING": (14, 1),
+    "UTCL2_BUSY": (15, 1),
+    "EA_BUSY": (16, 1),
+    "UTCL2_RQ_PENDING": (18, 1),
+    "SDMA_SCH_RQ_PENDING": (19, 1),
+    "EA_LINK_BUSY": (20, 1),
+    "SDMA_BUSY": (21, 1),
+    "SDMA0_RQ_PENDING": (22, 1),
+    "SDMA1_RQ_PENDING": (23, 1),
+    "RLC_BUSY": (26, 1),
+    "TCP_BUSY": (27, 1),
+    "CPF_BUSY": (28, 1),
+    "CPC_BUSY": (29, 1),
+    "CPG_BUSY": (30, 1),
+})
+
+GRBM_STATUS = Register("GRBM_STATUS", 0xDA4, 0, {
+    "ME0PIPE0_CMDFIFO_AVAIL": (0, 4),
+    "SDMA_RQ_PENDING": (6, 1),
+    "ME0PIPE0_CF_RQ_PENDING": (7, 1),
+    "ME0PIPE0_PF_RQ_PENDING": (8, 1),
+    "SC_CLEAN": (11, 1),
+    "DB_CLEAN": (12, 1),
+    "CB_CLEAN": (13, 1),
+    "TA_BUSY": (14, 1),
+    "GE_BUSY_NO_DMA": (16, 1),
+    "SX_BUSY": (20, 1),
+    "GE_BUSY": (21, 1),
+    "SPI_BUSY": (22, 1),
+    "BCI_BUSY": (23, 1),
+    "SC_BUSY": (24, 1),
+    "PA_BUSY": (25, 1),
+    "DB_BUSY": (26, 1),
+    "ANY_ACTIVE": (27, 1),
+    "CP_COHERENCY_BUSY": (28, 1),
+    "CP_BUSY": (29, 1),
+    "CB_BUSY": (30, 1),
+    "GUI_ACTIVE": (31, 1),
+})
+
+GRBM_STATUS_SE0 = Register("GRBM_STATUS_SE0", 0xDA5, 0, {
+    "SC_CLEAN": (0, 1),
+    "DB_CLEAN": (1, 1),
+    "CB_CLEAN": (2, 1),
+    "UTCL1_BUSY": (3, 1),
+    "TCP_BUSY": (4, 1),
+    "GL1CC_BUSY": (5, 1),
+    "GL1XCC_BUSY": (6, 1),
+    "PC_BUSY": (7, 1),
+    "BCI_BUSY": (22, 1),
+    "PA_BUSY": (24, 1),
+    "TA_BUSY": (25, 1),
+    "SX_BUSY": (26, 1),
+    "SPI_BUSY": (27, 1),
+    "SC_BUSY": (29, 1),
+    "DB_BUSY": (30, 1),
+    "CB_BUSY": (31, 1),
+})
+
+GRBM_STATUS_SE1 = Register("GRBM_STATUS_SE1", 0xDA6, 0, {
+    "SC_CLEAN": (0, 1),
+    "DB_CLEAN": (1, 1),
+    "CB_CLEAN": (2, 1),
+    "UTCL1_BUSY": (3, 1),
+    "TCP_BUSY": (4, 1),
+    "GL1CC_BUSY": (5, 1),
+    "GL1XCC_BUSY": (6, 1),
+    "PC_BUSY": (7, 1),
+    "BCI_BUSY": (22, 1),
+    "PA_BUSY": (24, 1),
+    "TA_BUSY": (25, 1),
+    "SX_BUSY": (26, 1),
+    "SPI_BUSY": (27, 1),
+    "SC_BUSY": (29, 1),
+    "DB_BUSY": (30, 1),
+    "CB_BUSY": (31, 1),
+})
+
+GRBM_STATUS3 = Register("GRBM_STATUS3", 0xDA7, 0, {
+    "GRBM_RLC_INTR_CREDIT_PENDING": (5, 1),
+    "GRBM_CPF_INTR_CREDIT_PENDING": (7, 1),
+    "MESPIPE0_RQ_PENDING": (8, 1),
+    "MESPIPE1_RQ_PENDING": (9, 1),
+    "CH_BUSY": (14, 1),
+    "GL2CC_BUSY": (15, 1),
+    "GL1CC_BUSY": (16, 1),
+    "PC_BUSY": (26, 1),
+    "GL1XCC_BUSY": (27, 1),
+    "UTCL1_BUSY": (30, 1),
+    "PMM_BUSY": (31, 1),
+})
+
+GRBM_SOFT_RESET = Register("GRBM_SOFT_RESET", 0xDA8, 0, {
+    "SOFT_RESET_CP": (0, 1),
+    "SOFT_RESET_RLC": (2, 1),
+    "SOFT_RESET_UTCL2": (15, 1),
+    "SOFT_RESET_GFX": (16, 1),
+    "SOFT_RESET_CPF": (17, 1),
+    "SOFT_RESET_CPC": (18, 1),
+    "SOFT_RESET_CPG": (19, 1),
+    "SOFT_RESET_CAC": (20, 1),
+    "SOFT_RESET_EA": (22, 1),
+    "SOFT_RESET_SDMA0": (23, 1),
+    "SOFT_RESET_SDMA1": (24, 1),
+})
+
+GRBM_STATUS_SE2 = Register("GRBM_STATUS_SE2", 0xDAE, 0, {
+    "SC_CLEAN": (0, 1),
+    "DB_CLEAN": (1, 1),
+    "CB_CLEAN": (2, 1),
+    "UTCL1_BUSY": (3, 1),
+    "TCP_BUSY": (4, 1),
+    "GL1CC_BUSY": (5, 1),
+    "GL1XCC_BUSY": (6, 1),
+    "PC_BUSY": (7, 1),
+    "BCI_BUSY": (22, 1),
+    "PA_BUSY": (24, 1),
+    "TA_BUSY": (25, 1),
+    "SX_BUSY": (26, 1),
+    "SPI_BUSY": (27, 1),
+    "SC_BUSY": (29, 1),
+    "DB_BUSY": (30, 1),
+    "CB_BUSY": (31, 1),
+})
+
+GRBM_STATUS_SE3 = Register("GRBM_STATUS_SE3", 0xDAF, 0, {
+    "SC_CLEAN": (0, 1),
+    "DB_CLEAN": (1, 1),
+    "CB_CLEAN": (2, 1),
+    "UTCL1_BUSY": (3, 1),
+    "TCP_BUSY": (4, 1),
+    "GL1CC_BUSY": (5, 1),
+    "GL1XCC_BUSY": (6, 1),
+    "PC_BUSY": (7, 1),
+    "BCI_BUSY": (22, 1),
+    "PA_BUSY": (24, 1),
+    "TA_BUSY": (25, 1),
+    "SX_BUSY": (26, 1),
+    "SPI_BUSY": (27, 1),
+    "SC_BUSY": (29, 1),
+    "DB_BUSY": (30, 1),
+    "CB_BUSY": (31, 1),
+})
+
+GRBM_READ_ERROR = Register("GRBM_READ_ERROR", 0xDB6, 0, {
+    "READ_ADDRESS": (2, 18),
+    "READ_PIPEID": (20, 2),
+    "READ_MEID": (22, 2),
+    "READ_ERROR": (31, 1),
+})
+
+GRBM_READ_ERROR2 = Register("GRBM_READ_ERROR2", 0xDB7, 0, {
+    "READ_REQUESTER_MESPIPE0": (9, 1),
+    "READ_REQUESTER_MESPIPE1": (10, 1),
+    "READ_REQUESTER_MESPIPE2": (11, 1),
+    "READ_REQUESTER_MESPIPE3": (12, 1),
+    "READ_REQUESTER_SDMA0": (13, 1),
+    "READ_REQUESTER_SDMA1": (14, 1),
+    "READ_REQUESTER_RLC": (18, 1),
+    "READ_REQUESTER_GDS_DMA": (19, 1),
+    "READ_REQUESTER_ME0PIPE0_CF": (20, 1),
+    "READ_REQUESTER_ME0PIPE0_PF": (21, 1),
+    "READ_REQUESTER_ME0PIPE1_CF": (22, 1),
+    "READ_REQUESTER_ME0PIPE1_PF": (23, 1),
+    "READ_REQUESTER_ME1PIPE0": (24, 1),
+    "READ_REQUESTER_ME1PIPE1": (25, 1),
+    "READ_REQUESTER_ME1PIPE2": (26, 1),
+    "READ_REQUESTER_ME1PIPE3": (27, 1),
+    "READ_REQUESTER_ME2PIPE0": (28, 1),
+    "READ_REQUESTER_ME2PIPE1": (29, 1),
+    "READ_REQUESTER_ME2PIPE2": (30, 1),
+    "READ_REQUESTER_ME2PIPE3": (31, 1),
+})
+
+CP_CPC_STATUS = Register("CP_CPC_STATUS", 0xE24, 0, {
+    "MEC1_BUSY": (0, 1),
+    "MEC2_BUSY": (1, 1),
+    "DC0_BUSY": (2, 1),
+    "DC1_BUSY": (3, 1),
+    "RCIU1_BUSY": (4, 1),
+    "RCIU2_BUSY": (5, 1),
+    "ROQ1_BUSY": (6, 1),
+    "ROQ2_BUSY": (7, 1),
+    "TCIU_BUSY": (10, 1),
+    "SCRATCH_RAM_BUSY": (11, 1),
+    "QU_BUSY": (12, 1),
+    "UTCL2IU_BUSY": (13, 1),
+    "SAVE_RESTORE_BUSY": (14, 1),
+    "GCRIU_BUSY": (15, 1),
+    "MES_BUSY": (16, 1),
+    "MES_SCRATCH_RAM_BUSY": (17, 1),
+    "RCIU3_BUSY": (18, 1),
+    "MES_INSTRUCTION_CACHE_BUSY": (19, 1),
+    "MES_DATA_CACHE_BUSY": (20, 1),
+    "MEC_DATA_CACHE_BUSY": (21, 1),
+    "CPG_CPC_BUSY": (29, 1),
+    "CPF_CPC_BUSY": (30, 1),
+    "CPC_BUSY": (31, 1),
+})
+
+CP_CPC_BUSY_STAT = Register("CP_CPC_BUSY_STAT", 0xE25, 0, {
+    "MEC1_LOAD_BUSY": (0, 1),
+    "MEC1_MUTEX_BUSY": (2, 1),
+    "MEC1_MESSAGE_BUSY": (3, 1),
+    "MEC1_EOP_QUEUE_BUSY": (4, 1),
+    "MEC1_IQ_QUEUE_BUSY": (5, 1),
+    "MEC1_IB_QUEUE_BUSY": (6, 1),
+    "MEC1_TC_BUSY": (7, 1),
+    "MEC1_DMA_BUSY": (8, 1),
+    "MEC1_PARTIAL_FLUSH_BUSY": (9, 1),
+    "MEC1_PIPE0_BUSY": (10, 1),
+    "MEC1_PIPE1_BUSY": (11, 1),
+    "MEC1_PIPE2_BUSY": (12, 1),
+    "MEC1_PIPE3_BUSY": (13, 1),
+    "MEC2_LOAD_BUSY": (16, 1),
+    "MEC2_MUTEX_BUSY": (18, 1),
+    "MEC2_MESSAGE_BUSY": (19, 1),
+    "MEC2_EOP_QUEUE_BUSY": (20, 1),
+    "MEC2_IQ_QUEUE_BUSY": (21, 1),
+    "MEC2_IB_QUEUE_BUSY": (22, 1),
+    "MEC2_TC_BUSY": (23, 1),
+    "MEC2_DMA_BUSY": (24, 1),
+    "MEC2_PARTIAL_FLUSH_BUSY": (25, 1),
+    "MEC2_PIPE0_BUSY": (26, 1),
+    "MEC2_PIPE1_BUSY": (27, 1),
+    "MEC2_PIPE2_BUSY": (28, 1),
+    "MEC2_PIPE3_BUSY": (29, 1),
+})
+
+CP_CPC_STALLED_STAT1 = Register("CP_CPC_STALLED_STAT1", 0xE26, 0, {
+    "RCIU_TX_FREE_STALL": (3, 1),
+    "RCIU_PRIV_VIOLATION": (4, 1),
+    "TCIU_TX_FREE_STALL": (6, 1),
+    "TCIU_WAITING_ON_TAGS": (7, 1),
+    "MEC1_DECODING_PACKET": (8, 1),
+    "MEC1_WAIT_ON_RCIU": (9, 1),
+    "MEC1_WAIT_ON_RCIU_READ": (10, 1),
+    "MEC1_WAIT_ON_ROQ_DATA": (13, 1),
+    "MEC2_DECODING_PACKET": (16, 1),
+    "MEC2_WAIT_ON_RCIU": (17, 1),
+    "MEC2_WAIT_ON_RCIU_READ": (18, 1),
+    "MEC2_WAIT_ON_ROQ_DATA": (21, 1),
+    "UTCL2IU_WAITING_ON_FREE": (22, 1),
+    "UTCL2IU_WAITING_ON_TAGS": (23, 1),
+    "UTCL1_WAITING_ON_TRANS": (24, 1),
+    "GCRIU_WAITING_ON_FREE": (25, 1),
+})
+
+CP_CPF_STATUS = Register("CP_CPF_STATUS", 0xE27, 0, {
+    "POST_WPTR_GFX_BUSY": (0, 1),
+    "CSF_BUSY": (1, 1),
+    "ROQ_ALIGN_BUSY": (4, 1),
+    "ROQ_RING_BUSY": (5, 1),
+    "ROQ_INDIRECT1_BUSY": (6, 1),
+    "ROQ_INDIRECT2_BUSY": (7, 1),
+    "ROQ_STATE_BUSY": (8, 1),
+    "ROQ_CE_RING_BUSY": (9, 1),
+    "ROQ_CE_INDIRECT1_BUSY": (10, 1),
+    "ROQ_CE_INDIRECT2_BUSY": (11, 1),
+    "INTERRUPT_BUSY": (13, 1),
+    "TCIU_BUSY": (14, 1),
+    "HQD_BUSY": (15, 1),
+    "PRT_BUSY": (16, 1),
+    "UTCL2IU_BUSY": (17, 1),
+    "RCIU_BUSY": (18, 1),
+    "RCIU_GFX_BUSY": (19, 1),
+    "RCIU_CMP_BUSY": (20, 1),
+    "ROQ_DATA_BUSY": (21, 1),
+    "ROQ_CE_DATA_BUSY": (22, 1),
+    "GCRIU_BUSY": (23, 1),
+    "MES_HQD_BUSY": (24, 1),
+    "CPF_GFX_BUSY": (26, 1),
+    "CPF_CMP_BUSY": (27, 1),
+    "GRBM_CPF_STAT_BUSY": (28, 2),
+    "CPC_CPF_BUSY": (30, 1),
+    "CPF_BUSY": (31, 1),
+})
+
+CP_CPF_BUSY_STAT = Register("CP_CPF_BUSY_STAT", 0xE28, 0, {
+    "REG_BUS_FIFO_BUSY": (0, 1),
+    "CSF_RING_BUSY": (1, 1),
+    "CSF_INDIRECT1_BUSY": (2, 1),
+    "CSF_INDIRECT2_BUSY": (3, 1),
+    "CSF_STATE_BUSY": (4, 1),
+    "CSF_CE_INDR1_BUSY": (5, 1),
+    "CSF_CE_INDR2_BUSY": (6, 1),
+    "CSF_ARBITER_BUSY": (7, 1),
+    "CSF_INPUT_BUSY": (8, 1),
+    "CSF_DATA_BUSY": (9, 1),
+    "CSF_CE_DATA_BUSY": (10, 1),
+    "HPD_PROCESSING_EOP_BUSY": (11, 1),
+    "HQD_DISPATCH_BUSY": (12, 1),
+    "HQD_IQ_TIMER_BUSY": (13, 1),
+    "HQD_DMA_OFFLOAD_BUSY": (14, 1),
+    "HQD_MESSAGE_BUSY": (17, 1),
+    "HQD_PQ_FETCHER_BUSY": (18, 1),
+    "HQD_IB_FETCHER_BUSY": (19, 1),
+    "HQD_IQ_FETCHER_BUSY": (20, 1),
+    "HQD_EOP_FETCHER_BUSY": (21, 1),
+    "HQD_CONSUMED_RPTR_BUSY": (22, 1),
+    "HQD_FETCHER_ARB_BUSY": (23, 1),
+    "HQD_ROQ_ALIGN_BUSY": (24, 1),
+    "HQD_ROQ_EOP_BUSY": (25, 1),
+    "HQD_ROQ_IQ_BUSY": (26, 1),
+    "HQD_ROQ_PQ_BUSY": (27, 1),
+    "HQD_ROQ_IB_BUSY": (28, 1),
+    "HQD_WPTR_POLL_BUSY": (29, 1),
+    "HQD_PQ_BUSY": (30, 1),
+    "HQD_IB_BUSY": (31, 1),
+})
+
+CP_CPF_STALLED_STAT1 = Register("CP_CPF_STALLED_STAT1", 0xE29, 0, {
+    "RING_FETCHING_DATA": (0, 1),
+    "INDR1_FETCHING_DATA": (1, 1),
+    "INDR2_FETCHING_DATA": (2, 1),
+    "STATE_FETCHING_DATA": (3, 1),
+    "TCIU_WAITING_ON_FREE": (5, 1),
+    "TCIU_WAITING_ON_TAGS": (6, 1),
+    "UTCL2IU_WAITING_ON_FREE": (7, 1),
+    "UTCL2IU_WAITING_ON_TAGS": (8, 1),
+    "GFX_UTCL1_WAITING_ON_TRANS": (9, 1),
+    "CMP_UTCL1_WAITING_ON_TRANS": (10, 1),
+    "RCIU_WAITING_ON_FREE": (11, 1),
+    "DATA_FETCHING_DATA": (12, 1),
+    "GCRIU_WAIT_ON_FREE": (13, 1),
+})
+
+CP_CPC_BUSY_STAT2 = Register("CP_CPC_BUSY_STAT2", 0xE2A, 0, {
+    "MES_LOAD_BUSY": (0, 1),
+    "MES_MUTEX_BUSY": (2, 1),
+    "MES_MESSAGE_BUSY": (3, 1),
+    "MES_TC_BUSY": (7, 1),
+    "MES_DMA_BUSY": (8, 1),
+    "MES_PIPE0_BUSY": (10, 1),
+    "MES_PIPE1_BUSY": (11, 1),
+    "MES_PIPE2_BUSY": (12, 1),
+    "MES_PIPE3_BUSY": (13, 1),
+    "MES_PIPE0_DC_BUSY": (14, 1),
+    "MES_PIPE1_DC_BUSY": (15, 1),
+    "MES_PIPE2_DC_BUSY": (16, 1),
+    "MES_PIPE3_DC_BUSY": (17, 1),
+    "MEC1_PIPE0_DC_BUSY": (18, 1),
+    "MEC1_PIPE1_DC_BUSY": (19, 1),
+    "MEC1_PIPE2_DC_BUSY": (20, 1),
+    "MEC1_PIPE3_DC_BUSY": (21, 1),
+})
+
+CP_MEC_ME1_HEADER_DUMP = Register("CP_MEC_ME1_HEADER_DUMP", 0xE2E, 0, {
+    "HEADER_DUMP": (0, 32),
+})
+
+CP_CPF_BUSY_STAT2 = Register("CP_CPF_BUSY_STAT2", 0xE33, 0, {
+    "CP_SDMA_CPG_BUSY": (0, 1),
+    "CP_SDMA_CPC_BUSY": (1, 1),
+    "MES_HQD_DISPATCH_BUSY": (12, 1),
+    "MES_HQD_DMA_OFFLOAD_BUSY": (14, 1),
+    "MES_HQD_MESSAGE_BUSY": (17, 1),
+    "MES_HQD_PQ_FETCHER_BUSY": (18, 1),
+    "MES_HQD_CONSUMED_RPTR_BUSY": (22, 1),
+    "MES_HQD_FETCHER_ARB_BUSY": (23, 1),
+    "MES_HQD_ROQ_ALIGN_BUSY": (24, 1),
+    "MES_HQD_ROQ_PQ_BUSY": (27, 1),
+    "MES_HQD_PQ_BUSY": (30, 1),
+    "MES_UNMAPPED_DOORBELL_BUSY": (31, 1),
+})
+
+CP_STALLED_STAT3 = Register("CP_STALLED_STAT3", 0xF3C, 0, {
+    "CE_TO_CSF_NOT_RDY_TO_RCV": (0, 1),
+    "CE_TO_RAM_INIT_FETCHER_NOT_RDY_TO_RCV": (1, 1),
+    "CE_WAITING_ON_DATA_FROM_RAM_INIT_FETCHER": (2, 1),
+    "CE_TO_RAM_INIT_NOT_RDY": (3, 1),
+    "CE_TO_RAM_DUMP_NOT_RDY": (4, 1),
+    "CE_TO_RAM_WRITE_NOT_RDY": (5, 1),
+    "CE_TO_INC_FIFO_NOT_RDY_TO_RCV": (6, 1),
+    "CE_TO_WR_FIFO_NOT_RDY_TO_RCV": (7, 1),
+    "CE_WAITING_ON_BUFFER_DATA": (10, 1),
+    "CE_WAITING_ON_CE_BUFFER_FLAG": (11, 1),
+    "CE_WAITING_ON_DE_COUNTER": (12, 1),
+    "CE_WAITING_ON_DE_COUNTER_UNDERFLOW": (13, 1),
+    "TCIU_WAITING_ON_FREE": (14, 1),
+    "TCIU_WAITING_ON_TAGS": (15, 1),
+    "CE_STALLED_ON_TC_WR_CONFIRM": (16, 1),
+    "CE_STALLED_ON_ATOMIC_RTN_DATA": (17, 1),
+    "UTCL2IU_WAITING_ON_FREE": (18, 1),
+    "UTCL2IU_WAITING_ON_TAGS": (19, 1),
+    "UTCL1_WAITING_ON_TRANS": (20, 1),
+    "GCRIU_WAITING_ON_FREE": (21, 1),
+})
+
+CP_STALLED_STAT1 = Register("CP_STALLED_STAT1", 0xF3D, 0, {
+    "RBIU_TO_DMA_NOT_RDY_TO_RCV": (0, 1),
+    "RBIU_TO_MEMWR_NOT_RDY_TO_RCV_R0": (4, 1),
+    "RBIU_TO_MEMWR_NOT_RDY_TO_RCV_R1": (5, 1),
+    "ME_HAS_ACTIVE_CE_BUFFER_FLAG": (10, 1),
+    "ME_HAS_ACTIVE_DE_BUFFER_FLAG": (11, 1),
+    "ME_STALLED_ON_TC_WR_CONFIRM": (12, 1),
+    "ME_STALLED_ON_ATOMIC_RTN_DATA": (13, 1),
+    "ME_WAITING_ON_TC_READ_DATA": (14, 1),
+    "ME_WAITING_ON_REG_READ_DATA": (15, 1),
+    "RCIU_WAITING_ON_GDS_FREE": (23, 1),
+    "RCIU_WAITING_ON_GRBM_FREE": (24, 1),
+    "RCIU_WAITING_ON_VGT_FREE": (25, 1),
+    "RCIU_STALLED_ON_ME_READ": (26, 1),
+    "RCIU_STALLED_ON_DMA_READ": (27, 1),
+    "RCIU_STALLED_ON_APPEND_READ": (28, 1),
+    "RCIU_HALTED_BY_REG_VIOLATION": (29, 1),
+})
+
+CP_STALLED_STAT2 = Register("CP_STALLED_STAT2", 0xF3E, 0, {
+    "PFP_TO_CSF_NOT_RDY_TO_RCV": (0, 1),
+    "PFP_TO_MEQ_NOT_RDY_TO_RCV": (1, 1),
+    "PFP_TO_RCIU_NOT_RDY_TO_RCV": (2, 1),
+    "PFP_TO_VGT_WRITES_PENDING": (4, 1),
+    "PFP_RCIU_READ_PENDING": (5, 1),
+    "PFP_TO_MEQ_DDID_NOT_RDY_TO_RCV": (6, 1),
+    "PFP_WAITING_ON_BUFFER_DATA": (8, 1),
+    "ME_WAIT_ON_CE_COUNTER": (9, 1),
+    "ME_WAIT_ON_AVAIL_BUFFER": (10, 1),
+    "GFX_CNTX_NOT_AVAIL_TO_ME": (11, 1),
+    "ME_RCIU_NOT_RDY_TO_RCV": (12, 1),
+    "ME_TO_CONST_NOT_RDY_TO_RCV": (13, 1),
+    "ME_WAITING_DATA_FROM_PFP": (14, 1),
+    "ME_WAITING_ON_PARTIAL_FLUSH": (15, 1),
+    "MEQ_TO_ME_NOT_RDY_TO_RCV": (16, 1),
+    "STQ_TO_ME_NOT_RDY_TO_RCV": (17, 1),
+    "ME_WAITING_DATA_FROM_STQ": (18, 1),
+    "PFP_STALLED_ON_TC_WR_CONFIRM": (19, 1),
+    "PFP_STALLED_ON_ATOMIC_RTN_DATA": (20, 1),
+    "QU_STALLED_ON_EOP_DONE_PULSE": (21, 1),
+    "QU_STALLED_ON_EOP_DONE_WR_CONFIRM": (22, 1),
+    "STRMO_WR_OF_PRIM_DATA_PENDING": (23, 1),
+    "PIPE_STATS_WR_DATA_PENDING": (24, 1),
+    "APPEND_RDY_WAIT_ON_CS_DONE": (25, 1),
+    "APPEND_RDY_WAIT_ON_PS_DONE": (26, 1),
+    "APPEND_WAIT_ON_WR_CONFIRM": (27, 1),
+    "APPEND_ACTIVE_PARTITION": (28, 1),
+    "APPEND_WAITING_TO_SEND_MEMWRITE": (29, 1),
+    "SURF_SYNC_NEEDS_IDLE_CNTXS": (30, 1),
+    "SURF_SYNC_NEEDS_ALL_CLEAN": (31, 1),
+})
+
+CP_BUSY_STAT = Register("CP_BUSY_STAT", 0xF3F, 0, {
+    "REG_BUS_FIFO_BUSY": (0, 1),
+    "PFP_DATA_CACHE_BUSY": (1, 1),
+    "ME_DATA_CACHE_BUSY": (2, 1),
+    "COHER_CNT_NEQ_ZERO": (6, 1),
+    "PFP_PARSING_PACKETS": (7, 1),
+    "ME_PARSING_PACKETS": (8, 1),
+    "RCIU_PFP_BUSY": (9, 1),
+    "RCIU_ME_BUSY": (10, 1),
+    "GFX_CONTEXT_BUSY": (15, 1),
+    "ME_PARSER_BUSY": (17, 1),
+    "EOP_DONE_BUSY": (18, 1),
+    "STRM_OUT_BUSY": (19, 1),
+    "PIPE_STATS_BUSY": (20, 1),
+    "RCIU_CE_BUSY": (21, 1),
+    "CE_PARSING_PACKETS": (22, 1),
+    "PFP_PIPE0_DC_BUSY": (23, 1),
+    "ME_PIPE0_DC_BUSY": (24, 1),
+    "PFP_PIPE1_DC_BUSY": (25, 1),
+    "ME_PIPE1_DC_BUSY": (26, 1),
+})
+
+CP_STAT = Register("CP_STAT", 0xF40, 0, {
+    "ROQ_DB_BUSY": (5, 1),
+    "ROQ_CE_DB_BUSY": (6, 1),
+    "ROQ_RING_BUSY": (9, 1),
+    "ROQ_INDIRECT1_BUSY": (10, 1),
+    "ROQ_INDIRECT2_BUSY": (11, 1),
+    "ROQ_STATE_BUSY": (12, 1),
+    "DC_BUSY": (13, 1),
+    "UTCL2IU_BUSY": (14, 1),
+    "PFP_BUSY": (15, 1),
+    "MEQ_BUSY": (16, 1),
+    "ME_BUSY": (17, 1),
+    "QUERY_BUSY": (18, 1),
+    "INTERRUPT_BUSY": (20, 1),
+    "SURFACE_SYNC_BUSY": (21, 1),
+    "DMA_BUSY": (22, 1),
+    "RCIU_BUSY": (23, 1),
+    "SCRATCH_RAM_BUSY": (24, 1),
+    "GCRIU_BUSY": (25, 1),
+    "CE_BUSY": (26, 1),
+    "TCIU_BUSY": (27, 1),
+    "ROQ_CE_RING_BUSY": (28, 1),
+    "ROQ_CE_INDIRECT1_BUSY": (29, 1),
+    "ROQ_CE_INDIRECT2_BUSY": (30, 1),
+    "CP_BUSY": (31, 1),
+})
+
+CP_RB_WPTR_DELAY = Register("CP_RB_WPTR_DELAY", 0xF61, 0, {
+    "PRE_WRITE_TIMER": (0, 28),
+    "PRE_WRITE_LIMIT": (28, 4),
+})
+
+CP_RB_WPTR_POLL_CNTL = Register("CP_RB_WPTR_POLL_CNTL", 0xF62, 0, {
+    "POLL_FREQUENCY": (0, 16),
+    "IDLE_POLL_COUNT": (16, 16),
+})
+
+GRBM_CC_GC_SA_UNIT_DISABLE = Register("GRBM_CC_GC_SA_UNIT_DISABLE", 0xFE9, 0, {
+    "SA_DISABLE": (8, 16),
+})
 
 COMPUTE_DISPATCH_INITIATOR = Register("COMPUTE_DISPATCH_INITIATOR", 0x1BA0, 0, {
     "COMPUTE_SHADER_EN": (0, 1),
@@ -404,7 +2111,3158 @@ COMPUTE_NOWHERE = Register("COMPUTE_NOWHERE", 0x1C1F, 0, {
     "DATA": (0, 32),
 })
 
+GCMC_VM_FB_OFFSET = Register("GCMC_VM_FB_OFFSET", 0x15A7, 0, {
+    "FB_OFFSET": (0, 24),
+})
+
+GCMC_VM_SYSTEM_APERTURE_DEFAULT_ADDR_LSB = Register("GCMC_VM_SYSTEM_APERTURE_DEFAULT_ADDR_LSB", 0x15A8, 0, {
+    "PHYSICAL_PAGE_NUMBER_LSB": (0, 32),
+})
+
+GCMC_VM_SYSTEM_APERTURE_DEFAULT_ADDR_MSB = Register("GCMC_VM_SYSTEM_APERTURE_DEFAULT_ADDR_MSB", 0x15A9, 0, {
+    "PHYSICAL_PAGE_NUMBER_MSB": (0, 4),
+})
+
+GCVM_L2_CNTL = Register("GCVM_L2_CNTL", 0x15C4, 0, {
+    "ENABLE_L2_CACHE": (0, 1),
+    "ENABLE_L2_FRAGMENT_PROCESSING": (1, 1),
+    "L2_CACHE_PTE_ENDIAN_SWAP_MODE": (2, 2),
+    "L2_CACHE_PDE_ENDIAN_SWAP_MODE": (4, 2),
+    "L2_PDE0_CACHE_TAG_GENERATION_MODE": (8, 1),
+    "ENABLE_L2_PTE_CACHE_LRU_UPDATE_BY_WRITE": (9, 1),
+    "ENABLE_L2_PDE0_CACHE_LRU_UPDATE_BY_WRITE": (10, 1),
+    "ENABLE_DEFAULT_PAGE_OUT_TO_SYSTEM_MEMORY": (11, 1),
+    "L2_PDE0_CACHE_SPLIT_MODE": (12, 3),
+    "EFFECTIVE_L2_QUEUE_SIZE": (15, 3),
+    "PDE_FAULT_CLASSIFICATION": (18, 1),
+    "CONTEXT1_IDENTITY_ACCESS_MODE": (19, 2),
+    "IDENTITY_MODE_FRAGMENT_SIZE": (21, 5),
+    "L2_PTE_CACHE_ADDR_MODE": (26, 2),
+})
+
+GCVM_L2_CNTL2 = Register("GCVM_L2_CNTL2", 0x15C5, 0, {
+    "INVALIDATE_ALL_L1_TLBS": (0, 1),
+    "INVALIDATE_L2_CACHE": (1, 1),
+    "DISABLE_INVALIDATE_PER_DOMAIN": (21, 1),
+    "DISABLE_BIGK_CACHE_OPTIMIZATION": (22, 1),
+    "L2_PTE_CACHE_VMID_MODE": (23, 3),
+    "INVALIDATE_CACHE_MODE": (26, 2),
+    "PDE_CACHE_EFFECTIVE_SIZE": (28, 3),
+})
+
+GCVM_L2_CNTL3 = Register("GCVM_L2_CNTL3", 0x15C6, 0, {
+    "BANK_SELECT": (0, 6),
+    "L2_CACHE_UPDATE_MODE": (6, 2),
+    "L2_CACHE_UPDATE_WILDCARD_REFERENCE_VALUE": (8, 5),
+    "L2_CACHE_BIGK_FRAGMENT_SIZE": (15, 5),
+    "L2_CACHE_BIGK_ASSOCIATIVITY": (20, 1),
+    "L2_CACHE_4K_EFFECTIVE_SIZE": (21, 3),
+    "L2_CACHE_BIGK_EFFECTIVE_SIZE": (24, 4),
+    "L2_CACHE_4K_FORCE_MISS": (28, 1),
+    "L2_CACHE_BIGK_FORCE_MISS": (29, 1),
+    "PDE_CACHE_FORCE_MISS": (30, 1),
+    "L2_CACHE_4K_ASSOCIATIVITY": (31, 1),
+})
+
+GCVM_L2_STATUS = Register("GCVM_L2_STATUS", 0x15C7, 0, {
+    "L2_BUSY": (0, 1),
+    "CONTEXT_DOMAIN_BUSY": (1, 16),
+    "FOUND_4K_PTE_CACHE_PARITY_ERRORS": (17, 1),
+    "FOUND_BIGK_PTE_CACHE_PARITY_ERRORS": (18, 1),
+    "FOUND_PDE0_CACHE_PARITY_ERRORS": (19, 1),
+    "FOUND_PDE1_CACHE_PARITY_ERRORS": (20, 1),
+    "FOUND_PDE2_CACHE_PARITY_ERRORS": (21, 1),
+})
+
+GCVM_L2_PROTECTION_FAULT_CNTL = Register("GCVM_L2_PROTECTION_FAULT_CNTL", 0x15CC, 0, {
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (0, 1),
+    "ALLOW_SUBSEQUENT_PROTECTION_FAULT_STATUS_ADDR_UPDATES": (1, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (2, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (3, 1),
+    "PDE1_PROTECTION_FAULT_ENABLE_DEFAULT": (4, 1),
+    "PDE2_PROTECTION_FAULT_ENABLE_DEFAULT": (5, 1),
+    "TRANSLATE_FURTHER_PROTECTION_FAULT_ENABLE_DEFAULT": (6, 1),
+    "NACK_PROTECTION_FAULT_ENABLE_DEFAULT": (7, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (8, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (9, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (10, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (12, 1),
+    "CLIENT_ID_NO_RETRY_FAULT_INTERRUPT": (13, 16),
+    "OTHER_CLIENT_ID_NO_RETRY_FAULT_INTERRUPT": (29, 1),
+    "CRASH_ON_NO_RETRY_FAULT": (30, 1),
+    "CRASH_ON_RETRY_FAULT": (31, 1),
+})
+
+GCVM_L2_PROTECTION_FAULT_CNTL2 = Register("GCVM_L2_PROTECTION_FAULT_CNTL2", 0x15CD, 0, {
+    "CLIENT_ID_PRT_FAULT_INTERRUPT": (0, 16),
+    "OTHER_CLIENT_ID_PRT_FAULT_INTERRUPT": (16, 1),
+    "ACTIVE_PAGE_MIGRATION_PTE": (17, 1),
+    "ACTIVE_PAGE_MIGRATION_PTE_READ_RETRY": (18, 1),
+    "ENABLE_RETRY_FAULT_INTERRUPT": (19, 1),
+})
+
+GCVM_L2_PROTECTION_FAULT_MM_CNTL3 = Register("GCVM_L2_PROTECTION_FAULT_MM_CNTL3", 0x15CE, 0, {
+    "VML1_READ_CLIENT_ID_NO_RETRY_FAULT_INTERRUPT": (0, 32),
+})
+
+GCVM_L2_PROTECTION_FAULT_MM_CNTL4 = Register("GCVM_L2_PROTECTION_FAULT_MM_CNTL4", 0x15CF, 0, {
+    "VML1_WRITE_CLIENT_ID_NO_RETRY_FAULT_INTERRUPT": (0, 32),
+})
+
+GCVM_L2_PROTECTION_FAULT_STATUS_LO32 = Register("GCVM_L2_PROTECTION_FAULT_STATUS_LO32", 0x15D0, 0, {
+    "MORE_FAULTS": (0, 1),
+    "WALKER_ERROR": (1, 3),
+    "PERMISSION_FAULTS": (4, 4),
+    "MAPPING_ERROR": (8, 1),
+    "CID": (9, 9),
+    "RW": (18, 1),
+    "ATOMIC": (19, 1),
+    "VMID": (20, 4),
+    "VF": (24, 1),
+    "VFID": (25, 5),
+    "PRT": (30, 1),
+    "UCE": (31, 1),
+})
+
+GCVM_L2_PROTECTION_FAULT_STATUS_HI32 = Register("GCVM_L2_PROTECTION_FAULT_STATUS_HI32", 0x15D1, 0, {
+    "FED": (0, 1),
+})
+
+GCVM_L2_PROTECTION_FAULT_ADDR_LO32 = Register("GCVM_L2_PROTECTION_FAULT_ADDR_LO32", 0x15D2, 0, {
+    "LOGICAL_PAGE_ADDR_LO32": (0, 32),
+})
+
+GCVM_L2_PROTECTION_FAULT_ADDR_HI32 = Register("GCVM_L2_PROTECTION_FAULT_ADDR_HI32", 0x15D3, 0, {
+    "LOGICAL_PAGE_ADDR_HI4": (0, 4),
+})
+
+GCVM_L2_PROTECTION_FAULT_DEFAULT_ADDR_LO32 = Register("GCVM_L2_PROTECTION_FAULT_DEFAULT_ADDR_LO32", 0x15D4, 0, {
+    "PHYSICAL_PAGE_ADDR_LO32": (0, 32),
+})
+
+GCVM_L2_PROTECTION_FAULT_DEFAULT_ADDR_HI32 = Register("GCVM_L2_PROTECTION_FAULT_DEFAULT_ADDR_HI32", 0x15D5, 0, {
+    "PHYSICAL_PAGE_ADDR_HI4": (0, 4),
+})
+
+GCVM_L2_CONTEXT1_IDENTITY_APERTURE_LOW_ADDR_LO32 = Register("GCVM_L2_CONTEXT1_IDENTITY_APERTURE_LOW_ADDR_LO32", 0x15D7, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_L2_CONTEXT1_IDENTITY_APERTURE_LOW_ADDR_HI32 = Register("GCVM_L2_CONTEXT1_IDENTITY_APERTURE_LOW_ADDR_HI32", 0x15D8, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_L2_CONTEXT1_IDENTITY_APERTURE_HIGH_ADDR_LO32 = Register("GCVM_L2_CONTEXT1_IDENTITY_APERTURE_HIGH_ADDR_LO32", 0x15D9, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_L2_CONTEXT1_IDENTITY_APERTURE_HIGH_ADDR_HI32 = Register("GCVM_L2_CONTEXT1_IDENTITY_APERTURE_HIGH_ADDR_HI32", 0x15DA, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_L2_CONTEXT_IDENTITY_PHYSICAL_OFFSET_LO32 = Register("GCVM_L2_CONTEXT_IDENTITY_PHYSICAL_OFFSET_LO32", 0x15DB, 0, {
+    "PHYSICAL_PAGE_OFFSET_LO32": (0, 32),
+})
+
+GCVM_L2_CONTEXT_IDENTITY_PHYSICAL_OFFSET_HI32 = Register("GCVM_L2_CONTEXT_IDENTITY_PHYSICAL_OFFSET_HI32", 0x15DC, 0, {
+    "PHYSICAL_PAGE_OFFSET_HI4": (0, 4),
+})
+
+GCVM_L2_CNTL4 = Register("GCVM_L2_CNTL4", 0x15DD, 0, {
+    "L2_CACHE_4K_PARTITION_COUNT": (0, 6),
+    "VMC_TAP_PDE_REQUEST_PHYSICAL": (6, 1),
+    "VMC_TAP_PTE_REQUEST_PHYSICAL": (7, 1),
+    "MM_NONRT_IFIFO_ACTIVE_TRANSACTION_LIMIT": (8, 10),
+    "MM_SOFTRT_IFIFO_ACTIVE_TRANSACTION_LIMIT": (18, 10),
+    "BPM_CGCGLS_OVERRIDE": (28, 1),
+    "GC_CH_FGCG_OFF": (29, 1),
+    "VFIFO_HEAD_OF_QUEUE": (30, 1),
+    "VFIFO_VISIBLE_BANK_SILOS": (31, 1),
+})
+
+GCVM_L2_BANK_SELECT_RESERVED_CID = Register("GCVM_L2_BANK_SELECT_RESERVED_CID", 0x15DF, 0, {
+    "RESERVED_READ_CLIENT_ID": (0, 9),
+    "RESERVED_WRITE_CLIENT_ID": (10, 9),
+    "ENABLE": (20, 1),
+    "RESERVED_CACHE_INVALIDATION_MODE": (24, 1),
+    "RESERVED_CACHE_PRIVATE_INVALIDATION": (25, 1),
+    "RESERVED_CACHE_FRAGMENT_SIZE": (26, 5),
+})
+
+GCVM_L2_BANK_SELECT_RESERVED_CID2 = Register("GCVM_L2_BANK_SELECT_RESERVED_CID2", 0x15E0, 0, {
+    "RESERVED_READ_CLIENT_ID": (0, 9),
+    "RESERVED_WRITE_CLIENT_ID": (10, 9),
+    "ENABLE": (20, 1),
+    "RESERVED_CACHE_INVALIDATION_MODE": (24, 1),
+    "RESERVED_CACHE_PRIVATE_INVALIDATION": (25, 1),
+    "RESERVED_CACHE_FRAGMENT_SIZE": (26, 5),
+})
+
+GCVM_L2_CNTL5 = Register("GCVM_L2_CNTL5", 0x15E3, 0, {
+    "L2_CACHE_SMALLK_FRAGMENT_SIZE": (0, 5),
+    "WALKER_PRIORITY_CLIENT_ID": (5, 9),
+    "WALKER_FETCH_PDE_NOALLOC_ENABLE": (14, 1),
+    "WALKER_FETCH_PDE_MTYPE_ENABLE": (15, 1),
+    "UTCL2_ATC_REQ_FGCG_OFF": (16, 1),
+    "UTCL2_ATC_INVREQ_REPEATER_FGCG_OFF": (17, 1),
+    "UTCL2_ONE_OUTSTANDING_ATC_INVREQ": (18, 1),
+})
+
+GCMC_VM_FB_LOCATION_BASE = Register("GCMC_VM_FB_LOCATION_BASE", 0x1614, 0, {
+    "FB_BASE": (0, 24),
+})
+
+GCMC_VM_FB_LOCATION_TOP = Register("GCMC_VM_FB_LOCATION_TOP", 0x1615, 0, {
+    "FB_TOP": (0, 24),
+})
+
+GCMC_VM_AGP_TOP = Register("GCMC_VM_AGP_TOP", 0x1616, 0, {
+    "AGP_TOP": (0, 24),
+})
+
+GCMC_VM_AGP_BOT = Register("GCMC_VM_AGP_BOT", 0x1617, 0, {
+    "AGP_BOT": (0, 24),
+})
+
+GCMC_VM_AGP_BASE = Register("GCMC_VM_AGP_BASE", 0x1618, 0, {
+    "AGP_BASE": (0, 24),
+})
+
+GCMC_VM_SYSTEM_APERTURE_LOW_ADDR = Register("GCMC_VM_SYSTEM_APERTURE_LOW_ADDR", 0x1619, 0, {
+    "LOGICAL_ADDR": (0, 30),
+})
+
+GCMC_VM_SYSTEM_APERTURE_HIGH_ADDR = Register("GCMC_VM_SYSTEM_APERTURE_HIGH_ADDR", 0x161A, 0, {
+    "LOGICAL_ADDR": (0, 30),
+})
+
+GCMC_VM_MX_L1_TLB_CNTL = Register("GCMC_VM_MX_L1_TLB_CNTL", 0x161B, 0, {
+    "ENABLE_L1_TLB": (0, 1),
+    "SYSTEM_ACCESS_MODE": (3, 2),
+    "SYSTEM_APERTURE_UNMAPPED_ACCESS": (5, 1),
+    "ENABLE_ADVANCED_DRIVER_MODEL": (6, 1),
+    "ECO_BITS": (7, 4),
+    "MTYPE": (11, 2),
+})
+
+GCVM_CONTEXT0_CNTL = Register("GCVM_CONTEXT0_CNTL", 0x1624, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT1_CNTL = Register("GCVM_CONTEXT1_CNTL", 0x1625, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT2_CNTL = Register("GCVM_CONTEXT2_CNTL", 0x1626, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT3_CNTL = Register("GCVM_CONTEXT3_CNTL", 0x1627, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT4_CNTL = Register("GCVM_CONTEXT4_CNTL", 0x1628, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT5_CNTL = Register("GCVM_CONTEXT5_CNTL", 0x1629, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT6_CNTL = Register("GCVM_CONTEXT6_CNTL", 0x162A, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT7_CNTL = Register("GCVM_CONTEXT7_CNTL", 0x162B, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT8_CNTL = Register("GCVM_CONTEXT8_CNTL", 0x162C, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT9_CNTL = Register("GCVM_CONTEXT9_CNTL", 0x162D, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT10_CNTL = Register("GCVM_CONTEXT10_CNTL", 0x162E, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT11_CNTL = Register("GCVM_CONTEXT11_CNTL", 0x162F, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT12_CNTL = Register("GCVM_CONTEXT12_CNTL", 0x1630, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT13_CNTL = Register("GCVM_CONTEXT13_CNTL", 0x1631, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT14_CNTL = Register("GCVM_CONTEXT14_CNTL", 0x1632, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXT15_CNTL = Register("GCVM_CONTEXT15_CNTL", 0x1633, 0, {
+    "ENABLE_CONTEXT": (0, 1),
+    "PAGE_TABLE_DEPTH": (1, 2),
+    "PAGE_TABLE_BLOCK_SIZE": (4, 4),
+    "RETRY_PERMISSION_OR_INVALID_PAGE_FAULT": (8, 1),
+    "RETRY_OTHER_FAULT": (9, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (10, 1),
+    "RANGE_PROTECTION_FAULT_ENABLE_DEFAULT": (11, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_INTERRUPT": (12, 1),
+    "DUMMY_PAGE_PROTECTION_FAULT_ENABLE_DEFAULT": (13, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_INTERRUPT": (14, 1),
+    "PDE0_PROTECTION_FAULT_ENABLE_DEFAULT": (15, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_INTERRUPT": (16, 1),
+    "VALID_PROTECTION_FAULT_ENABLE_DEFAULT": (17, 1),
+    "READ_PROTECTION_FAULT_ENABLE_INTERRUPT": (18, 1),
+    "READ_PROTECTION_FAULT_ENABLE_DEFAULT": (19, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_INTERRUPT": (20, 1),
+    "WRITE_PROTECTION_FAULT_ENABLE_DEFAULT": (21, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_INTERRUPT": (22, 1),
+    "EXECUTE_PROTECTION_FAULT_ENABLE_DEFAULT": (23, 1),
+})
+
+GCVM_CONTEXTS_DISABLE = Register("GCVM_CONTEXTS_DISABLE", 0x1634, 0, {
+    "DISABLE_CONTEXT_0": (0, 1),
+    "DISABLE_CONTEXT_1": (1, 1),
+    "DISABLE_CONTEXT_2": (2, 1),
+    "DISABLE_CONTEXT_3": (3, 1),
+    "DISABLE_CONTEXT_4": (4, 1),
+    "DISABLE_CONTEXT_5": (5, 1),
+    "DISABLE_CONTEXT_6": (6, 1),
+    "DISABLE_CONTEXT_7": (7, 1),
+    "DISABLE_CONTEXT_8": (8, 1),
+    "DISABLE_CONTEXT_9": (9, 1),
+    "DISABLE_CONTEXT_10": (10, 1),
+    "DISABLE_CONTEXT_11": (11, 1),
+    "DISABLE_CONTEXT_12": (12, 1),
+    "DISABLE_CONTEXT_13": (13, 1),
+    "DISABLE_CONTEXT_14": (14, 1),
+    "DISABLE_CONTEXT_15": (15, 1),
+})
+
+GCVM_INVALIDATE_ENG0_SEM = Register("GCVM_INVALIDATE_ENG0_SEM", 0x1635, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG1_SEM = Register("GCVM_INVALIDATE_ENG1_SEM", 0x1636, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG2_SEM = Register("GCVM_INVALIDATE_ENG2_SEM", 0x1637, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG3_SEM = Register("GCVM_INVALIDATE_ENG3_SEM", 0x1638, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG4_SEM = Register("GCVM_INVALIDATE_ENG4_SEM", 0x1639, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG5_SEM = Register("GCVM_INVALIDATE_ENG5_SEM", 0x163A, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG6_SEM = Register("GCVM_INVALIDATE_ENG6_SEM", 0x163B, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG7_SEM = Register("GCVM_INVALIDATE_ENG7_SEM", 0x163C, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG8_SEM = Register("GCVM_INVALIDATE_ENG8_SEM", 0x163D, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG9_SEM = Register("GCVM_INVALIDATE_ENG9_SEM", 0x163E, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG10_SEM = Register("GCVM_INVALIDATE_ENG10_SEM", 0x163F, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG11_SEM = Register("GCVM_INVALIDATE_ENG11_SEM", 0x1640, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG12_SEM = Register("GCVM_INVALIDATE_ENG12_SEM", 0x1641, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG13_SEM = Register("GCVM_INVALIDATE_ENG13_SEM", 0x1642, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG14_SEM = Register("GCVM_INVALIDATE_ENG14_SEM", 0x1643, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG15_SEM = Register("GCVM_INVALIDATE_ENG15_SEM", 0x1644, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG16_SEM = Register("GCVM_INVALIDATE_ENG16_SEM", 0x1645, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG17_SEM = Register("GCVM_INVALIDATE_ENG17_SEM", 0x1646, 0, {
+    "SEMAPHORE": (0, 1),
+})
+
+GCVM_INVALIDATE_ENG0_REQ = Register("GCVM_INVALIDATE_ENG0_REQ", 0x1647, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG1_REQ = Register("GCVM_INVALIDATE_ENG1_REQ", 0x1648, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG2_REQ = Register("GCVM_INVALIDATE_ENG2_REQ", 0x1649, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG3_REQ = Register("GCVM_INVALIDATE_ENG3_REQ", 0x164A, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG4_REQ = Register("GCVM_INVALIDATE_ENG4_REQ", 0x164B, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG5_REQ = Register("GCVM_INVALIDATE_ENG5_REQ", 0x164C, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG6_REQ = Register("GCVM_INVALIDATE_ENG6_REQ", 0x164D, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG7_REQ = Register("GCVM_INVALIDATE_ENG7_REQ", 0x164E, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG8_REQ = Register("GCVM_INVALIDATE_ENG8_REQ", 0x164F, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG9_REQ = Register("GCVM_INVALIDATE_ENG9_REQ", 0x1650, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG10_REQ = Register("GCVM_INVALIDATE_ENG10_REQ", 0x1651, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG11_REQ = Register("GCVM_INVALIDATE_ENG11_REQ", 0x1652, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG12_REQ = Register("GCVM_INVALIDATE_ENG12_REQ", 0x1653, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG13_REQ = Register("GCVM_INVALIDATE_ENG13_REQ", 0x1654, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG14_REQ = Register("GCVM_INVALIDATE_ENG14_REQ", 0x1655, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG15_REQ = Register("GCVM_INVALIDATE_ENG15_REQ", 0x1656, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG16_REQ = Register("GCVM_INVALIDATE_ENG16_REQ", 0x1657, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG17_REQ = Register("GCVM_INVALIDATE_ENG17_REQ", 0x1658, 0, {
+    "PER_VMID_INVALIDATE_REQ": (0, 16),
+    "FLUSH_TYPE": (16, 3),
+    "INVALIDATE_L2_PTES": (19, 1),
+    "INVALIDATE_L2_PDE0": (20, 1),
+    "INVALIDATE_L2_PDE1": (21, 1),
+    "INVALIDATE_L2_PDE2": (22, 1),
+    "INVALIDATE_L1_PTES": (23, 1),
+    "CLEAR_PROTECTION_FAULT_STATUS_ADDR": (24, 1),
+    "LOG_REQUEST": (25, 1),
+    "INVALIDATE_4K_PAGES_ONLY": (26, 1),
+})
+
+GCVM_INVALIDATE_ENG0_ACK = Register("GCVM_INVALIDATE_ENG0_ACK", 0x1659, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG1_ACK = Register("GCVM_INVALIDATE_ENG1_ACK", 0x165A, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG2_ACK = Register("GCVM_INVALIDATE_ENG2_ACK", 0x165B, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG3_ACK = Register("GCVM_INVALIDATE_ENG3_ACK", 0x165C, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG4_ACK = Register("GCVM_INVALIDATE_ENG4_ACK", 0x165D, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG5_ACK = Register("GCVM_INVALIDATE_ENG5_ACK", 0x165E, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG6_ACK = Register("GCVM_INVALIDATE_ENG6_ACK", 0x165F, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG7_ACK = Register("GCVM_INVALIDATE_ENG7_ACK", 0x1660, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG8_ACK = Register("GCVM_INVALIDATE_ENG8_ACK", 0x1661, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG9_ACK = Register("GCVM_INVALIDATE_ENG9_ACK", 0x1662, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG10_ACK = Register("GCVM_INVALIDATE_ENG10_ACK", 0x1663, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG11_ACK = Register("GCVM_INVALIDATE_ENG11_ACK", 0x1664, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG12_ACK = Register("GCVM_INVALIDATE_ENG12_ACK", 0x1665, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG13_ACK = Register("GCVM_INVALIDATE_ENG13_ACK", 0x1666, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG14_ACK = Register("GCVM_INVALIDATE_ENG14_ACK", 0x1667, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG15_ACK = Register("GCVM_INVALIDATE_ENG15_ACK", 0x1668, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG16_ACK = Register("GCVM_INVALIDATE_ENG16_ACK", 0x1669, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG17_ACK = Register("GCVM_INVALIDATE_ENG17_ACK", 0x166A, 0, {
+    "PER_VMID_INVALIDATE_ACK": (0, 16),
+    "SEMAPHORE": (16, 1),
+})
+
+GCVM_INVALIDATE_ENG0_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG0_ADDR_RANGE_LO32", 0x166B, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG0_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG0_ADDR_RANGE_HI32", 0x166C, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG1_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG1_ADDR_RANGE_LO32", 0x166D, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG1_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG1_ADDR_RANGE_HI32", 0x166E, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG2_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG2_ADDR_RANGE_LO32", 0x166F, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG2_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG2_ADDR_RANGE_HI32", 0x1670, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG3_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG3_ADDR_RANGE_LO32", 0x1671, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG3_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG3_ADDR_RANGE_HI32", 0x1672, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG4_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG4_ADDR_RANGE_LO32", 0x1673, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG4_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG4_ADDR_RANGE_HI32", 0x1674, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG5_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG5_ADDR_RANGE_LO32", 0x1675, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG5_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG5_ADDR_RANGE_HI32", 0x1676, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG6_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG6_ADDR_RANGE_LO32", 0x1677, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG6_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG6_ADDR_RANGE_HI32", 0x1678, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG7_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG7_ADDR_RANGE_LO32", 0x1679, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG7_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG7_ADDR_RANGE_HI32", 0x167A, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG8_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG8_ADDR_RANGE_LO32", 0x167B, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG8_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG8_ADDR_RANGE_HI32", 0x167C, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG9_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG9_ADDR_RANGE_LO32", 0x167D, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG9_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG9_ADDR_RANGE_HI32", 0x167E, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG10_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG10_ADDR_RANGE_LO32", 0x167F, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG10_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG10_ADDR_RANGE_HI32", 0x1680, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG11_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG11_ADDR_RANGE_LO32", 0x1681, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG11_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG11_ADDR_RANGE_HI32", 0x1682, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG12_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG12_ADDR_RANGE_LO32", 0x1683, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG12_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG12_ADDR_RANGE_HI32", 0x1684, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG13_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG13_ADDR_RANGE_LO32", 0x1685, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG13_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG13_ADDR_RANGE_HI32", 0x1686, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG14_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG14_ADDR_RANGE_LO32", 0x1687, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG14_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG14_ADDR_RANGE_HI32", 0x1688, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG15_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG15_ADDR_RANGE_LO32", 0x1689, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG15_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG15_ADDR_RANGE_HI32", 0x168A, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG16_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG16_ADDR_RANGE_LO32", 0x168B, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG16_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG16_ADDR_RANGE_HI32", 0x168C, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_INVALIDATE_ENG17_ADDR_RANGE_LO32 = Register("GCVM_INVALIDATE_ENG17_ADDR_RANGE_LO32", 0x168D, 0, {
+    "S_BIT": (0, 1),
+    "LOGI_PAGE_ADDR_RANGE_LO31": (1, 31),
+})
+
+GCVM_INVALIDATE_ENG17_ADDR_RANGE_HI32 = Register("GCVM_INVALIDATE_ENG17_ADDR_RANGE_HI32", 0x168E, 0, {
+    "LOGI_PAGE_ADDR_RANGE_HI5": (0, 5),
+})
+
+GCVM_CONTEXT0_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT0_PAGE_TABLE_BASE_ADDR_LO32", 0x168F, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT0_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT0_PAGE_TABLE_BASE_ADDR_HI32", 0x1690, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT1_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT1_PAGE_TABLE_BASE_ADDR_LO32", 0x1691, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT1_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT1_PAGE_TABLE_BASE_ADDR_HI32", 0x1692, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT2_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT2_PAGE_TABLE_BASE_ADDR_LO32", 0x1693, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT2_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT2_PAGE_TABLE_BASE_ADDR_HI32", 0x1694, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT3_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT3_PAGE_TABLE_BASE_ADDR_LO32", 0x1695, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT3_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT3_PAGE_TABLE_BASE_ADDR_HI32", 0x1696, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT4_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT4_PAGE_TABLE_BASE_ADDR_LO32", 0x1697, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT4_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT4_PAGE_TABLE_BASE_ADDR_HI32", 0x1698, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT5_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT5_PAGE_TABLE_BASE_ADDR_LO32", 0x1699, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT5_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT5_PAGE_TABLE_BASE_ADDR_HI32", 0x169A, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT6_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT6_PAGE_TABLE_BASE_ADDR_LO32", 0x169B, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT6_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT6_PAGE_TABLE_BASE_ADDR_HI32", 0x169C, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT7_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT7_PAGE_TABLE_BASE_ADDR_LO32", 0x169D, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT7_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT7_PAGE_TABLE_BASE_ADDR_HI32", 0x169E, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT8_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT8_PAGE_TABLE_BASE_ADDR_LO32", 0x169F, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT8_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT8_PAGE_TABLE_BASE_ADDR_HI32", 0x16A0, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT9_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT9_PAGE_TABLE_BASE_ADDR_LO32", 0x16A1, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT9_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT9_PAGE_TABLE_BASE_ADDR_HI32", 0x16A2, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT10_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT10_PAGE_TABLE_BASE_ADDR_LO32", 0x16A3, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT10_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT10_PAGE_TABLE_BASE_ADDR_HI32", 0x16A4, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT11_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT11_PAGE_TABLE_BASE_ADDR_LO32", 0x16A5, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT11_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT11_PAGE_TABLE_BASE_ADDR_HI32", 0x16A6, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT12_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT12_PAGE_TABLE_BASE_ADDR_LO32", 0x16A7, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT12_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT12_PAGE_TABLE_BASE_ADDR_HI32", 0x16A8, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT13_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT13_PAGE_TABLE_BASE_ADDR_LO32", 0x16A9, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT13_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT13_PAGE_TABLE_BASE_ADDR_HI32", 0x16AA, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT14_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT14_PAGE_TABLE_BASE_ADDR_LO32", 0x16AB, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT14_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT14_PAGE_TABLE_BASE_ADDR_HI32", 0x16AC, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT15_PAGE_TABLE_BASE_ADDR_LO32 = Register("GCVM_CONTEXT15_PAGE_TABLE_BASE_ADDR_LO32", 0x16AD, 0, {
+    "PAGE_DIRECTORY_ENTRY_LO32": (0, 32),
+})
+
+GCVM_CONTEXT15_PAGE_TABLE_BASE_ADDR_HI32 = Register("GCVM_CONTEXT15_PAGE_TABLE_BASE_ADDR_HI32", 0x16AE, 0, {
+    "PAGE_DIRECTORY_ENTRY_HI32": (0, 32),
+})
+
+GCVM_CONTEXT0_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT0_PAGE_TABLE_START_ADDR_LO32", 0x16AF, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT0_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT0_PAGE_TABLE_START_ADDR_HI32", 0x16B0, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT1_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT1_PAGE_TABLE_START_ADDR_LO32", 0x16B1, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT1_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT1_PAGE_TABLE_START_ADDR_HI32", 0x16B2, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT2_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT2_PAGE_TABLE_START_ADDR_LO32", 0x16B3, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT2_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT2_PAGE_TABLE_START_ADDR_HI32", 0x16B4, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT3_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT3_PAGE_TABLE_START_ADDR_LO32", 0x16B5, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT3_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT3_PAGE_TABLE_START_ADDR_HI32", 0x16B6, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT4_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT4_PAGE_TABLE_START_ADDR_LO32", 0x16B7, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT4_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT4_PAGE_TABLE_START_ADDR_HI32", 0x16B8, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT5_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT5_PAGE_TABLE_START_ADDR_LO32", 0x16B9, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT5_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT5_PAGE_TABLE_START_ADDR_HI32", 0x16BA, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT6_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT6_PAGE_TABLE_START_ADDR_LO32", 0x16BB, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT6_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT6_PAGE_TABLE_START_ADDR_HI32", 0x16BC, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT7_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT7_PAGE_TABLE_START_ADDR_LO32", 0x16BD, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT7_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT7_PAGE_TABLE_START_ADDR_HI32", 0x16BE, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT8_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT8_PAGE_TABLE_START_ADDR_LO32", 0x16BF, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT8_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT8_PAGE_TABLE_START_ADDR_HI32", 0x16C0, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT9_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT9_PAGE_TABLE_START_ADDR_LO32", 0x16C1, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT9_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT9_PAGE_TABLE_START_ADDR_HI32", 0x16C2, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT10_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT10_PAGE_TABLE_START_ADDR_LO32", 0x16C3, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT10_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT10_PAGE_TABLE_START_ADDR_HI32", 0x16C4, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT11_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT11_PAGE_TABLE_START_ADDR_LO32", 0x16C5, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT11_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT11_PAGE_TABLE_START_ADDR_HI32", 0x16C6, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT12_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT12_PAGE_TABLE_START_ADDR_LO32", 0x16C7, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT12_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT12_PAGE_TABLE_START_ADDR_HI32", 0x16C8, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT13_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT13_PAGE_TABLE_START_ADDR_LO32", 0x16C9, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT13_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT13_PAGE_TABLE_START_ADDR_HI32", 0x16CA, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT14_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT14_PAGE_TABLE_START_ADDR_LO32", 0x16CB, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT14_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT14_PAGE_TABLE_START_ADDR_HI32", 0x16CC, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT15_PAGE_TABLE_START_ADDR_LO32 = Register("GCVM_CONTEXT15_PAGE_TABLE_START_ADDR_LO32", 0x16CD, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT15_PAGE_TABLE_START_ADDR_HI32 = Register("GCVM_CONTEXT15_PAGE_TABLE_START_ADDR_HI32", 0x16CE, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT0_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT0_PAGE_TABLE_END_ADDR_LO32", 0x16CF, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT0_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT0_PAGE_TABLE_END_ADDR_HI32", 0x16D0, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT1_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT1_PAGE_TABLE_END_ADDR_LO32", 0x16D1, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT1_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT1_PAGE_TABLE_END_ADDR_HI32", 0x16D2, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT2_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT2_PAGE_TABLE_END_ADDR_LO32", 0x16D3, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT2_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT2_PAGE_TABLE_END_ADDR_HI32", 0x16D4, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT3_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT3_PAGE_TABLE_END_ADDR_LO32", 0x16D5, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT3_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT3_PAGE_TABLE_END_ADDR_HI32", 0x16D6, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT4_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT4_PAGE_TABLE_END_ADDR_LO32", 0x16D7, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT4_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT4_PAGE_TABLE_END_ADDR_HI32", 0x16D8, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT5_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT5_PAGE_TABLE_END_ADDR_LO32", 0x16D9, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT5_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT5_PAGE_TABLE_END_ADDR_HI32", 0x16DA, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT6_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT6_PAGE_TABLE_END_ADDR_LO32", 0x16DB, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT6_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT6_PAGE_TABLE_END_ADDR_HI32", 0x16DC, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT7_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT7_PAGE_TABLE_END_ADDR_LO32", 0x16DD, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT7_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT7_PAGE_TABLE_END_ADDR_HI32", 0x16DE, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT8_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT8_PAGE_TABLE_END_ADDR_LO32", 0x16DF, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT8_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT8_PAGE_TABLE_END_ADDR_HI32", 0x16E0, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT9_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT9_PAGE_TABLE_END_ADDR_LO32", 0x16E1, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT9_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT9_PAGE_TABLE_END_ADDR_HI32", 0x16E2, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT10_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT10_PAGE_TABLE_END_ADDR_LO32", 0x16E3, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT10_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT10_PAGE_TABLE_END_ADDR_HI32", 0x16E4, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT11_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT11_PAGE_TABLE_END_ADDR_LO32", 0x16E5, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT11_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT11_PAGE_TABLE_END_ADDR_HI32", 0x16E6, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT12_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT12_PAGE_TABLE_END_ADDR_LO32", 0x16E7, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT12_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT12_PAGE_TABLE_END_ADDR_HI32", 0x16E8, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT13_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT13_PAGE_TABLE_END_ADDR_LO32", 0x16E9, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT13_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT13_PAGE_TABLE_END_ADDR_HI32", 0x16EA, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT14_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT14_PAGE_TABLE_END_ADDR_LO32", 0x16EB, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT14_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT14_PAGE_TABLE_END_ADDR_HI32", 0x16EC, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+GCVM_CONTEXT15_PAGE_TABLE_END_ADDR_LO32 = Register("GCVM_CONTEXT15_PAGE_TABLE_END_ADDR_LO32", 0x16ED, 0, {
+    "LOGICAL_PAGE_NUMBER_LO32": (0, 32),
+})
+
+GCVM_CONTEXT15_PAGE_TABLE_END_ADDR_HI32 = Register("GCVM_CONTEXT15_PAGE_TABLE_END_ADDR_HI32", 0x16EE, 0, {
+    "LOGICAL_PAGE_NUMBER_HI4": (0, 4),
+})
+
+CP_GFX_ERROR = Register("CP_GFX_ERROR", 0x1DDB, 0, {
+    "ME_INSTR_CACHE_UTCL1_ERROR": (0, 1),
+    "PFP_INSTR_CACHE_UTCL1_ERROR": (1, 1),
+    "DDID_DRAW_UTCL1_ERROR": (2, 1),
+    "DDID_DISPATCH_UTCL1_ERROR": (3, 1),
+    "SUA_ERROR": (4, 1),
+    "DATA_FETCHER_UTCL1_ERROR": (6, 1),
+    "QU_EOP_UTCL1_ERROR": (9, 1),
+    "QU_PIPE_UTCL1_ERROR": (10, 1),
+    "QU_READ_UTCL1_ERROR": (11, 1),
+    "SYNC_MEMRD_UTCL1_ERROR": (12, 1),
+    "SYNC_MEMWR_UTCL1_ERROR": (13, 1),
+    "SHADOW_UTCL1_ERROR": (14, 1),
+    "APPEND_UTCL1_ERROR": (15, 1),
+    "DMA_SRC_UTCL1_ERROR": (18, 1),
+    "DMA_DST_UTCL1_ERROR": (19, 1),
+    "PFP_TC_UTCL1_ERROR": (20, 1),
+    "ME_TC_UTCL1_ERROR": (21, 1),
+    "PRT_LOD_UTCL1_ERROR": (23, 1),
+    "RDPTR_RPT_UTCL1_ERROR": (24, 1),
+    "RB_FETCHER_UTCL1_ERROR": (25, 1),
+    "I1_FETCHER_UTCL1_ERROR": (26, 1),
+    "I2_FETCHER_UTCL1_ERROR": (27, 1),
+    "ST_FETCHER_UTCL1_ERROR": (30, 1),
+    "RESERVED": (31, 1),
+})
+
+CP_INT_CNTL = Register("CP_INT_CNTL", 0x1DE9, 0, {
+    "RESUME_INT_ENABLE": (8, 1),
+    "SUSPEND_INT_ENABLE": (9, 1),
+    "DMA_WATCH_INT_ENABLE": (10, 1),
+    "CP_VM_DOORBELL_WR_INT_ENABLE": (11, 1),
+    "CP_ECC_ERROR_INT_ENABLE": (14, 1),
+    "GPF_INT_ENABLE": (16, 1),
+    "WRM_POLL_TIMEOUT_INT_ENABLE": (17, 1),
+    "CMP_BUSY_INT_ENABLE": (18, 1),
+    "CNTX_BUSY_INT_ENABLE": (19, 1),
+    "CNTX_EMPTY_INT_ENABLE": (20, 1),
+    "GFX_IDLE_INT_ENABLE": (21, 1),
+    "PRIV_INSTR_INT_ENABLE": (22, 1),
+    "PRIV_REG_INT_ENABLE": (23, 1),
+    "OPCODE_ERROR_INT_ENABLE": (24, 1),
+    "TIME_STAMP_INT_ENABLE": (26, 1),
+    "RESERVED_BIT_ERROR_INT_ENABLE": (27, 1),
+    "GENERIC2_INT_ENABLE": (29, 1),
+    "GENERIC1_INT_ENABLE": (30, 1),
+    "GENERIC0_INT_ENABLE": (31, 1),
+})
+
+CP_DEVICE_ID = Register("CP_DEVICE_ID", 0x1DEB, 0, {
+    "DEVICE_ID": (0, 8),
+})
+
+CP_RB_DOORBELL_RANGE_LOWER = Register("CP_RB_DOORBELL_RANGE_LOWER", 0x1DFA, 0, {
+    "DOORBELL_RANGE_LOWER": (2, 10),
+})
+
+CP_RB_DOORBELL_RANGE_UPPER = Register("CP_RB_DOORBELL_RANGE_UPPER", 0x1DFB, 0, {
+    "DOORBELL_RANGE_UPPER": (2, 10),
+})
+
+CP_MEC_DOORBELL_RANGE_LOWER = Register("CP_MEC_DOORBELL_RANGE_LOWER", 0x1DFC, 0, {
+    "DOORBELL_RANGE_LOWER": (2, 10),
+})
+
+CP_MEC_DOORBELL_RANGE_UPPER = Register("CP_MEC_DOORBELL_RANGE_UPPER", 0x1DFD, 0, {
+    "DOORBELL_RANGE_UPPER": (2, 10),
+})
+
+CP_INT_CNTL_RING0 = Register("CP_INT_CNTL_RING0", 0x1E0A, 0, {
+    "RESUME_INT_ENABLE": (8, 1),
+    "SUSPEND_INT_ENABLE": (9, 1),
+    "DMA_WATCH_INT_ENABLE": (10, 1),
+    "CP_VM_DOORBELL_WR_INT_ENABLE": (11, 1),
+    "CP_ECC_ERROR_INT_ENABLE": (14, 1),
+    "GPF_INT_ENABLE": (16, 1),
+    "WRM_POLL_TIMEOUT_INT_ENABLE": (17, 1),
+    "CMP_BUSY_INT_ENABLE": (18, 1),
+    "CNTX_BUSY_INT_ENABLE": (19, 1),
+    "CNTX_EMPTY_INT_ENABLE": (20, 1),
+    "GFX_IDLE_INT_ENABLE": (21, 1),
+    "PRIV_INSTR_INT_ENABLE": (22, 1),
+    "PRIV_REG_INT_ENABLE": (23, 1),
+    "OPCODE_ERROR_INT_ENABLE": (24, 1),
+    "TIME_STAMP_INT_ENABLE": (26, 1),
+    "RESERVED_BIT_ERROR_INT_ENABLE": (27, 1),
+    "GENERIC2_INT_ENABLE": (29, 1),
+    "GENERIC1_INT_ENABLE": (30, 1),
+    "GENERIC0_INT_ENABLE": (31, 1),
+})
+
+CP_DEBUG = Register("CP_DEBUG", 0x1E1F, 0, {
+    "PERFMON_RING_SEL": (0, 2),
+    "DEBUG_BUS_SELECT_BITS": (2, 6),
+    "DEBUG_BUS_FLOP_EN": (8, 1),
+    "CPG_REPEATER_FGCG_OVERRIDE": (9, 1),
+    "PACKET_FILTER_DISABLE": (10, 1),
+    "NOT_EOP_PREEMPT_DISABLE": (11, 1),
+    "CPG_CHIU_RO_DISABLE": (12, 1),
+    "CPG_GCR_CNTL_BYPASS": (13, 1),
+    "CPG_RAM_CLK_GATING_DISABLE": (14, 1),
+    "CPG_UTCL1_ERROR_HALT_DISABLE": (15, 1),
+    "SURFSYNC_CNTX_RDADDR": (16, 3),
+    "CPG_DATA_POISONING_INT_DISABLE": (19, 1),
+    "PRIV_VIOLATION_WRITE_DISABLE": (20, 1),
+    "INTERRUPT_DISABLE": (22, 1),
+    "PREDICATE_DISABLE": (23, 1),
+    "UNDERFLOW_BUSY_DISABLE": (24, 1),
+    "OVERFLOW_BUSY_DISABLE": (25, 1),
+    "EVENT_FILT_DISABLE": (26, 1),
+    "CPG_TC_ONE_CYCLE_WRITE_DISABLE": (28, 1),
+    "CS_STATE_FILT_DISABLE": (29, 1),
+    "CS_PIPELINE_RESET_DISABLE": (30, 1),
+    "IB_PACKET_INJECTOR_DISABLE": (31, 1),
+})
+
+CP_PQ_WPTR_POLL_CNTL = Register("CP_PQ_WPTR_POLL_CNTL", 0x1E23, 0, {
+    "PERIOD": (0, 8),
+    "DISABLE_PEND_REQ_ONE_SHOT": (29, 1),
+    "POLL_ACTIVE": (30, 1),
+    "EN": (31, 1),
+})
+
+CP_PQ_WPTR_POLL_CNTL1 = Register("CP_PQ_WPTR_POLL_CNTL1", 0x1E24, 0, {
+    "QUEUE_MASK": (0, 32),
+})
+
+CP_ME1_PIPE0_INT_CNTL = Register("CP_ME1_PIPE0_INT_CNTL", 0x1E25, 0, {
+    "CMP_QUERY_STATUS_INT_ENABLE": (12, 1),
+    "DEQUEUE_REQUEST_INT_ENABLE": (13, 1),
+    "CP_ECC_ERROR_INT_ENABLE": (14, 1),
+    "SUA_VIOLATION_INT_ENABLE": (15, 1),
+    "GPF_INT_ENABLE": (16, 1),
+    "WRM_POLL_TIMEOUT_INT_ENABLE": (17, 1),
+    "PRIV_REG_INT_ENABLE": (23, 1),
+    "OPCODE_ERROR_INT_ENABLE": (24, 1),
+    "TIME_STAMP_INT_ENABLE": (26, 1),
+    "RESERVED_BIT_ERROR_INT_ENABLE": (27, 1),
+    "GENERIC2_INT_ENABLE": (29, 1),
+    "GENERIC1_INT_ENABLE": (30, 1),
+    "GENERIC0_INT_ENABLE": (31, 1),
+})
+
+CP_ME1_PIPE1_INT_CNTL = Register("CP_ME1_PIPE1_INT_CNTL", 0x1E26, 0, {
+    "CMP_QUERY_STATUS_INT_ENABLE": (12, 1),
+    "DEQUEUE_REQUEST_INT_ENABLE": (13, 1),
+    "CP_ECC_ERROR_INT_ENABLE": (14, 1),
+    "SUA_VIOLATION_INT_ENABLE": (15, 1),
+    "GPF_INT_ENABLE": (16, 1),
+    "WRM_POLL_TIMEOUT_INT_ENABLE": (17, 1),
+    "PRIV_REG_INT_ENABLE": (23, 1),
+    "OPCODE_ERROR_INT_ENABLE": (24, 1),
+    "TIME_STAMP_INT_ENABLE": (26, 1),
+    "RESERVED_BIT_ERROR_INT_ENABLE": (27, 1),
+    "GENERIC2_INT_ENABLE": (29, 1),
+    "GENERIC1_INT_ENABLE": (30, 1),
+    "GENERIC0_INT_ENABLE": (31, 1),
+})
+
+CP_ME1_PIPE0_INT_STATUS = Register("CP_ME1_PIPE0_INT_STATUS", 0x1E2D, 0, {
+    "CMP_QUERY_STATUS_INT_STATUS": (12, 1),
+    "DEQUEUE_REQUEST_INT_STATUS": (13, 1),
+    "CP_ECC_ERROR_INT_STATUS": (14, 1),
+    "SUA_VIOLATION_INT_STATUS": (15, 1),
+    "GPF_INT_STATUS": (16, 1),
+    "WRM_POLL_TIMEOUT_INT_STATUS": (17, 1),
+    "PRIV_REG_INT_STATUS": (23, 1),
+    "OPCODE_ERROR_INT_STATUS": (24, 1),
+    "TIME_STAMP_INT_STATUS": (26, 1),
+    "RESERVED_BIT_ERROR_INT_STATUS": (27, 1),
+    "GENERIC2_INT_STATUS": (29, 1),
+    "GENERIC1_INT_STATUS": (30, 1),
+    "GENERIC0_INT_STATUS": (31, 1),
+})
+
+CP_ME1_PIPE1_INT_STATUS = Register("CP_ME1_PIPE1_INT_STATUS", 0x1E2E, 0, {
+    "CMP_QUERY_STATUS_INT_STATUS": (12, 1),
+    "DEQUEUE_REQUEST_INT_STATUS": (13, 1),
+    "CP_ECC_ERROR_INT_STATUS": (14, 1),
+    "SUA_VIOLATION_INT_STATUS": (15, 1),
+    "GPF_INT_STATUS": (16, 1),
+    "WRM_POLL_TIMEOUT_INT_STATUS": (17, 1),
+    "PRIV_REG_INT_STATUS": (23, 1),
+    "OPCODE_ERROR_INT_STATUS": (24, 1),
+    "TIME_STAMP_INT_STATUS": (26, 1),
+    "RESERVED_BIT_ERROR_INT_STATUS": (27, 1),
+    "GENERIC2_INT_STATUS": (29, 1),
+    "GENERIC1_INT_STATUS": (30, 1),
+    "GENERIC0_INT_STATUS": (31, 1),
+})
+
+CP_PFP_PRGRM_CNTR_START = Register("CP_PFP_PRGRM_CNTR_START", 0x1E44, 0, {
+    "IP_START": (0, 32),
+})
+
+CP_ME_PRGRM_CNTR_START = Register("CP_ME_PRGRM_CNTR_START", 0x1E45, 0, {
+    "IP_START": (0, 32),
+})
+
+CP_MAX_CONTEXT = Register("CP_MAX_CONTEXT", 0x1E4E, 0, {
+    "MAX_CONTEXT": (0, 3),
+})
+
+CP_VMID_RESET = Register("CP_VMID_RESET", 0x1E53, 0, {
+    "RESET_REQUEST": (0, 16),
+    "PIPE0_QUEUES": (16, 8),
+    "PIPE1_QUEUES": (24, 8),
+})
+
+CPC_INT_CNTL = Register("CPC_INT_CNTL", 0x1E54, 0, {
+    "CMP_QUERY_STATUS_INT_ENABLE": (12, 1),
+    "DEQUEUE_REQUEST_INT_ENABLE": (13, 1),
+    "CP_ECC_ERROR_INT_ENABLE": (14, 1),
+    "SUA_VIOLATION_INT_ENABLE": (15, 1),
+    "GPF_INT_ENABLE": (16, 1),
+    "WRM_POLL_TIMEOUT_INT_ENABLE": (17, 1),
+    "PRIV_REG_INT_ENABLE": (23, 1),
+    "OPCODE_ERROR_INT_ENABLE": (24, 1),
+    "TIME_STAMP_INT_ENABLE": (26, 1),
+    "RESERVED_BIT_ERROR_INT_ENABLE": (27, 1),
+    "GENERIC2_INT_ENABLE": (29, 1),
+    "GENERIC1_INT_ENABLE": (30, 1),
+    "GENERIC0_INT_ENABLE": (31, 1),
+})
+
+CPC_INT_STATUS = Register("CPC_INT_STATUS", 0x1E55, 0, {
+    "CMP_QUERY_STATUS_INT_STATUS": (12, 1),
+    "DEQUEUE_REQUEST_INT_STATUS": (13, 1),
+    "CP_ECC_ERROR_INT_STATUS": (14, 1),
+    "SUA_VIOLATION_INT_STATUS": (15, 1),
+    "GPF_INT_STATUS": (16, 1),
+    "WRM_POLL_TIMEOUT_INT_STATUS": (17, 1),
+    "PRIV_REG_INT_STATUS": (23, 1),
+    "OPCODE_ERROR_INT_STATUS": (24, 1),
+    "TIME_STAMP_INT_STATUS": (26, 1),
+    "RESERVED_BIT_ERROR_INT_STATUS": (27, 1),
+    "GENERIC2_INT_STATUS": (29, 1),
+    "GENERIC1_INT_STATUS": (30, 1),
+    "GENERIC0_INT_STATUS": (31, 1),
+})
+
+CP_PQ_STATUS = Register("CP_PQ_STATUS", 0x1E58, 0, {
+    "DOORBELL_UPDATED": (0, 1),
+    "DOORBELL_ENABLE": (1, 1),
+    "DOORBELL_UPDATED_EN": (2, 1),
+    "DOORBELL_UPDATED_MODE": (3, 1),
+})
+
+CP_PFP_PRGRM_CNTR_START_HI = Register("CP_PFP_PRGRM_CNTR_START_HI", 0x1E59, 0, {
+    "IP_START": (0, 30),
+})
+
+CP_GFX_INDEX_MUTEX = Register("CP_GFX_INDEX_MUTEX", 0x1E78, 0, {
+    "REQUEST": (0, 1),
+    "CLIENTID": (1, 3),
+})
+
+CP_ME_PRGRM_CNTR_START_HI = Register("CP_ME_PRGRM_CNTR_START_HI", 0x1E79, 0, {
+    "IP_START": (0, 30),
+})
+
+CP_HQD_GFX_CONTROL = Register("CP_HQD_GFX_CONTROL", 0x1E9F, 0, {
+    "MESSAGE": (0, 4),
+    "MISC": (4, 11),
+    "DB_UPDATED_MSG_EN": (15, 1),
+})
+
+CP_HQD_GFX_STATUS = Register("CP_HQD_GFX_STATUS", 0x1EA0, 0, {
+    "STATUS": (0, 16),
+})
+
+CPF_GCR_CNTL = Register("CPF_GCR_CNTL", 0x1F53, 0, {
+    "GCR_GL_CMD": (0, 19),
+})
+
+CPG_UTCL1_STATUS = Register("CPG_UTCL1_STATUS", 0x1F54, 0, {
+    "FAULT_DETECTED": (0, 1),
+    "RETRY_DETECTED": (1, 1),
+    "PRT_DETECTED": (2, 1),
+    "FAULT_UTCL1ID": (8, 6),
+    "RETRY_UTCL1ID": (16, 6),
+    "PRT_UTCL1ID": (24, 6),
+})
+
+CPC_UTCL1_STATUS = Register("CPC_UTCL1_STATUS", 0x1F55, 0, {
+    "FAULT_DETECTED": (0, 1),
+    "RETRY_DETECTED": (1, 1),
+    "PRT_DETECTED": (2, 1),
+    "FAULT_UTCL1ID": (8, 6),
+    "RETRY_UTCL1ID": (16, 6),
+    "PRT_UTCL1ID": (24, 6),
+})
+
+CPF_UTCL1_STATUS = Register("CPF_UTCL1_STATUS", 0x1F56, 0, {
+    "FAULT_DETECTED": (0, 1),
+    "RETRY_DETECTED": (1, 1),
+    "PRT_DETECTED": (2, 1),
+    "FAULT_UTCL1ID": (8, 6),
+    "RETRY_UTCL1ID": (16, 6),
+    "PRT_UTCL1ID": (24, 6),
+})
+
+CP_SOFT_RESET_CNTL = Register("CP_SOFT_RESET_CNTL", 0x1F59, 0, {
+    "CMP_ONLY_SOFT_RESET": (0, 1),
+    "GFX_ONLY_SOFT_RESET": (1, 1),
+    "CMP_HQD_REG_RESET": (2, 1),
+    "CMP_INTR_REG_RESET": (3, 1),
+    "CMP_HQD_QUEUE_DOORBELL_RESET": (4, 1),
+    "GFX_RB_DOORBELL_RESET": (5, 1),
+    "GFX_INTR_REG_RESET": (6, 1),
+    "GFX_HQD_REG_RESET": (7, 1),
+})
+
+CP_MQD_BASE_ADDR = Register("CP_MQD_BASE_ADDR", 0x1FA9, 0, {
+    "BASE_ADDR": (2, 30),
+})
+
+CP_MQD_BASE_ADDR_HI = Register("CP_MQD_BASE_ADDR_HI", 0x1FAA, 0, {
+    "BASE_ADDR_HI": (0, 16),
+})
+
+CP_HQD_ACTIVE = Register("CP_HQD_ACTIVE", 0x1FAB, 0, {
+    "ACTIVE": (0, 1),
+    "BUSY_GATE": (1, 1),
+})
+
+CP_HQD_VMID = Register("CP_HQD_VMID", 0x1FAC, 0, {
+    "VMID": (0, 4),
+    "IB_VMID": (8, 4),
+    "VQID": (16, 10),
+})
+
+CP_HQD_PERSISTENT_STATE = Register("CP_HQD_PERSISTENT_STATE", 0x1FAD, 0, {
+    "PRELOAD_REQ": (0, 1),
+    "TMZ_CONNECT_OVERRIDE": (1, 1),
+    "SUSPEND_STATUS": (7, 1),
+    "PRELOAD_SIZE": (8, 10),
+    "TMZ_SWITCH_EXEMPT": (18, 1),
+    "TMZ_MATCH_DIS": (19, 1),
+    "WPP_CLAMP_EN": (20, 1),
+    "WPP_SWITCH_QOS_EN": (21, 1),
+    "IQ_SWITCH_QOS_EN": (22, 1),
+    "IB_SWITCH_QOS_EN": (23, 1),
+    "EOP_SWITCH_QOS_EN": (24, 1),
+    "PQ_SWITCH_QOS_EN": (25, 1),
+    "TC_OFFLOAD_QOS_EN": (26, 1),
+    "CACHE_FULL_PACKET_EN": (27, 1),
+    "RESTORE_ACTIVE": (28, 1),
+    "RELAUNCH_WAVES": (29, 1),
+    "QSWITCH_MODE": (30, 1),
+    "DISP_ACTIVE": (31, 1),
+})
+
+CP_HQD_PIPE_PRIORITY = Register("CP_HQD_PIPE_PRIORITY", 0x1FAE, 0, {
+    "PIPE_PRIORITY": (0, 2),
+})
+
+CP_HQD_QUEUE_PRIORITY = Register("CP_HQD_QUEUE_PRIORITY", 0x1FAF, 0, {
+    "PRIORITY_LEVEL": (0, 4),
+})
+
+CP_HQD_QUANTUM = Register("CP_HQD_QUANTUM", 0x1FB0, 0, {
+    "QUANTUM_EN": (0, 1),
+    "QUANTUM_SCALE": (4, 1),
+    "QUANTUM_DURATION": (8, 6),
+    "QUANTUM_ACTIVE": (31, 1),
+})
+
+CP_HQD_PQ_BASE = Register("CP_HQD_PQ_BASE", 0x1FB1, 0, {
+    "ADDR": (0, 32),
+})
+
+CP_HQD_PQ_BASE_HI = Register("CP_HQD_PQ_BASE_HI", 0x1FB2, 0, {
+    "ADDR_HI": (0, 8),
+})
+
+CP_HQD_PQ_RPTR = Register("CP_HQD_PQ_RPTR", 0x1FB3, 0, {
+    "CONSUMED_OFFSET": (0, 32),
+})
+
+CP_HQD_PQ_RPTR_REPORT_ADDR = Register("CP_HQD_PQ_RPTR_REPORT_ADDR", 0x1FB4, 0, {
+    "RPTR_REPORT_ADDR": (2, 30),
+})
+
+CP_HQD_PQ_RPTR_REPORT_ADDR_HI = Register("CP_HQD_PQ_RPTR_REPORT_ADDR_HI", 0x1FB5, 0, {
+    "RPTR_REPORT_ADDR_HI": (0, 16),
+})
+
+CP_HQD_PQ_WPTR_POLL_ADDR = Register("CP_HQD_PQ_WPTR_POLL_ADDR", 0x1FB6, 0, {
+    "WPTR_ADDR": (3, 29),
+})
+
+CP_HQD_PQ_WPTR_POLL_ADDR_HI = Register("CP_HQD_PQ_WPTR_POLL_ADDR_HI", 0x1FB7, 0, {
+    "WPTR_ADDR_HI": (0, 16),
+})
+
+CP_HQD_PQ_DOORBELL_CONTROL = Register("CP_HQD_PQ_DOORBELL_CONTROL", 0x1FB8, 0, {
+    "DOORBELL_MODE": (0, 1),
+    "DOORBELL_BIF_DROP": (1, 1),
+    "DOORBELL_OFFSET": (2, 26),
+    "DOORBELL_SOURCE": (28, 1),
+    "DOORBELL_SCHD_HIT": (29, 1),
+    "DOORBELL_EN": (30, 1),
+    "DOORBELL_HIT": (31, 1),
+})
+
+CP_HQD_PQ_CONTROL = Register("CP_HQD_PQ_CONTROL", 0x1FBA, 0, {
+    "QUEUE_SIZE": (0, 6),
+    "WPTR_CARRY": (6, 1),
+    "RPTR_CARRY": (7, 1),
+    "RPTR_BLOCK_SIZE": (8, 6),
+    "QUEUE_FULL_EN": (14, 1),
+    "PQ_EMPTY": (15, 1),
+    "SLOT_BASED_WPTR": (18, 2),
+    "MIN_AVAIL_SIZE": (20, 2),
+    "TMZ": (22, 1),
+    "EXE_DISABLE": (23, 1),
+    "CACHE_POLICY": (24, 2),
+    "NO_UPDATE_RPTR": (27, 1),
+    "UNORD_DISPATCH": (28, 1),
+    "TUNNEL_DISPATCH": (29, 1),
+    "PRIV_STATE": (30, 1),
+    "KMD_QUEUE": (31, 1),
+})
+
+CP_HQD_IB_BASE_ADDR = Register("CP_HQD_IB_BASE_ADDR", 0x1FBB, 0, {
+    "IB_BASE_ADDR": (2, 30),
+})
+
+CP_HQD_IB_BASE_ADDR_HI = Register("CP_HQD_IB_BASE_ADDR_HI", 0x1FBC, 0, {
+    "IB_BASE_ADDR_HI": (0, 16),
+})
+
+CP_HQD_IB_RPTR = Register("CP_HQD_IB_RPTR", 0x1FBD, 0, {
+    "CONSUMED_OFFSET": (0, 20),
+})
+
+CP_HQD_IB_CONTROL = Register("CP_HQD_IB_CONTROL", 0x1FBE, 0, {
+    "IB_SIZE": (0, 20),
+    "MIN_IB_AVAIL_SIZE": (20, 2),
+    "IB_EXE_DISABLE": (23, 1),
+    "IB_CACHE_POLICY": (24, 2),
+    "IB_PRIV_STATE": (30, 1),
+    "PROCESSING_IB": (31, 1),
+})
+
+CP_HQD_IQ_TIMER = Register("CP_HQD_IQ_TIMER", 0x1FBF, 0, {
+    "WAIT_TIME": (0, 8),
+    "RETRY_TYPE": (8, 3),
+    "IMMEDIATE_EXPIRE": (11, 1),
+    "INTERRUPT_TYPE": (12, 2),
+    "CLOCK_COUNT": (14, 2),
+    "INTERRUPT_SIZE": (16, 6),
+    "QUANTUM_TIMER": (22, 1),
+    "EXE_DISABLE": (23, 1),
+    "CACHE_POLICY": (24, 2),
+    "QUEUE_TYPE": (27, 1),
+    "REARM_TIMER": (28, 1),
+    "PROCESS_IQ_EN": (29, 1),
+    "PROCESSING_IQ": (30, 1),
+    "ACTIVE": (31, 1),
+})
+
+CP_HQD_IQ_RPTR = Register("CP_HQD_IQ_RPTR", 0x1FC0, 0, {
+    "OFFSET": (0, 6),
+})
+
+CP_HQD_DEQUEUE_REQUEST = Register("CP_HQD_DEQUEUE_REQUEST", 0x1FC1, 0, {
+    "DEQUEUE_REQ": (0, 4),
+    "IQ_REQ_PEND": (4, 1),
+    "DEQUEUE_INT": (8, 1),
+    "IQ_REQ_PEND_EN": (9, 1),
+    "DEQUEUE_REQ_EN": (10, 1),
+})
+
+CP_HQD_DMA_OFFLOAD = Register("CP_HQD_DMA_OFFLOAD", 0x1FC2, 0, {
+    "DMA_OFFLOAD": (0, 1),
+    "DMA_OFFLOAD_EN": (1, 1),
+    "AQL_OFFLOAD": (2, 1),
+    "AQL_OFFLOAD_EN": (3, 1),
+    "EOP_OFFLOAD": (4, 1),
+    "EOP_OFFLOAD_EN": (5, 1),
+})
+
+CP_HQD_OFFLOAD = Register("CP_HQD_OFFLOAD", 0x1FC2, 0, {
+    "DMA_OFFLOAD": (0, 1),
+    "DMA_OFFLOAD_EN": (1, 1),
+    "AQL_OFFLOAD": (2, 1),
+    "AQL_OFFLOAD_EN": (3, 1),
+    "EOP_OFFLOAD": (4, 1),
+    "EOP_OFFLOAD_EN": (5, 1),
+})
+
+CP_HQD_MSG_TYPE = Register("CP_HQD_MSG_TYPE", 0x1FC4, 0, {
+    "ACTION": (0, 3),
+    "SAVE_STATE": (4, 3),
+})
+
+CP_HQD_ATOMIC0_PREOP_LO = Register("CP_HQD_ATOMIC0_PREOP_LO", 0x1FC5, 0, {
+    "ATOMIC0_PREOP_LO": (0, 32),
+})
+
+CP_HQD_ATOMIC0_PREOP_HI = Register("CP_HQD_ATOMIC0_PREOP_HI", 0x1FC6, 0, {
+    "ATOMIC0_PREOP_HI": (0, 32),
+})
+
+CP_HQD_ATOMIC1_PREOP_LO = Register("CP_HQD_ATOMIC1_PREOP_LO", 0x1FC7, 0, {
+    "ATOMIC1_PREOP_LO": (0, 32),
+})
+
+CP_HQD_ATOMIC1_PREOP_HI = Register("CP_HQD_ATOMIC1_PREOP_HI", 0x1FC8, 0, {
+    "ATOMIC1_PREOP_HI": (0, 32),
+})
+
+CP_HQD_HQ_SCHEDULER0 = Register("CP_HQD_HQ_SCHEDULER0", 0x1FC9, 0, {
+    "CWSR": (0, 1),
+    "SAVE_STATUS": (1, 1),
+    "RSRV": (2, 1),
+    "STATIC_QUEUE": (3, 3),
+    "QUEUE_RUN_ONCE": (6, 1),
+    "SCRATCH_RAM_INIT": (7, 1),
+    "TCL2_DIRTY": (8, 1),
+    "C_INHERIT_VMID": (9, 1),
+    "QUEUE_SCHEDULER_TYPE": (10, 3),
+    "C_QUEUE_USE_GWS": (13, 1),
+    "C_QUEUE_DEBUG_EN": (14, 1),
+    "QUEUE_SLOT_CONNECTED": (15, 1),
+    "MES_INTERRUPT_ENABLED": (20, 1),
+    "MES_INTERRUPT_PIPE": (21, 2),
+    "CONCURRENT_PROCESS_COUNT": (24, 4),
+    "QUEUE_IDLE": (30, 1),
+    "DB_UPDATED_MSG_EN": (31, 1),
+})
+
+CP_HQD_HQ_STATUS0 = Register("CP_HQD_HQ_STATUS0", 0x1FC9, 0, {
+    "CWSR": (0, 1),
+    "SAVE_STATUS": (1, 1),
+    "RSRV": (2, 1),
+    "STATIC_QUEUE": (3, 3),
+    "QUEUE_RUN_ONCE": (6, 1),
+    "SCRATCH_RAM_INIT": (7, 1),
+    "TCL2_DIRTY": (8, 1),
+    "C_INHERIT_VMID": (9, 1),
+    "QUEUE_SCHEDULER_TYPE": (10, 3),
+    "C_QUEUE_USE_GWS": (13, 1),
+    "C_QUEUE_DEBUG_EN": (14, 1),
+    "QUEUE_SLOT_CONNECTED": (15, 1),
+    "MES_INTERRUPT_ENABLED": (20, 1),
+    "MES_INTERRUPT_PIPE": (21, 2),
+    "CONCURRENT_PROCESS_COUNT": (24, 4),
+    "QUEUE_IDLE": (30, 1),
+    "DB_UPDATED_MSG_EN": (31, 1),
+})
+
+CP_HQD_HQ_CONTROL0 = Register("CP_HQD_HQ_CONTROL0", 0x1FCA, 0, {
+    "CONTROL": (0, 32),
+})
+
+CP_HQD_HQ_SCHEDULER1 = Register("CP_HQD_HQ_SCHEDULER1", 0x1FCA, 0, {
+    "SCHEDULER": (0, 32),
+})
+
+CP_MQD_CONTROL = Register("CP_MQD_CONTROL", 0x1FCB, 0, {
+    "VMID": (0, 4),
+    "PRIV_STATE": (8, 1),
+    "PROCESSING_MQD": (12, 1),
+    "PROCESSING_MQD_EN": (13, 1),
+    "EXE_DISABLE": (23, 1),
+    "CACHE_POLICY": (24, 2),
+})
+
+CP_HQD_HQ_STATUS1 = Register("CP_HQD_HQ_STATUS1", 0x1FCC, 0, {
+    "STATUS": (0, 32),
+})
+
+CP_HQD_HQ_CONTROL1 = Register("CP_HQD_HQ_CONTROL1", 0x1FCD, 0, {
+    "CONTROL": (0, 32),
+})
+
+CP_HQD_EOP_BASE_ADDR = Register("CP_HQD_EOP_BASE_ADDR", 0x1FCE, 0, {
+    "BASE_ADDR": (0, 32),
+})
+
+CP_HQD_EOP_BASE_ADDR_HI = Register("CP_HQD_EOP_BASE_ADDR_HI", 0x1FCF, 0, {
+    "BASE_ADDR_HI": (0, 8),
+})
+
+CP_HQD_EOP_CONTROL = Register("CP_HQD_EOP_CONTROL", 0x1FD0, 0, {
+    "EOP_SIZE": (0, 6),
+    "PROCESSING_EOP": (8, 1),
+    "PROCESS_EOP_EN": (12, 1),
+    "PROCESSING_EOPIB": (13, 1),
+    "PROCESS_EOPIB_EN": (14, 1),
+    "HALT_FETCHER": (21, 1),
+    "HALT_FETCHER_EN": (22, 1),
+    "EXE_DISABLE": (23, 1),
+    "CACHE_POLICY": (24, 2),
+})
+
+CP_HQD_EOP_RPTR = Register("CP_HQD_EOP_RPTR", 0x1FD1, 0, {
+    "RPTR": (0, 13),
+    "RESET_FETCHER": (28, 1),
+    "DEQUEUE_PEND": (29, 1),
+    "RPTR_EQ_CSMD_WPTR": (30, 1),
+    "INIT_FETCHER": (31, 1),
+})
+
+CP_HQD_EOP_WPTR = Register("CP_HQD_EOP_WPTR", 0x1FD2, 0, {
+    "WPTR": (0, 13),
+    "EOP_EMPTY": (15, 1),
+    "EOP_AVAIL": (16, 13),
+})
+
+CP_HQD_EOP_EVENTS = Register("CP_HQD_EOP_EVENTS", 0x1FD3, 0, {
+    "EVENT_COUNT": (0, 12),
+    "CS_PARTIAL_FLUSH_PEND": (16, 1),
+})
+
+CP_HQD_CTX_SAVE_BASE_ADDR_LO = Register("CP_HQD_CTX_SAVE_BASE_ADDR_LO", 0x1FD4, 0, {
+    "ADDR": (12, 20),
+})
+
+CP_HQD_CTX_SAVE_BASE_ADDR_HI = Register("CP_HQD_CTX_SAVE_BASE_ADDR_HI", 0x1FD5, 0, {
+    "ADDR_HI": (0, 16),
+})
+
+CP_HQD_CTX_SAVE_CONTROL = Register("CP_HQD_CTX_SAVE_CONTROL", 0x1FD6, 0, {
+    "POLICY": (3, 2),
+    "EXE_DISABLE": (23, 1),
+})
+
+CP_HQD_CNTL_STACK_OFFSET = Register("CP_HQD_CNTL_STACK_OFFSET", 0x1FD7, 0, {
+    "OFFSET": (2, 14),
+})
+
+CP_HQD_CNTL_STACK_SIZE = Register("CP_HQD_CNTL_STACK_SIZE", 0x1FD8, 0, {
+    "SIZE": (12, 4),
+})
+
+CP_HQD_WG_STATE_OFFSET = Register("CP_HQD_WG_STATE_OFFSET", 0x1FD9, 0, {
+    "OFFSET": (2, 24),
+})
+
+CP_HQD_CTX_SAVE_SIZE = Register("CP_HQD_CTX_SAVE_SIZE", 0x1FDA, 0, {
+    "SIZE": (12, 14),
+})
+
+CP_HQD_GDS_RESOURCE_STATE = Register("CP_HQD_GDS_RESOURCE_STATE", 0x1FDB, 0, {
+    "OA_REQUIRED": (0, 1),
+    "OA_ACQUIRED": (1, 1),
+    "GWS_SIZE": (4, 6),
+    "GWS_PNTR": (12, 6),
+})
+
+CP_HQD_ERROR = Register("CP_HQD_ERROR", 0x1FDC, 0, {
+    "EDC_ERROR_ID": (0, 4),
+    "SUA_ERROR": (4, 1),
+    "AQL_ERROR": (5, 1),
+    "PQ_UTCL1_ERROR": (8, 1),
+    "IB_UTCL1_ERROR": (9, 1),
+    "EOP_UTCL1_ERROR": (10, 1),
+    "IQ_UTCL1_ERROR": (11, 1),
+    "RRPT_UTCL1_ERROR": (12, 1),
+    "WPP_UTCL1_ERROR": (13, 1),
+    "DMA_SRC_UTCL1_ERROR": (15, 1),
+    "DMA_DST_UTCL1_ERROR": (16, 1),
+    "SR_UTCL1_ERROR": (17, 1),
+    "QU_UTCL1_ERROR": (18, 1),
+    "TC_UTCL1_ERROR": (19, 1),
+})
+
+CP_HQD_EOP_WPTR_MEM = Register("CP_HQD_EOP_WPTR_MEM", 0x1FDD, 0, {
+    "WPTR": (0, 13),
+})
+
+CP_HQD_AQL_CONTROL = Register("CP_HQD_AQL_CONTROL", 0x1FDE, 0, {
+    "CONTROL0": (0, 15),
+    "CONTROL0_EN": (15, 1),
+    "CONTROL1": (16, 15),
+    "CONTROL1_EN": (31, 1),
+})
+
+CP_HQD_PQ_WPTR_LO = Register("CP_HQD_PQ_WPTR_LO", 0x1FDF, 0, {
+    "OFFSET": (0, 32),
+})
+
+CP_HQD_PQ_WPTR_HI = Register("CP_HQD_PQ_WPTR_HI", 0x1FE0, 0, {
+    "DATA": (0, 32),
+})
+
+CP_HQD_SUSPEND_CNTL_STACK_OFFSET = Register("CP_HQD_SUSPEND_CNTL_STACK_OFFSET", 0x1FE1, 0, {
+    "OFFSET": (2, 14),
+})
+
+CP_HQD_SUSPEND_CNTL_STACK_DW_CNT = Register("CP_HQD_SUSPEND_CNTL_STACK_DW_CNT", 0x1FE2, 0, {
+    "CNT": (0, 14),
+})
+
+CP_HQD_SUSPEND_WG_STATE_OFFSET = Register("CP_HQD_SUSPEND_WG_STATE_OFFSET", 0x1FE3, 0, {
+    "OFFSET": (2, 24),
+})
+
+CP_HQD_DDID_RPTR = Register("CP_HQD_DDID_RPTR", 0x1FE4, 0, {
+    "RPTR": (0, 11),
+})
+
+CP_HQD_DDID_WPTR = Register("CP_HQD_DDID_WPTR", 0x1FE5, 0, {
+    "WPTR": (0, 11),
+})
+
+CP_HQD_DDID_INFLIGHT_COUNT = Register("CP_HQD_DDID_INFLIGHT_COUNT", 0x1FE6, 0, {
+    "COUNT": (0, 16),
+})
+
+CP_HQD_DDID_DELTA_RPT_COUNT = Register("CP_HQD_DDID_DELTA_RPT_COUNT", 0x1FE7, 0, {
+    "COUNT": (0, 8),
+})
+
+CP_HQD_DEQUEUE_STATUS = Register("CP_HQD_DEQUEUE_STATUS", 0x1FE8, 0, {
+    "DEQUEUE_STAT": (0, 4),
+    "SUSPEND_REQ_PEND": (4, 1),
+    "SUSPEND_REQ_PEND_EN": (9, 1),
+    "DEQUEUE_STAT_EN": (10, 1),
+})
+
+CP_MEC_CNTL = Register("CP_MEC_CNTL", 0x802, 1, {
+    "MEC_ME1_PIPE0_RESET": (16, 1),
+    "MEC_ME1_PIPE1_RESET": (17, 1),
+    "MEC_INVALIDATE_ICACHE": (27, 1),
+    "MEC_ME1_HALT": (30, 1),
+    "MEC_ME1_STEP": (31, 1),
+})
+
+CP_ME_CNTL = Register("CP_ME_CNTL", 0x803, 1, {
+    "CE_INVALIDATE_ICACHE": (4, 1),
+    "PFP_INVALIDATE_ICACHE": (6, 1),
+    "ME_INVALIDATE_ICACHE": (8, 1),
+    "PFP_PIPE0_DISABLE": (12, 1),
+    "PFP_PIPE1_DISABLE": (13, 1),
+    "ME_PIPE0_DISABLE": (14, 1),
+    "ME_PIPE1_DISABLE": (15, 1),
+    "CE_PIPE0_RESET": (16, 1),
+    "CE_PIPE1_RESET": (17, 1),
+    "PFP_PIPE0_RESET": (18, 1),
+    "PFP_PIPE1_RESET": (19, 1),
+    "ME_PIPE0_RESET": (20, 1),
+    "ME_PIPE1_RESET": (21, 1),
+    "CE_HALT": (24, 1),
+    "CE_STEP": (25, 1),
+    "PFP_HALT": (26, 1),
+    "PFP_STEP": (27, 1),
+    "ME_HALT": (28, 1),
+    "ME_STEP": (29, 1),
+})
+
+CP_UNMAPPED_DOORBELL = Register("CP_UNMAPPED_DOORBELL", 0x880, 1, {
+    "ENABLE": (0, 1),
+    "DBELL_MSG_BLOCK": (1, 1),
+    "CLEAR_ALL": (2, 1),
+    "QUEUE_LSB": (4, 4),
+    "PROC_LSB": (8, 5),
+})
+
+GRBM_GFX_CNTL = Register("GRBM_GFX_CNTL", 0x900, 1, {
+    "PIPEID": (0, 2),
+    "MEID": (2, 2),
+    "VMID": (4, 4),
+    "QUEUEID": (8, 3),
+    "CTXID": (11, 3),
+})
+
+CP_HPD_STATUS0 = Register("CP_HPD_STATUS0", 0x1822, 1, {
+    "QUEUE_STATE": (0, 5),
+    "MAPPED_QUEUE": (5, 3),
+    "QUEUE_AVAILABLE": (8, 8),
+    "FETCHING_MQD": (16, 1),
+    "PEND_TXFER_SIZE_PQIB": (17, 1),
+    "PEND_TXFER_SIZE_IQ": (18, 1),
+    "ENABLE_MSG_NO_DISC": (19, 1),
+    "FORCE_QUEUE_STATE": (20, 5),
+    "MASTER_QUEUE_IDLE_DIS": (27, 1),
+    "ENABLE_OFFLOAD_CHECK": (28, 2),
+    "FREEZE_QUEUE_STATE": (30, 1),
+    "FORCE_QUEUE": (31, 1),
+})
+
+SCRATCH_REG0 = Register("SCRATCH_REG0", 0x2040, 1, {
+    "SCRATCH_REG0": (0, 32),
+})
+
+SCRATCH_REG1 = Register("SCRATCH_REG1", 0x2041, 1, {
+    "SCRATCH_REG1": (0, 32),
+})
+
+SCRATCH_REG2 = Register("SCRATCH_REG2", 0x2042, 1, {
+    "SCRATCH_REG2": (0, 32),
+})
+
+SCRATCH_REG3 = Register("SCRATCH_REG3", 0x2043, 1, {
+    "SCRATCH_REG3": (0, 32),
+})
+
+SCRATCH_REG4 = Register("SCRATCH_REG4", 0x2044, 1, {
+    "SCRATCH_REG4": (0, 32),
+})
+
+SCRATCH_REG5 = Register("SCRATCH_REG5", 0x2045, 1, {
+    "SCRATCH_REG5": (0, 32),
+})
+
+SCRATCH_REG6 = Register("SCRATCH_REG6", 0x2046, 1, {
+    "SCRATCH_REG6": (0, 32),
+})
+
+SCRATCH_REG7 = Register("SCRATCH_REG7", 0x2047, 1, {
+    "SCRATCH_REG7": (0, 32),
+})
+
+GRBM_GFX_INDEX = Register("GRBM_GFX_INDEX", 0x2200, 1, {
+    "INSTANCE_INDEX": (0, 7),
+    "SA_INDEX": (8, 2),
+    "SE_INDEX": (16, 4),
+    "SA_BROADCAST_WRITES": (29, 1),
+    "INSTANCE_BROADCAST_WRITES": (30, 1),
+    "SE_BROADCAST_WRITES": (31, 1),
+})
+
+CP_MES_PRGRM_CNTR_START = Register("CP_MES_PRGRM_CNTR_START", 0x2800, 1, {
+    "IP_START": (0, 32),
+})
+
+CP_MES_CNTL = Register("CP_MES_CNTL", 0x2807, 1, {
+    "MES_INVALIDATE_ICACHE": (4, 1),
+    "MES_PIPE0_RESET": (16, 1),
+    "MES_PIPE1_RESET": (17, 1),
+    "MES_PIPE2_RESET": (18, 1),
+    "MES_PIPE3_RESET": (19, 1),
+    "MES_PIPE0_ACTIVE": (26, 1),
+    "MES_PIPE1_ACTIVE": (27, 1),
+    "MES_PIPE2_ACTIVE": (28, 1),
+    "MES_PIPE3_ACTIVE": (29, 1),
+    "MES_HALT": (30, 1),
+    "MES_STEP": (31, 1),
+})
+
+CP_MES_INSTR_PNTR = Register("CP_MES_INSTR_PNTR", 0x2813, 1, {
+    "INSTR_PNTR": (0, 20),
+})
+
+CP_MES_PRGRM_CNTR_START_HI = Register("CP_MES_PRGRM_CNTR_START_HI", 0x289D, 1, {
+    "IP_START": (0, 30),
+})
+
+CP_MEC_RS64_PRGRM_CNTR_START = Register("CP_MEC_RS64_PRGRM_CNTR_START", 0x2900, 1, {
+    "IP_START": (0, 32),
+})
+
+CP_MEC_RS64_CNTL = Register("CP_MEC_RS64_CNTL", 0x2904, 1, {
+    "SPARE": (0, 4),
+    "MEC_INVALIDATE_ICACHE": (4, 1),
+    "MEC_PIPE0_RESET": (16, 1),
+    "MEC_PIPE1_RESET": (17, 1),
+    "MEC_PIPE2_RESET": (18, 1),
+    "MEC_PIPE3_RESET": (19, 1),
+    "MEC_PIPE0_ACTIVE": (26, 1),
+    "MEC_PIPE1_ACTIVE": (27, 1),
+    "MEC_PIPE2_ACTIVE": (28, 1),
+    "MEC_PIPE3_ACTIVE": (29, 1),
+    "MEC_HALT": (30, 1),
+    "MEC_STEP": (31, 1),
+})
+
+CP_MEC_RS64_INSTR_PNTR = Register("CP_MEC_RS64_INSTR_PNTR", 0x2908, 1, {
+    "INSTR_PNTR": (0, 20),
+})
+
+CP_MEC_DC_BASE_CNTL = Register("CP_MEC_DC_BASE_CNTL", 0x290B, 1, {
+    "VMID": (0, 4),
+    "CACHE_POLICY": (24, 2),
+})
+
+CP_MEC_DC_OP_CNTL = Register("CP_MEC_DC_OP_CNTL", 0x290C, 1, {
+    "INVALIDATE_DCACHE": (0, 1),
+    "INVALIDATE_DCACHE_COMPLETE": (1, 1),
+    "BYPASS_ALL": (2, 1),
+})
+
+CP_MEC_RS64_PRGRM_CNTR_START_HI = Register("CP_MEC_RS64_PRGRM_CNTR_START_HI", 0x2938, 1, {
+    "IP_START": (0, 30),
+})
+
+CP_CPC_IC_OP_CNTL = Register("CP_CPC_IC_OP_CNTL", 0x297A, 1, {
+    "INVALIDATE_CACHE": (0, 1),
+    "INVALIDATE_CACHE_COMPLETE": (1, 1),
+    "RESERVED": (2, 1),
+    "PRIME_START_PC": (3, 1),
+    "PRIME_ICACHE": (4, 1),
+    "ICACHE_PRIMED": (5, 1),
+})
+
+GL2C_CTRL3 = Register("GL2C_CTRL3", 0x2E0C, 1, {
+    "COMP_STREAM_OVERRIDE": (0, 1),
+    "LAST_USE_MODE": (1, 1),
+    "FORCE_UNCOMP_READ": (2, 2),
+    "LAST_USE_SAFE_MODE": (4, 1),
+    "BANK_LINEAR_HASH_MODE": (5, 1),
+    "ENABLE_64B_LAST_USE": (6, 1),
+    "UNCACHED_TO_UC_QUEUE": (7, 1),
+    "IO_CHANNEL_ENABLE": (8, 1),
+    "BANK_LINEAR_HASH_ENABLE": (11, 1),
+    "HASH_256B_ENABLE": (12, 1),
+    "DECOMP_NBC_IND64_DISABLE": (13, 1),
+    "FORCE_READ_ON_WRITE_OP": (14, 1),
+    "FGCG_OVERRIDE": (15, 1),
+    "FORCE_MTYPE_UC": (16, 1),
+    "WRITE_SET_SECTOR_FULLY_WRITTEN": (18, 1),
+    "EA_READ_SIZE_LIMIT": (19, 1),
+    "EA_WRITE_SIZE_LIMIT": (20, 1),
+    "WB_OPT_ENABLE": (21, 1),
+    "WB_OPT_BURST_MAX_COUNT": (22, 2),
+    "SET_GROUP_LINEAR_HASH_ENABLE": (24, 1),
+    "EA_GMI_DISABLE": (25, 1),
+    "COMP_STREAM_OVERRIDE_BYPASS": (26, 1),
+    "INF_NAN_CLAMP": (27, 1),
+    "SCRATCH": (28, 4),
+})
+
+GL2C_CTRL5 = Register("GL2C_CTRL5", 0x2E19, 1, {
+    "CB_SUPPORTED_COMP_SCHEME": (0, 3),
+    "DB_SUPPORTED_COMP_SCHEME": (4, 3),
+    "CONCAT_GT_128B_DISABLE": (8, 1),
+    "FORCE_UNCOMP_READ_ON_UNCOMPRESSED_CL": (9, 1),
+    "VGT_GS_MAX_WAVE_ID_WIDTH": (10, 5),
+    "CID_REMAP_ENABLE": (15, 1),
+    "PERF_CNTR_EN_OVERRIDE": (16, 1),
+    "COMP_BYPASS_READ_MODE": (17, 1),
+    "UNCACHED_COMP_WRITE_PASSTHROUGH_EN": (18, 1),
+    "LAST_USE_SAFE_MODE_COMP": (19, 1),
+    "UNCOMP_KEY_COMP_WRITE_EN": (20, 1),
+})
+
+GRBM_GC_USER_SA_UNIT_DISABLE = Register("GRBM_GC_USER_SA_UNIT_DISABLE", 0x5B92, 1, {
+    "SA_DISABLE": (8, 16),
+})
+
+CP_CPC_IC_BASE_LO = Register("CP_CPC_IC_BASE_LO", 0x584C, 1, {
+    "IC_BASE_LO": (12, 20),
+})
+
+CP_CPC_IC_BASE_HI = Register("CP_CPC_IC_BASE_HI", 0x584D, 1, {
+    "IC_BASE_HI": (0, 16),
+})
+
+CP_CPC_IC_BASE_CNTL = Register("CP_CPC_IC_BASE_CNTL", 0x584E, 1, {
+    "VMID": (0, 4),
+    "PER_PIPE": (5, 1),
+    "SCOPE": (6, 2),
+    "TEMPORAL": (8, 3),
+    "EXE_DISABLE": (23, 1),
+    "CACHE_POLICY": (24, 2),
+})
+
+CP_MEC_DC_BASE_LO = Register("CP_MEC_DC_BASE_LO", 0x5870, 1, {
+    "DC_BASE_LO": (16, 16),
+})
+
+CP_MEC_MDBASE_LO = Register("CP_MEC_MDBASE_LO", 0x5870, 1, {
+    "BASE_LO": (16, 16),
+})
+
+CP_MEC_DC_BASE_HI = Register("CP_MEC_DC_BASE_HI", 0x5871, 1, {
+    "DC_BASE_HI": (0, 16),
+})
+
+CP_MEC_MDBASE_HI = Register("CP_MEC_MDBASE_HI", 0x5871, 1, {
+    "BASE_HI": (0, 16),
+})
+
+RLC_CNTL = Register("RLC_CNTL", 0x4C00, 1, {
+    "RLC_ENABLE_F32": (0, 1),
+    "FORCE_RETRY": (1, 1),
+    "READ_CACHE_DISABLE": (2, 1),
+    "RLC_STEP_F32": (3, 1),
+    "RESERVED": (4, 28),
+})
+
+RLC_STAT = Register("RLC_STAT", 0x4C04, 1, {
+    "RLC_BUSY": (0, 1),
+    "RLC_SRM_BUSY": (1, 1),
+    "RLC_GPM_BUSY": (2, 1),
+    "RLC_SPM_BUSY": (3, 1),
+    "MC_BUSY": (4, 1),
+    "RLC_THREAD_0_BUSY": (5, 1),
+    "RLC_THREAD_1_BUSY": (6, 1),
+    "RLC_THREAD_2_BUSY": (7, 1),
+    "RESERVED": (9, 23),
+})
+
+RLC_GPU_CLOCK_COUNT_LSB = Register("RLC_GPU_CLOCK_COUNT_LSB", 0x4C24, 1, {
+    "GPU_CLOCKS_LSB": (0, 32),
+})
+
+RLC_GPU_CLOCK_COUNT_MSB = Register("RLC_GPU_CLOCK_COUNT_MSB", 0x4C25, 1, {
+    "GPU_CLOCKS_MSB": (0, 32),
+})
+
+RLC_CAPTURE_GPU_CLOCK_COUNT = Register("RLC_CAPTURE_GPU_CLOCK_COUNT", 0x4C26, 1, {
+    "CAPTURE": (0, 1),
+    "RESERVED": (1, 31),
+})
+
+RLC_PG_CNTL = Register("RLC_PG_CNTL", 0x4C43, 1, {
+    "GFX_POWER_GATING_ENABLE": (0, 1),
+    "GFX_POWER_GATING_SRC": (1, 1),
+    "DYN_PER_WGP_PG_ENABLE": (2, 1),
+    "STATIC_PER_WGP_PG_ENABLE": (3, 1),
+    "GFX_PIPELINE_PG_ENABLE": (4, 1),
+    "RESERVED": (5, 8),
+    "MEM_DS_DISABLE": (13, 1),
+    "PG_OVERRIDE": (14, 1),
+    "CP_PG_DISABLE": (15, 1),
+    "CHUB_HANDSHAKE_ENABLE": (16, 1),
+    "SMU_CLK_SLOWDOWN_ON_PU_ENABLE": (17, 1),
+    "SMU_CLK_SLOWDOWN_ON_PD_ENABLE": (18, 1),
+    "RESERVED1": (19, 2),
+    "Ultra_Low_Voltage_Enable": (21, 1),
+    "RESERVED2": (22, 1),
+    "SMU_HANDSHAKE_DISABLE": (23, 1),
+})
+
+RLC_GPM_THREAD_ENABLE = Register("RLC_GPM_THREAD_ENABLE", 0x4C45, 1, {
+    "THREAD0_ENABLE": (0, 1),
+    "THREAD1_ENABLE": (1, 1),
+    "THREAD2_ENABLE": (2, 1),
+    "THREAD3_ENABLE": (3, 1),
+    "RESERVED": (4, 28),
+})
+
+RLC_CGTT_MGCG_OVERRIDE = Register("RLC_CGTT_MGCG_OVERRIDE", 0x4C48, 1, {
+    "RLC_REPEATER_FGCG_OVERRIDE": (0, 1),
+    "RLC_CGTT_SCLK_OVERRIDE": (1, 1),
+    "GFXIP_MGCG_OVERRIDE": (2, 1),
+    "GFXIP_CGCG_OVERRIDE": (3, 1),
+    "GFXIP_CGLS_OVERRIDE": (4, 1),
+    "GRBM_CGTT_SCLK_OVERRIDE": (5, 1),
+    "GFXIP_MGLS_OVERRIDE": (6, 1),
+    "GFXIP_GFX3D_CG_OVERRIDE": (7, 1),
+    "GFXIP_FGCG_OVERRIDE": (8, 1),
+    "GFXIP_REPEATER_FGCG_OVERRIDE": (9, 1),
+    "PERFMON_CLOCK_STATE": (10, 1),
+    "RESERVED_31_11": (11, 21),
+})
+
+RLC_CGCG_CGLS_CTRL = Register("RLC_CGCG_CGLS_CTRL", 0x4C49, 1, {
+    "CGCG_EN": (0, 1),
+    "CGLS_EN": (1, 1),
+    "CGLS_REP_COMPANSAT_DELAY": (2, 6),
+    "CGCG_GFX_IDLE_THRESHOLD": (8, 19),
+    "CGCG_CONTROLLER": (27, 1),
+    "CGCG_REG_CTRL": (28, 1),
+    "SLEEP_MODE": (29, 2),
+    "SIM_SILICON_EN": (31, 1),
+})
+
+RLC_PG_DELAY_3 = Register("RLC_PG_DELAY_3", 0x4C78, 1, {
+    "CGCG_ACTIVE_BEFORE_CGPG": (0, 32),
+})
+
+RLC_SRM_CNTL = Register("RLC_SRM_CNTL", 0x4C80, 1, {
+    "SRM_ENABLE": (0, 1),
+    "AUTO_INCR_ADDR": (1, 1),
+    "SRM_GPM_FIFO_RESET": (2, 1),
+    "RESERVED": (3, 29),
+})
+
+RLC_CGCG_CGLS_CTRL_3D = Register("RLC_CGCG_CGLS_CTRL_3D", 0x4CC5, 1, {
+    "CGCG_EN": (0, 1),
+    "CGLS_EN": (1, 1),
+    "CGLS_REP_COMPANSAT_DELAY": (2, 6),
+    "CGCG_GFX_IDLE_THRESHOLD": (8, 19),
+    "CGCG_CONTROLLER": (27, 1),
+    "CGCG_REG_CTRL": (28, 1),
+    "SLEEP_MODE": (29, 2),
+    "SIM_SILICON_EN": (31, 1),
+})
+
+RLC_UTCL1_STATUS = Register("RLC_UTCL1_STATUS", 0x4CD4, 1, {
+    "FAULT_DETECTED": (0, 1),
+    "RETRY_DETECTED": (1, 1),
+    "PRT_DETECTED": (2, 1),
+    "RESERVED": (3, 5),
+    "FAULT_UTCL1ID": (8, 6),
+    "RESERVED_1": (14, 2),
+    "RETRY_UTCL1ID": (16, 6),
+    "RESERVED_2": (22, 2),
+    "PRT_UTCL1ID": (24, 6),
+    "RESERVED_3": (30, 2),
+})
+
+RLC_GPM_STAT = Register("RLC_GPM_STAT", 0x4E6C, 1, {
+    "RLC_BUSY": (0, 1),
+    "GFX_POWER_STATUS": (1, 1),
+    "GFX_CLOCK_STATUS": (2, 1),
+    "GFX_LS_STATUS": (3, 1),
+    "GFX_PIPELINE_POWER_STATUS": (4, 1),
+    "CNTX_IDLE_BEING_PROCESSED": (5, 1),
+    "CNTX_BUSY_BEING_PROCESSED": (6, 1),
+    "GFX_IDLE_BEING_PROCESSED": (7, 1),
+    "CMP_BUSY_BEING_PROCESSED": (8, 1),
+    "SAVING_REGISTERS": (9, 1),
+    "RESTORING_REGISTERS": (10, 1),
+    "GFX3D_BLOCKS_CHANGING_POWER_STATE": (11, 1),
+    "CMP_BLOCKS_CHANGING_POWER_STATE": (12, 1),
+    "STATIC_WGP_POWERING_UP": (13, 1),
+    "STATIC_WGP_POWERING_DOWN": (14, 1),
+    "DYN_WGP_POWERING_UP": (15, 1),
+    "DYN_WGP_POWERING_DOWN": (16, 1),
+    "ABORTED_PD_SEQUENCE": (17, 1),
+    "CMP_power_status": (18, 1),
+    "GFX_LS_STATUS_3D": (19, 1),
+    "GFX_CLOCK_STATUS_3D": (20, 1),
+    "MGCG_OVERRIDE_STATUS": (21, 1),
+    "RLC_EXEC_ROM_CODE": (22, 1),
+    "FGCG_OVERRIDE_STATUS": (23, 1),
+    "PG_ERROR_STATUS": (24, 8),
+})
+
+RLC_RLCS_BOOTLOAD_STATUS = Register("RLC_RLCS_BOOTLOAD_STATUS", 0x4E7C, 1, {
+    "GFX_FUSE_DIST_DONE": (0, 1),
+    "GFX_INIT_DONE": (1, 1),
+    "GFX_SECURITY_POLICY_LOADED": (2, 1),
+    "GFX_SECURITY_POLICY_DONE": (3, 1),
+    "RLC_GPM_IRAM_LOADED": (4, 1),
+    "RLC_GPM_IRAM_DONE": (5, 1),
+    "STATUS_6_30": (6, 25),
+    "BOOTLOAD_COMPLETE": (31, 1),
+})
+
+RLC_SAFE_MODE = Register("RLC_SAFE_MODE", 0x980, 1, {
+    "CMD": (0, 1),
+    "MESSAGE": (1, 4),
+    "RESERVED1": (5, 3),
+    "RESPONSE": (8, 4),
+    "RESERVED": (12, 20),
+})
+
+RLC_SPM_MC_CNTL = Register("RLC_SPM_MC_CNTL", 0x982, 1, {
+    "RLC_SPM_VMID": (0, 4),
+    "RLC_SPM_SDR": (4, 2),
+    "RLC_SPM_PERF_CNTR": (6, 1),
+    "RLC_SPM_FED": (7, 1),
+    "RLC_SPM_TEMPORAL": (8, 3),
+    "RLC_SPM_COMP": (11, 2),
+    "RLC_SPM_COMP_OVER": (13, 1),
+    "RLC_SPM_RO": (14, 1),
+    "RLC_SPM_NOFILL": (15, 1),
+    "RESERVED": (16, 16),
+})
+
+RLC_CSIB_ADDR_LO = Register("RLC_CSIB_ADDR_LO", 0x987, 1, {
+    "ADDRESS": (0, 32),
+})
+
+RLC_CSIB_ADDR_HI = Register("RLC_CSIB_ADDR_HI", 0x988, 1, {
+    "ADDRESS": (0, 16),
+})
+
+RLC_CSIB_LENGTH = Register("RLC_CSIB_LENGTH", 0x989, 1, {
+    "LENGTH": (0, 32),
+})
+
+RLC_CP_SCHEDULERS = Register("RLC_CP_SCHEDULERS", 0x98A, 1, {
+    "scheduler0": (0, 8),
+    "scheduler1": (8, 8),
+})
+
+CPG_PSP_DEBUG = Register("CPG_PSP_DEBUG", 0x5C10, 1, {
+    "PRIV_VIOLATION_CNTL": (0, 2),
+    "VMID_VIOLATION_CNTL": (2, 1),
+    "GPA_OVERRIDE": (3, 1),
+    "UCODE_VF_OVERRIDE": (4, 1),
+    "SECURE_REG_OVERRIDE": (6, 1),
+})
+
+CPC_PSP_DEBUG = Register("CPC_PSP_DEBUG", 0x5C11, 1, {
+    "PRIV_VIOLATION_CNTL": (0, 2),
+    "GPA_OVERRIDE": (3, 1),
+    "UCODE_VF_OVERRIDE": (4, 1),
+    "SECURE_REG_OVERRIDE": (6, 1),
+})
+
+GFX_IMU_CORE_CTRL = Register("GFX_IMU_CORE_CTRL", 0x40B6, 1, {
+    "CRESET": (0, 1),
+    "CSTALL": (1, 1),
+    "CDBGENABLE": (2, 1),
+    "DRESET": (3, 1),
+    "HALT_ON_RESET": (4, 1),
+    "BREAK_IN": (8, 1),
+    "BREAK_OUT_ACK": (9, 1),
+})
+
+GFX_IMU_GFX_RESET_CTRL = Register("GFX_IMU_GFX_RESET_CTRL", 0x40BC, 1, {
+    "HARD_RESETB": (0, 1),
+    "EA_RESETB": (1, 1),
+    "UTCL2_RESETB": (2, 1),
+    "SDMA_RESETB": (3, 1),
+    "GRBM_RESETB": (4, 1),
+    "DFLL_SRESETB": (5, 1),
+    "SE_EA_HRESETB": (6, 1),
+})
+
+CC_GC_SHADER_ARRAY_CONFIG = Register("CC_GC_SHADER_ARRAY_CONFIG", 0x100F, 0, {
+    "INACTIVE_WGPS": (16, 16),
+})
+
+SQ_IND_INDEX = Register("SQ_IND_INDEX", 0x1118, 0, {
+    "WAVE_ID": (0, 5),
+    "WORKITEM_ID": (5, 6),
+    "AUTO_INCR": (11, 1),
+    "INDEX": (16, 16),
+})
+
+SQ_IND_DATA = Register("SQ_IND_DATA", 0x1119, 0, {
+    "DATA": (0, 32),
+})
+
+SQ_CMD = Register("SQ_CMD", 0x111B, 0, {
+    "CMD": (0, 4),
+    "MODE": (4, 3),
+    "CHECK_VMID": (7, 1),
+    "DATA": (8, 4),
+    "WAVE_ID": (16, 5),
+    "QUEUE_ID": (24, 3),
+    "VM_ID": (28, 4),
+})
+
+TA_CNTL_AUX = Register("TA_CNTL_AUX", 0x12E2, 0, {
+    "SCOAL_DSWIZZLE_N": (0, 1),
+    "DEPTH_AS_PITCH_DIS": (1, 1),
+    "CORNER_SAMPLES_MIN_DIM": (2, 1),
+    "OVERRIDE_QUAD_MODE_DIS": (3, 1),
+    "DERIV_ADJUST_DIS": (4, 1),
+    "TFAULT_EN_OVERRIDE": (5, 1),
+    "GATHERH_DST_SEL": (6, 1),
+    "DISABLE_GATHER4_BC_SWIZZLE": (7, 1),
+    "ANISO_MAG_STEP_CLAMP": (8, 1),
+    "AUTO_ALIGN_FORMAT": (9, 1),
+    "ANISO_HALF_THRESH": (10, 2),
+    "ANISO_ERROR_FP_VBIAS": (12, 1),
+    "ANISO_STEP_ORDER": (13, 1),
+    "ANISO_STEP": (14, 1),
+    "MINMAG_UNNORM": (15, 1),
+    "ANISO_WEIGHT_MODE": (16, 1),
+    "ANISO_RATIO_LUT": (17, 1),
+    "ANISO_TAP": (18, 1),
+    "DETERMINISM_RESERVED_DISABLE": (20, 1),
+    "DETERMINISM_OPCODE_STRICT_DISABLE": (21, 1),
+    "DETERMINISM_MISC_DISABLE": (22, 1),
+    "DETERMINISM_SAMPLE_C_DFMT_DISABLE": (23, 1),
+    "DETERMINISM_SAMPLER_MSAA_DISABLE": (24, 1),
+    "DETERMINISM_WRITEOP_READFMT_DISABLE": (25, 1),
+    "DETERMINISM_DFMT_NFMT_DISABLE": (26, 1),
+    "CUBEMAP_SLICE_CLAMP": (28, 1),
+    "TRUNC_SMALL_NEG": (29, 1),
+    "ARRAY_ROUND_MODE": (30, 2),
+})
+
+TA_CNTL2 = Register("TA_CNTL2", 0x12E5, 0, {
+    "STORE_COMPONENT_MODE": (0, 1),
+    "MAX_RQ_ID": (4, 3),
+    "ELEMSIZE_HASH_DIS": (17, 1),
+    "TRUNCATE_COORD_MODE": (18, 1),
+    "ELIMINATE_UNLIT_QUAD_DIS": (19, 1),
+    "PRTPLUS_ACCUM_MODE": (20, 2),
+})
+
+DB_MEM_CONFIG = Register("DB_MEM_CONFIG", 0x13D2, 0, {
+    "Z_SCOPE": (0, 2),
+    "STENCIL_SCOPE": (2, 2),
+    "OCCLUSION_SCOPE": (4, 2),
+    "ENABLE_OVERRIDE_COMP_MODE_Z": (6, 1),
+    "ENABLE_OVERRIDE_COMP_MODE_STENCIL": (7, 1),
+    "ENABLE_OVERRIDE_COMP_MODE_OCCLUSION": (8, 1),
+    "Z_OVERRIDE_COMPRESSION_MODE": (9, 2),
+    "STENCIL_OVERRIDE_COMPRESSION_MODE": (11, 2),
+    "OCCLUSION_OVERRIDE_COMPRESSION_MODE": (13, 2),
+    "FL_DISABLE_SINGLE_COMPRESS": (15, 1),
+})
+
+CC_RB_BACKEND_DISABLE = Register("CC_RB_BACKEND_DISABLE", 0x13DD, 0, {
+    "BACKEND_DISABLE": (4, 4),
+})
+
+GB_ADDR_CONFIG = Register("GB_ADDR_CONFIG", 0x13DE, 0, {
+    "NUM_PIPES": (0, 3),
+    "PIPE_INTERLEAVE_SIZE": (3, 3),
+    "MAX_COMPRESSED_FRAGS": (6, 2),
+    "NUM_PKRS": (8, 3),
+    "NUM_SHADER_ENGINES": (19, 4),
+    "NUM_RB_PER_SE": (26, 2),
+})
+
+SPI_GDBG_PER_VMID_CNTL = Register("SPI_GDBG_PER_VMID_CNTL", 0x1F72, 0, {
+    "STALL_VMID": (0, 1),
+    "LAUNCH_MODE": (1, 2),
+    "TRAP_EN": (3, 1),
+    "EXCP_EN": (4, 9),
+    "EXCP_REPLACE": (13, 1),
+    "TRAP_ON_START": (14, 1),
+    "TRAP_ON_END": (15, 1),
+})
+
+SPI_COMPUTE_QUEUE_RESET = Register("SPI_COMPUTE_QUEUE_RESET", 0x1F73, 0, {
+    "RESET": (0, 1),
+})
+
+PA_SC_TILE_STEERING_OVERRIDE = Register("PA_SC_TILE_STEERING_OVERRIDE", 0xD7, 1, {
+    "ENABLE": (0, 1),
+    "NUM_SC": (12, 2),
+    "NUM_RB_PER_SC": (16, 2),
+    "NUM_PACKER_PER_SC": (20, 2),
+})
+
+SH_MEM_BASES = Register("SH_MEM_BASES", 0x9E3, 1, {
+    "PRIVATE_BASE": (0, 16),
+    "SHARED_BASE": (16, 16),
+})
+
+SH_MEM_CONFIG = Register("SH_MEM_CONFIG", 0x9E4, 1, {
+    "ADDRESS_MODE": (0, 1),
+    "ALIGNMENT_MODE": (2, 2),
+    "F8_MODE": (8, 1),
+    "INITIAL_INST_PREFETCH": (14, 2),
+    "ICACHE_USE_GL1": (18, 1),
+})
+
+GDS_COMPUTE_MAX_WAVE_ID = Register("GDS_COMPUTE_MAX_WAVE_ID", 0x1947, 1, {
+    "MAX_WAVE_ID": (0, 12),
+})
+
+TCP_CNTL = Register("TCP_CNTL", 0x19A2, 1, {
+    "FORCE_HIT": (0, 1),
+    "FORCE_MISS": (1, 1),
+    "STORE_ATOMIC_COLLAPSE_CLAUSE_LIMIT": (2, 3),
+    "FLAT_BUF_CACHE_SWIZZLE": (5, 1),
+    "TD_DATA_EN_OVERRIDE": (6, 1),
+    "DISABLE_WRITE_COMBINING": (9, 1),
+    "FORCE_SCOPE_EOW": (10, 1),
+    "FORCE_TEMPORAL_EOW": (11, 1),
+    "FORCE_EOW_TOTAL_CNT": (15, 6),
+    "FORCE_EOW_SET_CNT": (22, 5),
+    "DISABLE_FULL_CL_ACCESS": (27, 1),
+    "DISABLE_Z_MAP": (28, 1),
+    "ASTC_VE_MSB_TOLERANT": (31, 1),
+})
+
+TCP_CNTL2 = Register("TCP_CNTL2", 0x19A3, 1, {
+    "TCP_FMT_MGCG_DISABLE": (8, 1),
+    "TCPF_LATENCY_BYPASS_DISABLE": (9, 1),
+    "TCP_WRITE_DATA_MGCG_DISABLE": (10, 1),
+    "TCP_INNER_BLOCK_MGCG_DISABLE": (11, 1),
+    "TCP_ADRS_IMG_CALC_MGCG_DISABLE": (12, 1),
+    "V64_COMBINE_ENABLE": (13, 1),
+    "TAGRAM_ADDR_SWIZZLE_DISABLE": (14, 1),
+    "POWER_OPT_DISABLE": (16, 1),
+    "GCR_RSP_FGCG_DISABLE": (17, 1),
+    "PERF_EN_OVERRIDE": (18, 2),
+    "TCP_GL1_REQ_CLKEN_DISABLE": (22, 1),
+    "TCP_GL1R_SRC_CLKEN_DISABLE": (23, 1),
+    "TCP_FORCE_2X_TO_LOAD": (24, 1),
+    "DISABLE_FLAT_BUF_DATARAM_SWIZZLE": (25, 1),
+    "SPARE_BIT": (26, 1),
+    "TAGRAM_XY_BIAS_OVERRIDE": (27, 2),
+    "TCP_REQ_MGCG_DISABLE": (29, 1),
+    "TCP_MISS_MGCG_DISABLE": (30, 1),
+    "DISABLE_MIPMAP_PARAM_CALC_SELF_GATING": (31, 1),
+})
+
+SQC_CACHES = Register("SQC_CACHES", 0x2348, 1, {
+    "TARGET_INST": (0, 1),
+    "TARGET_DATA": (1, 1),
+    "INVALIDATE": (2, 1),
+    "COMPLETE": (16, 1),
+})
+
+CGTT_GS_NGG_CLK_CTRL = Register("CGTT_GS_NGG_CLK_CTRL", 0x5087, 1, {
+    "ON_DELAY": (0, 4),
+    "OFF_HYSTERESIS": (4, 8),
+    "PERF_ENABLE": (15, 1),
+    "DBG_ENABLE": (16, 1),
+    "SOFT_STALL_OVERRIDE6": (17, 1),
+    "SOFT_STALL_OVERRIDE5": (18, 1),
+    "SOFT_STALL_OVERRIDE4": (19, 1),
+    "SOFT_STALL_OVERRIDE3": (20, 1),
+    "SOFT_STALL_OVERRIDE2": (21, 1),
+    "SOFT_STALL_OVERRIDE1": (22, 1),
+    "SOFT_STALL_OVERRIDE0": (23, 1),
+    "SOFT_OVERRIDE7": (24, 1),
+    "SOFT_OVERRIDE6": (25, 1),
+    "SOFT_OVERRIDE5": (26, 1),
+    "PERF_OVERRIDE": (27, 1),
+    "PRIMGEN_OVERRIDE": (28, 1),
+    "REG_OVERRIDE": (31, 1),
+})
+
+GC_USER_SHADER_ARRAY_CONFIG = Register("GC_USER_SHADER_ARRAY_CONFIG", 0x5B90, 1, {
+    "INACTIVE_WGPS": (16, 16),
+})
+
+GC_USER_RB_BACKEND_DISABLE = Register("GC_USER_RB_BACKEND_DISABLE", 0x5B94, 1, {
+    "BACKEND_DISABLE": (4, 4),
+})
+
 REGISTERS = (
+    SDMA0_UCODE_REV,
+    SDMA0_CNTL,
+    SDMA0_CHICKEN_BITS,
+    SDMA0_RB_RPTR_FETCH,
+    SDMA0_RB_RPTR_FETCH_HI,
+    SDMA0_STATUS_REG,
+    SDMA0_STATUS1_REG,
+    SDMA0_FREEZE,
+    SDMA0_WATCHDOG_CNTL,
+    SDMA0_QUEUE_STATUS0,
+    SDMA0_STATUS2_REG,
+    SDMA0_UTCL1_CNTL,
+    SDMA0_UTCL1_PAGE,
+    SDMA0_UTCL1_RD_STATUS,
+    SDMA0_UTCL1_WR_STATUS,
+    SDMA0_STATUS3_REG,
+    SDMA0_RLC_CGCG_CTRL,
+    SDMA0_INT_STATUS,
+    SDMA0_STATUS4_REG,
+    SDMA0_STATUS5_REG,
+    SDMA0_QUEUE_RESET_REQ,
+    SDMA0_STATUS6_REG,
+    SDMA0_STATUS7_REG,
+    SDMA0_STATUS8_REG,
+    SDMA0_QUEUE0_RB_CNTL,
+    SDMA0_QUEUE0_RB_BASE,
+    SDMA0_QUEUE0_RB_BASE_HI,
+    SDMA0_QUEUE0_RB_RPTR,
+    SDMA0_QUEUE0_RB_RPTR_HI,
+    SDMA0_QUEUE0_RB_WPTR,
+    SDMA0_QUEUE0_RB_WPTR_HI,
+    SDMA0_QUEUE0_RB_RPTR_ADDR_LO,
+    SDMA0_QUEUE0_RB_RPTR_ADDR_HI,
+    SDMA0_QUEUE0_IB_CNTL,
+    SDMA0_QUEUE0_IB_RPTR,
+    SDMA0_QUEUE0_IB_OFFSET,
+    SDMA0_QUEUE0_IB_BASE_LO,
+    SDMA0_QUEUE0_IB_BASE_HI,
+    SDMA0_QUEUE0_IB_SIZE,
+    SDMA0_QUEUE0_DOORBELL,
+    SDMA0_QUEUE0_DOORBELL_LOG,
+    SDMA0_QUEUE0_DOORBELL_OFFSET,
+    SDMA0_QUEUE0_SCHEDULE_CNTL,
+    SDMA0_QUEUE0_IB_SUB_REMAIN,
+    SDMA0_QUEUE0_PREEMPT,
+    SDMA0_QUEUE0_DUMMY_REG,
+    SDMA0_QUEUE0_RB_WPTR_POLL_ADDR_LO,
+    SDMA0_QUEUE0_RB_WPTR_POLL_ADDR_HI,
+    SDMA0_QUEUE0_RB_AQL_CNTL,
+    SDMA0_QUEUE0_MINOR_PTR_UPDATE,
+    SDMA0_QUEUE0_CONTEXT_STATUS,
+    SDMA0_QUEUE1_RB_CNTL,
+    SDMA0_QUEUE1_RB_BASE,
+    SDMA0_QUEUE1_RB_BASE_HI,
+    SDMA0_QUEUE1_RB_RPTR,
+    SDMA0_QUEUE1_RB_RPTR_HI,
+    SDMA0_QUEUE1_RB_WPTR,
+    SDMA0_QUEUE1_RB_WPTR_HI,
+    SDMA0_QUEUE1_RB_RPTR_ADDR_LO,
+    SDMA0_QUEUE1_RB_RPTR_ADDR_HI,
+    SDMA0_QUEUE1_IB_CNTL,
+    SDMA0_QUEUE1_IB_RPTR,
+    SDMA0_QUEUE1_IB_OFFSET,
+    SDMA0_QUEUE1_IB_BASE_LO,
+    SDMA0_QUEUE1_IB_BASE_HI,
+    SDMA0_QUEUE1_IB_SIZE,
+    SDMA0_QUEUE1_DOORBELL,
+    SDMA0_QUEUE1_DOORBELL_LOG,
+    SDMA0_QUEUE1_DOORBELL_OFFSET,
+    SDMA0_QUEUE1_SCHEDULE_CNTL,
+    SDMA0_QUEUE1_IB_SUB_REMAIN,
+    SDMA0_QUEUE1_PREEMPT,
+    SDMA0_QUEUE1_DUMMY_REG,
+    SDMA0_QUEUE1_RB_WPTR_POLL_ADDR_LO,
+    SDMA0_QUEUE1_RB_WPTR_POLL_ADDR_HI,
+    SDMA0_QUEUE1_RB_AQL_CNTL,
+    SDMA0_QUEUE1_MINOR_PTR_UPDATE,
+    SDMA0_QUEUE1_CONTEXT_STATUS,
+    SDMA0_VM_CNTL,
+    SDMA0_MCU_CNTL,
+    SDMA0_IC_OP_CNTL,
+    SDMA1_UCODE_REV,
+    SDMA1_CNTL,
+    SDMA1_CHICKEN_BITS,
+    SDMA1_RB_RPTR_FETCH,
+    SDMA1_RB_RPTR_FETCH_HI,
+    SDMA1_STATUS_REG,
+    SDMA1_STATUS1_REG,
+    SDMA1_FREEZE,
+    SDMA1_WATCHDOG_CNTL,
+    SDMA1_QUEUE_STATUS0,
+    SDMA1_STATUS2_REG,
+    SDMA1_UTCL1_CNTL,
+    SDMA1_UTCL1_PAGE,
+    SDMA1_UTCL1_RD_STATUS,
+    SDMA1_UTCL1_WR_STATUS,
+    SDMA1_STATUS3_REG,
+    SDMA1_RLC_CGCG_CTRL,
+    SDMA1_INT_STATUS,
+    SDMA1_STATUS4_REG,
+    SDMA1_STATUS5_REG,
+    SDMA1_QUEUE_RESET_REQ,
+    SDMA1_STATUS6_REG,
+    SDMA1_STATUS7_REG,
+    SDMA1_STATUS8_REG,
+    SDMA1_QUEUE0_RB_CNTL,
+    SDMA1_QUEUE0_RB_BASE,
+    SDMA1_QUEUE0_RB_BASE_HI,
+    SDMA1_QUEUE0_RB_RPTR,
+    SDMA1_QUEUE0_RB_RPTR_HI,
+    SDMA1_QUEUE0_RB_WPTR,
+    SDMA1_QUEUE0_RB_WPTR_HI,
+    SDMA1_QUEUE0_RB_RPTR_ADDR_LO,
+    SDMA1_QUEUE0_RB_RPTR_ADDR_HI,
+    SDMA1_QUEUE0_IB_CNTL,
+    SDMA1_QUEUE0_IB_RPTR,
+    SDMA1_QUEUE0_IB_OFFSET,
+    SDMA1_QUEUE0_IB_BASE_LO,
+    SDMA1_QUEUE0_IB_BASE_HI,
+    SDMA1_QUEUE0_IB_SIZE,
+    SDMA1_QUEUE0_DOORBELL,
+    SDMA1_QUEUE0_DOORBELL_LOG,
+    SDMA1_QUEUE0_DOORBELL_OFFSET,
+    SDMA1_QUEUE0_SCHEDULE_CNTL,
+    SDMA1_QUEUE0_IB_SUB_REMAIN,
+    SDMA1_QUEUE0_PREEMPT,
+    SDMA1_QUEUE0_DUMMY_REG,
+    SDMA1_QUEUE0_RB_WPTR_POLL_ADDR_LO,
+    SDMA1_QUEUE0_RB_WPTR_POLL_ADDR_HI,
+    SDMA1_QUEUE0_RB_AQL_CNTL,
+    SDMA1_QUEUE0_MINOR_PTR_UPDATE,
+    SDMA1_QUEUE0_CONTEXT_STATUS,
+    SDMA1_QUEUE1_RB_CNTL,
+    SDMA1_QUEUE1_RB_BASE,
+    SDMA1_QUEUE1_RB_BASE_HI,
+    SDMA1_QUEUE1_RB_RPTR,
+    SDMA1_QUEUE1_RB_RPTR_HI,
+    SDMA1_QUEUE1_RB_WPTR,
+    SDMA1_QUEUE1_RB_WPTR_HI,
+    SDMA1_QUEUE1_RB_RPTR_ADDR_LO,
+    SDMA1_QUEUE1_RB_RPTR_ADDR_HI,
+    SDMA1_QUEUE1_IB_CNTL,
+    SDMA1_QUEUE1_IB_RPTR,
+    SDMA1_QUEUE1_IB_OFFSET,
+    SDMA1_QUEUE1_IB_BASE_LO,
+    SDMA1_QUEUE1_IB_BASE_HI,
+    SDMA1_QUEUE1_IB_SIZE,
+    SDMA1_QUEUE1_DOORBELL,
+    SDMA1_QUEUE1_DOORBELL_LOG,
+    SDMA1_QUEUE1_DOORBELL_OFFSET,
+    SDMA1_QUEUE1_SCHEDULE_CNTL,
+    SDMA1_QUEUE1_IB_SUB_REMAIN,
+    SDMA1_QUEUE1_PREEMPT,
+    SDMA1_QUEUE1_DUMMY_REG,
+    SDMA1_QUEUE1_RB_WPTR_POLL_ADDR_LO,
+    SDMA1_QUEUE1_RB_WPTR_POLL_ADDR_HI,
+    SDMA1_QUEUE1_RB_AQL_CNTL,
+    SDMA1_QUEUE1_MINOR_PTR_UPDATE,
+    SDMA1_QUEUE1_CONTEXT_STATUS,
+    SDMA1_VM_CNTL,
+    SDMA1_MCU_CNTL,
+    SDMA1_IC_OP_CNTL,
+    GRBM_CNTL,
+    GRBM_STATUS2,
+    GRBM_STATUS,
+    GRBM_STATUS_SE0,
+    GRBM_STATUS_SE1,
+    GRBM_STATUS3,
+    GRBM_SOFT_RESET,
+    GRBM_STATUS_SE2,
+    GRBM_STATUS_SE3,
+    GRBM_READ_ERROR,
+    GRBM_READ_ERROR2,
+    CP_CPC_STATUS,
+    CP_CPC_BUSY_STAT,
+    CP_CPC_STALLED_STAT1,
+    CP_CPF_STATUS,
+    CP_CPF_BUSY_STAT,
+    CP_CPF_STALLED_STAT1,
+    CP_CPC_BUSY_STAT2,
+    CP_MEC_ME1_HEADER_DUMP,
+    CP_CPF_BUSY_STAT2,
+    CP_STALLED_STAT3,
+    CP_STALLED_STAT1,
+    CP_STALLED_STAT2,
+    CP_BUSY_STAT,
+    CP_STAT,
+    CP_RB_WPTR_DELAY,
+    CP_RB_WPTR_POLL_CNTL,
+    GRBM_CC_GC_SA_UNIT_DISABLE,
     COMPUTE_DISPATCH_INITIATOR,
     COMPUTE_DIM_X,
     COMPUTE_DIM_Y,
@@ -483,4 +5341,429 @@ REGISTERS = (
     COMPUTE_DISPATCH_TUNNEL,
     COMPUTE_DISPATCH_END,
     COMPUTE_NOWHERE,
+    GCMC_VM_FB_OFFSET,
+    GCMC_VM_SYSTEM_APERTURE_DEFAULT_ADDR_LSB,
+    GCMC_VM_SYSTEM_APERTURE_DEFAULT_ADDR_MSB,
+    GCVM_L2_CNTL,
+    GCVM_L2_CNTL2,
+    GCVM_L2_CNTL3,
+    GCVM_L2_STATUS,
+    GCVM_L2_PROTECTION_FAULT_CNTL,
+    GCVM_L2_PROTECTION_FAULT_CNTL2,
+    GCVM_L2_PROTECTION_FAULT_MM_CNTL3,
+    GCVM_L2_PROTECTION_FAULT_MM_CNTL4,
+    GCVM_L2_PROTECTION_FAULT_STATUS_LO32,
+    GCVM_L2_PROTECTION_FAULT_STATUS_HI32,
+    GCVM_L2_PROTECTION_FAULT_ADDR_LO32,
+    GCVM_L2_PROTECTION_FAULT_ADDR_HI32,
+    GCVM_L2_PROTECTION_FAULT_DEFAULT_ADDR_LO32,
+    GCVM_L2_PROTECTION_FAULT_DEFAULT_ADDR_HI32,
+    GCVM_L2_CONTEXT1_IDENTITY_APERTURE_LOW_ADDR_LO32,
+    GCVM_L2_CONTEXT1_IDENTITY_APERTURE_LOW_ADDR_HI32,
+    GCVM_L2_CONTEXT1_IDENTITY_APERTURE_HIGH_ADDR_LO32,
+    GCVM_L2_CONTEXT1_IDENTITY_APERTURE_HIGH_ADDR_HI32,
+    GCVM_L2_CONTEXT_IDENTITY_PHYSICAL_OFFSET_LO32,
+    GCVM_L2_CONTEXT_IDENTITY_PHYSICAL_OFFSET_HI32,
+    GCVM_L2_CNTL4,
+    GCVM_L2_BANK_SELECT_RESERVED_CID,
+    GCVM_L2_BANK_SELECT_RESERVED_CID2,
+    GCVM_L2_CNTL5,
+    GCMC_VM_FB_LOCATION_BASE,
+    GCMC_VM_FB_LOCATION_TOP,
+    GCMC_VM_AGP_TOP,
+    GCMC_VM_AGP_BOT,
+    GCMC_VM_AGP_BASE,
+    GCMC_VM_SYSTEM_APERTURE_LOW_ADDR,
+    GCMC_VM_SYSTEM_APERTURE_HIGH_ADDR,
+    GCMC_VM_MX_L1_TLB_CNTL,
+    GCVM_CONTEXT0_CNTL,
+    GCVM_CONTEXT1_CNTL,
+    GCVM_CONTEXT2_CNTL,
+    GCVM_CONTEXT3_CNTL,
+    GCVM_CONTEXT4_CNTL,
+    GCVM_CONTEXT5_CNTL,
+    GCVM_CONTEXT6_CNTL,
+    GCVM_CONTEXT7_CNTL,
+    GCVM_CONTEXT8_CNTL,
+    GCVM_CONTEXT9_CNTL,
+    GCVM_CONTEXT10_CNTL,
+    GCVM_CONTEXT11_CNTL,
+    GCVM_CONTEXT12_CNTL,
+    GCVM_CONTEXT13_CNTL,
+    GCVM_CONTEXT14_CNTL,
+    GCVM_CONTEXT15_CNTL,
+    GCVM_CONTEXTS_DISABLE,
+    GCVM_INVALIDATE_ENG0_SEM,
+    GCVM_INVALIDATE_ENG1_SEM,
+    GCVM_INVALIDATE_ENG2_SEM,
+    GCVM_INVALIDATE_ENG3_SEM,
+    GCVM_INVALIDATE_ENG4_SEM,
+    GCVM_INVALIDATE_ENG5_SEM,
+    GCVM_INVALIDATE_ENG6_SEM,
+    GCVM_INVALIDATE_ENG7_SEM,
+    GCVM_INVALIDATE_ENG8_SEM,
+    GCVM_INVALIDATE_ENG9_SEM,
+    GCVM_INVALIDATE_ENG10_SEM,
+    GCVM_INVALIDATE_ENG11_SEM,
+    GCVM_INVALIDATE_ENG12_SEM,
+    GCVM_INVALIDATE_ENG13_SEM,
+    GCVM_INVALIDATE_ENG14_SEM,
+    GCVM_INVALIDATE_ENG15_SEM,
+    GCVM_INVALIDATE_ENG16_SEM,
+    GCVM_INVALIDATE_ENG17_SEM,
+    GCVM_INVALIDATE_ENG0_REQ,
+    GCVM_INVALIDATE_ENG1_REQ,
+    GCVM_INVALIDATE_ENG2_REQ,
+    GCVM_INVALIDATE_ENG3_REQ,
+    GCVM_INVALIDATE_ENG4_REQ,
+    GCVM_INVALIDATE_ENG5_REQ,
+    GCVM_INVALIDATE_ENG6_REQ,
+    GCVM_INVALIDATE_ENG7_REQ,
+    GCVM_INVALIDATE_ENG8_REQ,
+    GCVM_INVALIDATE_ENG9_REQ,
+    GCVM_INVALIDATE_ENG10_REQ,
+    GCVM_INVALIDATE_ENG11_REQ,
+    GCVM_INVALIDATE_ENG12_REQ,
+    GCVM_INVALIDATE_ENG13_REQ,
+    GCVM_INVALIDATE_ENG14_REQ,
+    GCVM_INVALIDATE_ENG15_REQ,
+    GCVM_INVALIDATE_ENG16_REQ,
+    GCVM_INVALIDATE_ENG17_REQ,
+    GCVM_INVALIDATE_ENG0_ACK,
+    GCVM_INVALIDATE_ENG1_ACK,
+    GCVM_INVALIDATE_ENG2_ACK,
+    GCVM_INVALIDATE_ENG3_ACK,
+    GCVM_INVALIDATE_ENG4_ACK,
+    GCVM_INVALIDATE_ENG5_ACK,
+    GCVM_INVALIDATE_ENG6_ACK,
+    GCVM_INVALIDATE_ENG7_ACK,
+    GCVM_INVALIDATE_ENG8_ACK,
+    GCVM_INVALIDATE_ENG9_ACK,
+    GCVM_INVALIDATE_ENG10_ACK,
+    GCVM_INVALIDATE_ENG11_ACK,
+    GCVM_INVALIDATE_ENG12_ACK,
+    GCVM_INVALIDATE_ENG13_ACK,
+    GCVM_INVALIDATE_ENG14_ACK,
+    GCVM_INVALIDATE_ENG15_ACK,
+    GCVM_INVALIDATE_ENG16_ACK,
+    GCVM_INVALIDATE_ENG17_ACK,
+    GCVM_INVALIDATE_ENG0_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG0_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG1_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG1_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG2_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG2_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG3_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG3_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG4_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG4_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG5_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG5_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG6_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG6_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG7_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG7_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG8_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG8_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG9_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG9_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG10_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG10_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG11_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG11_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG12_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG12_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG13_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG13_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG14_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG14_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG15_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG15_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG16_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG16_ADDR_RANGE_HI32,
+    GCVM_INVALIDATE_ENG17_ADDR_RANGE_LO32,
+    GCVM_INVALIDATE_ENG17_ADDR_RANGE_HI32,
+    GCVM_CONTEXT0_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT0_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT1_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT1_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT2_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT2_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT3_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT3_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT4_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT4_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT5_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT5_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT6_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT6_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT7_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT7_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT8_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT8_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT9_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT9_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT10_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT10_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT11_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT11_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT12_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT12_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT13_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT13_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT14_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT14_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT15_PAGE_TABLE_BASE_ADDR_LO32,
+    GCVM_CONTEXT15_PAGE_TABLE_BASE_ADDR_HI32,
+    GCVM_CONTEXT0_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT0_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT1_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT1_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT2_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT2_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT3_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT3_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT4_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT4_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT5_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT5_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT6_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT6_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT7_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT7_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT8_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT8_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT9_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT9_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT10_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT10_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT11_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT11_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT12_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT12_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT13_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT13_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT14_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT14_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT15_PAGE_TABLE_START_ADDR_LO32,
+    GCVM_CONTEXT15_PAGE_TABLE_START_ADDR_HI32,
+    GCVM_CONTEXT0_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT0_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT1_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT1_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT2_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT2_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT3_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT3_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT4_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT4_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT5_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT5_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT6_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT6_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT7_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT7_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT8_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT8_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT9_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT9_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT10_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT10_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT11_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT11_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT12_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT12_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT13_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT13_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT14_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT14_PAGE_TABLE_END_ADDR_HI32,
+    GCVM_CONTEXT15_PAGE_TABLE_END_ADDR_LO32,
+    GCVM_CONTEXT15_PAGE_TABLE_END_ADDR_HI32,
+    CP_GFX_ERROR,
+    CP_INT_CNTL,
+    CP_DEVICE_ID,
+    CP_RB_DOORBELL_RANGE_LOWER,
+    CP_RB_DOORBELL_RANGE_UPPER,
+    CP_MEC_DOORBELL_RANGE_LOWER,
+    CP_MEC_DOORBELL_RANGE_UPPER,
+    CP_INT_CNTL_RING0,
+    CP_DEBUG,
+    CP_PQ_WPTR_POLL_CNTL,
+    CP_PQ_WPTR_POLL_CNTL1,
+    CP_ME1_PIPE0_INT_CNTL,
+    CP_ME1_PIPE1_INT_CNTL,
+    CP_ME1_PIPE0_INT_STATUS,
+    CP_ME1_PIPE1_INT_STATUS,
+    CP_PFP_PRGRM_CNTR_START,
+    CP_ME_PRGRM_CNTR_START,
+    CP_MAX_CONTEXT,
+    CP_VMID_RESET,
+    CPC_INT_CNTL,
+    CPC_INT_STATUS,
+    CP_PQ_STATUS,
+    CP_PFP_PRGRM_CNTR_START_HI,
+    CP_GFX_INDEX_MUTEX,
+    CP_ME_PRGRM_CNTR_START_HI,
+    CP_HQD_GFX_CONTROL,
+    CP_HQD_GFX_STATUS,
+    CPF_GCR_CNTL,
+    CPG_UTCL1_STATUS,
+    CPC_UTCL1_STATUS,
+    CPF_UTCL1_STATUS,
+    CP_SOFT_RESET_CNTL,
+    CP_MQD_BASE_ADDR,
+    CP_MQD_BASE_ADDR_HI,
+    CP_HQD_ACTIVE,
+    CP_HQD_VMID,
+    CP_HQD_PERSISTENT_STATE,
+    CP_HQD_PIPE_PRIORITY,
+    CP_HQD_QUEUE_PRIORITY,
+    CP_HQD_QUANTUM,
+    CP_HQD_PQ_BASE,
+    CP_HQD_PQ_BASE_HI,
+    CP_HQD_PQ_RPTR,
+    CP_HQD_PQ_RPTR_REPORT_ADDR,
+    CP_HQD_PQ_RPTR_REPORT_ADDR_HI,
+    CP_HQD_PQ_WPTR_POLL_ADDR,
+    CP_HQD_PQ_WPTR_POLL_ADDR_HI,
+    CP_HQD_PQ_DOORBELL_CONTROL,
+    CP_HQD_PQ_CONTROL,
+    CP_HQD_IB_BASE_ADDR,
+    CP_HQD_IB_BASE_ADDR_HI,
+    CP_HQD_IB_RPTR,
+    CP_HQD_IB_CONTROL,
+    CP_HQD_IQ_TIMER,
+    CP_HQD_IQ_RPTR,
+    CP_HQD_DEQUEUE_REQUEST,
+    CP_HQD_DMA_OFFLOAD,
+    CP_HQD_OFFLOAD,
+    CP_HQD_MSG_TYPE,
+    CP_HQD_ATOMIC0_PREOP_LO,
+    CP_HQD_ATOMIC0_PREOP_HI,
+    CP_HQD_ATOMIC1_PREOP_LO,
+    CP_HQD_ATOMIC1_PREOP_HI,
+    CP_HQD_HQ_SCHEDULER0,
+    CP_HQD_HQ_STATUS0,
+    CP_HQD_HQ_CONTROL0,
+    CP_HQD_HQ_SCHEDULER1,
+    CP_MQD_CONTROL,
+    CP_HQD_HQ_STATUS1,
+    CP_HQD_HQ_CONTROL1,
+    CP_HQD_EOP_BASE_ADDR,
+    CP_HQD_EOP_BASE_ADDR_HI,
+    CP_HQD_EOP_CONTROL,
+    CP_HQD_EOP_RPTR,
+    CP_HQD_EOP_WPTR,
+    CP_HQD_EOP_EVENTS,
+    CP_HQD_CTX_SAVE_BASE_ADDR_LO,
+    CP_HQD_CTX_SAVE_BASE_ADDR_HI,
+    CP_HQD_CTX_SAVE_CONTROL,
+    CP_HQD_CNTL_STACK_OFFSET,
+    CP_HQD_CNTL_STACK_SIZE,
+    CP_HQD_WG_STATE_OFFSET,
+    CP_HQD_CTX_SAVE_SIZE,
+    CP_HQD_GDS_RESOURCE_STATE,
+    CP_HQD_ERROR,
+    CP_HQD_EOP_WPTR_MEM,
+    CP_HQD_AQL_CONTROL,
+    CP_HQD_PQ_WPTR_LO,
+    CP_HQD_PQ_WPTR_HI,
+    CP_HQD_SUSPEND_CNTL_STACK_OFFSET,
+    CP_HQD_SUSPEND_CNTL_STACK_DW_CNT,
+    CP_HQD_SUSPEND_WG_STATE_OFFSET,
+    CP_HQD_DDID_RPTR,
+    CP_HQD_DDID_WPTR,
+    CP_HQD_DDID_INFLIGHT_COUNT,
+    CP_HQD_DDID_DELTA_RPT_COUNT,
+    CP_HQD_DEQUEUE_STATUS,
+    CP_MEC_CNTL,
+    CP_ME_CNTL,
+    CP_UNMAPPED_DOORBELL,
+    GRBM_GFX_CNTL,
+    CP_HPD_STATUS0,
+    SCRATCH_REG0,
+    SCRATCH_REG1,
+    SCRATCH_REG2,
+    SCRATCH_REG3,
+    SCRATCH_REG4,
+    SCRATCH_REG5,
+    SCRATCH_REG6,
+    SCRATCH_REG7,
+    GRBM_GFX_INDEX,
+    CP_MES_PRGRM_CNTR_START,
+    CP_MES_CNTL,
+    CP_MES_INSTR_PNTR,
+    CP_MES_PRGRM_CNTR_START_HI,
+    CP_MEC_RS64_PRGRM_CNTR_START,
+    CP_MEC_RS64_CNTL,
+    CP_MEC_RS64_INSTR_PNTR,
+    CP_MEC_DC_BASE_CNTL,
+    CP_MEC_DC_OP_CNTL,
+    CP_MEC_RS64_PRGRM_CNTR_START_HI,
+    CP_CPC_IC_OP_CNTL,
+    GL2C_CTRL3,
+    GL2C_CTRL5,
+    GRBM_GC_USER_SA_UNIT_DISABLE,
+    CP_CPC_IC_BASE_LO,
+    CP_CPC_IC_BASE_HI,
+    CP_CPC_IC_BASE_CNTL,
+    CP_MEC_DC_BASE_LO,
+    CP_MEC_MDBASE_LO,
+    CP_MEC_DC_BASE_HI,
+    CP_MEC_MDBASE_HI,
+    RLC_CNTL,
+    RLC_STAT,
+    RLC_GPU_CLOCK_COUNT_LSB,
+    RLC_GPU_CLOCK_COUNT_MSB,
+    RLC_CAPTURE_GPU_CLOCK_COUNT,
+    RLC_PG_CNTL,
+    RLC_GPM_THREAD_ENABLE,
+    RLC_CGTT_MGCG_OVERRIDE,
+    RLC_CGCG_CGLS_CTRL,
+    RLC_PG_DELAY_3,
+    RLC_SRM_CNTL,
+    RLC_CGCG_CGLS_CTRL_3D,
+    RLC_UTCL1_STATUS,
+    RLC_GPM_STAT,
+    RLC_RLCS_BOOTLOAD_STATUS,
+    RLC_SAFE_MODE,
+    RLC_SPM_MC_CNTL,
+    RLC_CSIB_ADDR_LO,
+    RLC_CSIB_ADDR_HI,
+    RLC_CSIB_LENGTH,
+    RLC_CP_SCHEDULERS,
+    CPG_PSP_DEBUG,
+    CPC_PSP_DEBUG,
+    GFX_IMU_CORE_CTRL,
+    GFX_IMU_GFX_RESET_CTRL,
+    CC_GC_SHADER_ARRAY_CONFIG,
+    SQ_IND_INDEX,
+    SQ_IND_DATA,
+    SQ_CMD,
+    TA_CNTL_AUX,
+    TA_CNTL2,
+    DB_MEM_CONFIG,
+    CC_RB_BACKEND_DISABLE,
+    GB_ADDR_CONFIG,
+    SPI_GDBG_PER_VMID_CNTL,
+    SPI_COMPUTE_QUEUE_RESET,
+    PA_SC_TILE_STEERING_OVERRIDE,
+    SH_MEM_BASES,
+    SH_MEM_CONFIG,
+    GDS_COMPUTE_MAX_WAVE_ID,
+    TCP_CNTL,
+    TCP_CNTL2,
+    SQC_CACHES,
+    CGTT_GS_NGG_CLK_CTRL,
+    GC_USER_SHADER_ARRAY_CONFIG,
+    GC_USER_RB_BACKEND_DISABLE,
 )
+
+CP_HQD_EOP_CONTROL_DEFAULT = 6
+CP_MQD_CONTROL_DEFAULT = 0x100
+CP_HQD_PQ_CONTROL_DEFAULT = 0x308509
+CP_HQD_PERSISTENT_STATE_DEFAULT = 0xBE05501
+CP_HQD_IB_CONTROL_DEFAULT = 0x300000
+GCVM_L2_CNTL3_DEFAULT = 0x80120007
+GCVM_L2_CNTL4_DEFAULT = 0xC1
+GCVM_L2_CNTL5_DEFAULT = 0x3FE0

@@ -4,7 +4,7 @@
 # Header: drivers/gpu/drm/amd/amdgpu/sdma_v6_0_0_pkt_open.h
 # With the additions in tools/autogen.
 # fmt: off
-"""The packets of AMD's copy engines, version 6."""
+"""The packets of AMD's copy engines, versions 6 and 7."""
 
 from baregpu.core.registers import BitFields, Packet
 
@@ -76,6 +76,15 @@ GCR_CONTROL = BitFields("GCR_CONTROL", {
     "gl2_wb": (15, 1),
     "seq": (16, 2),
     "range_is_pa": (18, 1),
+})
+
+DCC = BitFields("DCC", {
+    "data_format": (0, 6),
+    "num_type": (9, 3),
+    "read_cm": (16, 2),
+    "write_cm": (18, 2),
+    "max_com": (24, 2),
+    "max_ucom": (26, 1),
 })
 
 NOP = Packet("NOP", 2, {"op": 0}, {

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple, Self, overload
 
 WORD_BITS = 32
@@ -37,11 +38,14 @@ class Field(NamedTuple):
 class BitFields:
     """An integer made of named fields, each given as `(shift, width)`."""
 
-    __slots__ = ("fields", "name")
-
     def __init__(self, name: str, fields: Mapping[str, tuple[int, int]]) -> None:
         self.name = name
-        self.fields = {key: Field(f"{name}.{key}", *place) for key, place in fields.items()}
+        self._places = fields
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        # Made on first use: a chip has thousands of fields, and a run uses few.
+        return {key: Field(f"{self.name}.{key}", *place) for key, place in self._places.items()}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -88,8 +92,6 @@ class BitFields:
 class Register(BitFields):
     """A 32-bit register, `offset` words into one of its hardware block's address segments."""
 
-    __slots__ = ("offset", "segment")
-
     def __init__(self, name: str, offset: int, segment: int, fields: Mapping[str, tuple[int, int]]) -> None:
         super().__init__(name, fields)
         self.offset = offset
@@ -106,8 +108,6 @@ class Packet(BitFields):
     Bit `n` of word `w` is bit `32 * w + n`, so an address that spans two words is one field.
     `header` holds the fields that identify the packet, which `pack` fills in.
     """
-
-    __slots__ = ("_blank", "header", "nbytes", "words")
 
     def __init__(
         self,

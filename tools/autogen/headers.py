@@ -20,14 +20,14 @@ DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(\(?)[ \t]*(.*)", re.MULTIL
 class Headers:
     """The headers of one target. Names are taken from these files, not from what they include."""
 
-    def __init__(self, files: Sequence[Path], flags: Sequence[str], overlay: str) -> None:
+    def __init__(self, files: Sequence[Path], flags: Sequence[str], overlay: str, prelude: str = "") -> None:
         for file in files:
             if not file.is_file():
                 raise AutogenError(f"the package has no {file}")
         self.files = files
         self.overlay = overlay
         self.flags = [*flags, "-target", "x86_64-linux-gnu", "-ferror-limit=0", "-w"]
-        self.source = "".join(f'#include "{file}"\n' for file in files) + overlay + "\n"
+        self.source = prelude + "".join(f'#include "{file}"\n' for file in files) + overlay + "\n"
 
     def _parse(self, extra: str) -> Any:
         unit = cindex.Index.create().parse("probe.c", self.flags, [("probe.c", self.source + extra)])
@@ -58,7 +58,7 @@ class Headers:
     @cached_property
     def enums(self) -> dict[str, dict[str, int]]:
         """The members of each enumeration, by its name."""
-        files = {str(file) for file in self.files}
+        files = {"probe.c", *map(str, self.files)}
         return {
             enum.spelling: {
                 member.spelling: member.enum_value
@@ -97,6 +97,17 @@ class Headers:
             file.flush()
             parser.parse(file.name)
         return list(parser.get_result())
+
+
+def excerpt(file: Path, pattern: str) -> str:
+    """The macros and types of a header whose names match, for one that only the kernel can compile."""
+    text = re.sub(r"/\*.*?\*/|//[^\n]*|\\\n", " ", file.read_text("latin1"), flags=re.DOTALL)
+    macro = rf"^#define[ \t]+(?:{pattern})\b[^\n]*"
+    declaration = rf"^(?:enum|struct|union)\s+(?:{pattern})\s*\{{.*?^\}}[^;]*;"
+    found = [match[0] for match in re.finditer(f"{macro}|{declaration}", text, re.MULTILINE | re.DOTALL)]
+    if not found:
+        raise AutogenError(f"nothing in {file.name} matches {pattern}")
+    return "\n".join(found) + "\n"
 
 
 def _enumerations(cursor: Any) -> Iterator[Any]:

@@ -20,7 +20,7 @@ TARGETS = {
         overlay=pm4.OVERLAY,
     ),
     "sdma_v6": Target(
-        "The packets of AMD's copy engines, version 6.",
+        "The packets of AMD's copy engines, versions 6 and 7.",
         LINUX_SOURCE,
         (f"{AMD}/amdgpu/sdma_v6_0_0_pkt_open.h",),
         (
@@ -33,6 +33,8 @@ TARGETS = {
                     " GL2_RANGE GL2_DISCARD GL2_INV GL2_WB SEQ RANGE_IS_PA",
                 ),
             ),
+            # Version 7's eighth word of a linear copy, present if the header's cpv is set (sdma_v7_0.c).
+            MacroBits("DCC", Word("SDMA_DCC_", "DATA_FORMAT NUM_TYPE READ_CM WRITE_CM MAX_COM MAX_UCOM")),
             SdmaPackets(
                 {
                     "NOP": ("NOP",),
