@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 GPUVM_BASE = 0x10000  # AMDGPU_VA_RESERVED_BOTTOM
 GPUVM_END = 1 << 47  # AMDGPU_GMC_HOLE_START
+FAMILIES = {11: drm.AMDGPU_FAMILY_GC_11_0_0, 12: drm.AMDGPU_FAMILY_GC_12_0_0}
 
 
 class RenderFile(MockFile):
@@ -79,7 +80,7 @@ def _heap(total: int, usable: int, used: int) -> drm.drm_amdgpu_heap_info:
 def _device_info(card: Card) -> drm.drm_amdgpu_info_device:
     info = drm.drm_amdgpu_info_device(
         device_id=card.device_id,
-        family=drm.AMDGPU_FAMILY_GC_11_0_0,
+        family=FAMILIES[card.gfx_version[0]],
         num_shader_engines=card.shader_engines,
         num_shader_arrays_per_engine=card.arrays_per_engine,
         num_cu_per_sh=card.compute_units_per_array,
