@@ -7,6 +7,7 @@
 
 import ctypes
 
+
 class v11_sdma_mqd(ctypes.Structure):
     """struct v11_sdma_mqd"""
 

@@ -7,6 +7,7 @@
 
 import ctypes
 
+
 class v12_sdma_mqd(ctypes.Structure):
     """struct v12_sdma_mqd"""
 

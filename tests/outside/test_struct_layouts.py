@@ -108,7 +108,8 @@ def claims(target, module, headers):
             yield f"{prefix}{name}_BASE_IDX", value.segment
             for key, field in value.fields.items():
                 yield f"{name}__{key}_MASK", field.mask
-                yield f"{name}__{key}__SHIFT", field.shift
+                if f"{name}__{key}__SHIFT" in headers.defines:  # a few fields have only a mask
+                    yield f"{name}__{key}__SHIFT", field.shift
         elif isinstance(value, BitFields) and not isinstance(value, Packet) and name not in tables:
             for key, field in value.fields.items():
                 yield f"(unsigned){name}_{key}", field.mask

@@ -9,6 +9,7 @@ from tools.autogen.debian import AutogenError
 from tools.autogen.headers import Headers
 
 WORD_MASK = 0xFFFFFFFF
+LINE_LENGTH = 120
 
 Fields = dict[str, tuple[int, int]]  # shift and width, by name
 
@@ -27,7 +28,10 @@ def place_of(mask: int) -> tuple[int, int]:
 
 def table(name: str, kind: str, arguments: str, fields: Mapping[str, tuple[int, int]]) -> str:
     rows = "".join(f'    "{key}": {place},\n' for key, place in fields.items())
-    return f'{name} = {kind}("{name}", {arguments}{{\n{rows}}})\n'
+    opening = f'{name} = {kind}("{name}", {arguments}{{'
+    if len(opening) > LINE_LENGTH:
+        opening = opening.replace("(", "(\n    ", 1)
+    return f"{opening}\n{rows}}})\n"
 
 
 def _constants(values: Mapping[str, int], wanted: str) -> str:

@@ -52,4 +52,4 @@ class Target:
             f'"""{self.summary}"""',
             *(f"\n{statement}" for statement in imports),
         ]
-        return "\n".join(lines) + "\n\n" + re.sub(r"\n\n\n(?!class )", "\n\n", body)
+        return re.sub(r"\n\n\n(?!class )", "\n\n", "\n".join(lines) + "\n\n\n" + body)
