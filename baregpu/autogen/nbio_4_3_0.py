@@ -366,40 +366,7 @@ BIF_BX_PF0_GPU_HDP_FLUSH_REQ = Register("BIF_BX_PF0_GPU_HDP_FLUSH_REQ", 0x106, 2
     "RSVD_ENG19": (31, 1),
 })
 
-BIF_BX_PF0_GPU_HDP_FLUSH_DONE = Register("BIF_BX_PF0_GPU_HDP_FLUSH_DONE", 0x107, 2, {
-    "CP0": (0, 1),
-    "CP1": (1, 1),
-    "CP2": (2, 1),
-    "CP3": (3, 1),
-    "CP4": (4, 1),
-    "CP5": (5, 1),
-    "CP6": (6, 1),
-    "CP7": (7, 1),
-    "CP8": (8, 1),
-    "CP9": (9, 1),
-    "SDMA0": (10, 1),
-    "SDMA1": (11, 1),
-    "RSVD_ENG0": (12, 1),
-    "RSVD_ENG1": (13, 1),
-    "RSVD_ENG2": (14, 1),
-    "RSVD_ENG3": (15, 1),
-    "RSVD_ENG4": (16, 1),
-    "RSVD_ENG5": (17, 1),
-    "RSVD_ENG6": (18, 1),
-    "RSVD_ENG7": (19, 1),
-    "RSVD_ENG8": (20, 1),
-    "RSVD_ENG9": (21, 1),
-    "RSVD_ENG10": (22, 1),
-    "RSVD_ENG11": (23, 1),
-    "RSVD_ENG12": (24, 1),
-    "RSVD_ENG13": (25, 1),
-    "RSVD_ENG14": (26, 1),
-    "RSVD_ENG15": (27, 1),
-    "RSVD_ENG16": (28, 1),
-    "RSVD_ENG17": (29, 1),
-    "RSVD_ENG18": (30, 1),
-    "RSVD_ENG19": (31, 1),
-})
+BIF_BX_PF0_GPU_HDP_FLUSH_DONE = Register("BIF_BX_PF0_GPU_HDP_FLUSH_DONE", 0x107, 2, BIF_BX_PF0_GPU_HDP_FLUSH_REQ.places)
 
 RCC_DEV0_EPF0_RCC_DOORBELL_APER_EN = Register("RCC_DEV0_EPF0_RCC_DOORBELL_APER_EN", 0xC0, 2, {
     "BIF_DOORBELL_APER_EN": (0, 1),

@@ -220,12 +220,7 @@ IH_RB_RPTR_RING1 = Register("IH_RB_RPTR_RING1", 0x8F, 0, {
     "OFFSET": (2, 16),
 })
 
-IH_RB_WPTR_RING1 = Register("IH_RB_WPTR_RING1", 0x90, 0, {
-    "RB_OVERFLOW": (0, 1),
-    "OFFSET": (2, 16),
-    "RB_LEFT_NONE": (18, 1),
-    "RB_MAY_OVERFLOW": (19, 1),
-})
+IH_RB_WPTR_RING1 = Register("IH_RB_WPTR_RING1", 0x90, 0, IH_RB_WPTR.places)
 
 IH_DOORBELL_RPTR_RING1 = Register("IH_DOORBELL_RPTR_RING1", 0x93, 0, {
     "OFFSET": (0, 26),

@@ -40,12 +40,12 @@ class BitFields:
 
     def __init__(self, name: str, fields: Mapping[str, tuple[int, int]]) -> None:
         self.name = name
-        self._places = fields
+        self.places = fields
 
     @cached_property
     def fields(self) -> dict[str, Field]:
         # Made on first use: a chip has thousands of fields, and a run uses few.
-        return {key: Field(f"{self.name}.{key}", *place) for key, place in self._places.items()}
+        return {key: Field(f"{self.name}.{key}", *place) for key, place in self.places.items()}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"

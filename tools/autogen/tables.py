@@ -26,11 +26,13 @@ def place_of(mask: int) -> tuple[int, int]:
     return shift, width
 
 
+def _wrapped(call: str) -> str:
+    return call.replace("(", "(\n    ", 1) if len(call) > LINE_LENGTH else call
+
+
 def table(name: str, kind: str, arguments: str, fields: Mapping[str, tuple[int, int]]) -> str:
     rows = "".join(f'    "{key}": {place},\n' for key, place in fields.items())
-    opening = f'{name} = {kind}("{name}", {arguments}{{'
-    if len(opening) > LINE_LENGTH:
-        opening = opening.replace("(", "(\n    ", 1)
+    opening = _wrapped(f'{name} = {kind}("{name}", {arguments}{{')
     return f"{opening}\n{rows}}})\n"
 
 
@@ -95,11 +97,17 @@ class Registers:
             if macro.endswith("_MASK") and field and wanted(register):
                 fields[register][field] = place_of(headers.literal(macro))
         names = []
+        first_with: dict[str, str] = {}  # a register, by its fields
         for macro in headers.defines:
             name = re.sub("^(reg|mm)", "", macro)
             if f"{macro}_BASE_IDX" in headers.defines and wanted(name):
                 offset, segment = headers.literal(macro), headers.literal(f"{macro}_BASE_IDX")
-                yield table(name, "Register", f"{number(offset)}, {segment}, ", fields[name])
+                place = f"{number(offset)}, {segment}, "
+                twin = first_with.setdefault(repr(fields[name]), name)
+                if twin != name and len(fields[name]) > 2:  # the members of a series share one table
+                    yield _wrapped(f'{name} = Register("{name}", {place}{twin}.places)') + "\n"
+                else:
+                    yield table(name, "Register", place, fields[name])
                 names.append(name)
         if not names:
             raise AutogenError(f"no register matches {self.pattern}")
