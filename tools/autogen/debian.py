@@ -27,6 +27,7 @@ class Package:
     files: tuple[str, ...]  # folders; in a tarball, patterns too
     inner_tarball: bool = False  # the files are in a source tarball inside the package
     successors: str = ""  # a regular expression, if later releases go by other names
+    component: str = "main"
 
 
 def cache_folder() -> Path:
@@ -51,14 +52,14 @@ def system_mirror() -> str:
 
 
 class Suite:
-    """A private apt that knows one Debian suite."""
+    """A private apt that knows one component of one Debian suite."""
 
-    def __init__(self, name: str) -> None:
-        folder = cache_folder() / "apt" / name
+    def __init__(self, name: str, component: str) -> None:
+        folder = cache_folder() / "apt" / f"{name}-{component}"
         for part in ("lists/partial", "cache/archives/partial"):
             (folder / part).mkdir(parents=True, exist_ok=True)
         sources = folder / "sources.list"
-        sources.write_text(f"deb [arch=amd64 signed-by={KEYRING}] {system_mirror()} {name} main\n")
+        sources.write_text(f"deb [arch=amd64 signed-by={KEYRING}] {system_mirror()} {name} {component}\n")
         self.options = [
             f"-oDir::Etc::sourcelist={sources}",
             "-oDir::Etc::sourceparts=-",
@@ -120,7 +121,7 @@ def unpack(package: Package, *, or_newer: bool = False) -> Path:
     folder = cache_folder() / f"{package.name}-{wanted}"
     if folder.exists():
         return folder
-    suite = Suite(package.suite)
+    suite = Suite(package.suite, package.component)
     name, version = package.name, package.version
     pinned = version in suite.versions(name)
     if not pinned:

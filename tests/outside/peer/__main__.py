@@ -1,0 +1,31 @@
+"""tinygrad's AMD drivers on a mock machine. From the repository's root:
+
+    MOCKGPU=gfx1100:pci python -m tests.outside.peer
+
+With `:pci` its PCI driver boots the card, and without it its KFD driver opens it. MOCKGPU_OPTIONS applies.
+It prints the checks that passed, or the mock's log. AM_DEBUG=4 and DEBUG=2 are tinygrad's own traces.
+"""
+
+import os
+import sys
+
+from baregpu.mockgpu.machine import create_host
+from tests.outside.peer.confine import confine
+
+
+def main():
+    spec = os.environ["MOCKGPU"]
+    over_pci = spec.endswith(":pci")
+    host = create_host(spec, os.environ.get("MOCKGPU_OPTIONS", ""))
+    confine("PCI" if over_pci else "KFD")
+
+    from tests.outside.peer import kfd, pci, workload  # only now may tinygrad be imported
+
+    (pci if over_pci else kfd).connect(host)
+    try:
+        workload.run()
+    finally:
+        print(*(f"mock: {line}" for line in host.kernel_log()), sep="\n", end="", file=sys.stderr)
+
+
+main()
