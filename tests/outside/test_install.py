@@ -18,7 +18,8 @@ def from_wheel(folder):
 
 
 def from_git(folder):
-    return f"baregpu[models] @ git+{ROOT.as_uri()}"
+    # Older pips take no URL without a host.
+    return f"baregpu[models] @ git+{ROOT.as_uri().replace('file://', 'file://localhost')}"
 
 
 @pytest.mark.timeout(900)
