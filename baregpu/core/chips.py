@@ -1,6 +1,6 @@
 """What the compiler, the drivers and the mock must agree on about each chip."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from baregpu.core.units import KIB
@@ -15,11 +15,13 @@ class Chip:
     max_block_threads: int
     max_shared_bytes: int
     """Per workgroup."""
+    max_groups_yz: int = 1 << 32
+    """Workgroups of a grid along y, and along z."""
 
 
 CPU = Chip("cpu", "cpu", wave_size=1, max_block_threads=1024, max_shared_bytes=0)
 GFX1100 = Chip("gfx1100", "amd", wave_size=32, max_block_threads=1024, max_shared_bytes=64 * KIB)
-GFX1201 = Chip("gfx1201", "amd", wave_size=32, max_block_threads=1024, max_shared_bytes=64 * KIB)
+GFX1201 = replace(GFX1100, name="gfx1201", max_groups_yz=1 << 16)  # Those two ids share a register.
 
 CHIPS = {chip.name: chip for chip in (CPU, GFX1100, GFX1201)}
 """The chips that the whole stack supports."""

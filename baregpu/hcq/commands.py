@@ -177,6 +177,8 @@ def _check_launch(kernel: Kernel, grid: Dim3, block: Dim3, shared: int) -> None:
         raise ValueError(f"block {block} must have 1 to {limit} threads for kernel {kernel.name!r}")
     if max(map(operator.mul, grid, block)) > MAX_THREADS_PER_AXIS or math.prod(grid) >> 63:
         raise ValueError(f"grid {grid} of block {block} is too large: the limit is 2^32 - 1 threads on an axis")
+    if max(grid[1:]) > chip.max_groups_yz:
+        raise ValueError(f"grid {grid} is too large: {chip.name} has at most {chip.max_groups_yz} groups along y and z")
     room = chip.max_shared_bytes - signature.shared_bytes
     if not 0 <= shared <= room:
         raise ValueError(f"kernel {kernel.name!r} can have 0 to {room} bytes of dynamic shared memory, not {shared}")
