@@ -12,8 +12,8 @@ from baregpu.core.units import GIB, MIB
 
 MAX_GPUS = 16
 MAX_TEXT_LENGTH = 1024
-CHIPS = ("gfx1100",)
-PLANNED_CHIPS = ("gfx1201", "gfx942", "sm_86", "sm_89", "sm_90", "sm_120", "a630")
+CHIPS = ("gfx1100", "gfx1201")
+PLANNED_CHIPS = ("gfx942", "sm_86", "sm_89", "sm_90", "sm_120", "a630")
 PLANNED_OPTIONS = ("sanitize", "seed", "engine")
 MAX_COMPUTE_UNITS = 128  # Eight shader engines of 16: all that the COMPUTE_STATIC_THREAD_MGMT registers cover.
 MIN_VRAM_BYTES = 64 * MIB

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 from array import array
+from types import ModuleType
 from typing import Any
 
 from baregpu.autogen import gc_11_0_0 as gc
-from baregpu.autogen import pm4
+from baregpu.autogen import gc_12_0_0, pm4
 from baregpu.core.registers import Register
 from baregpu.core.units import align_up, ceil_div
 from baregpu.mockgpu.amd.card import Card
 from baregpu.mockgpu.amd.packets import IllegalPacket, Words
 from baregpu.mockgpu.memory import READ_WRITE, AddressSpace, MemoryFault
 from baregpu.mockgpu.pages import GARBAGE_WORD
-from baregpu.mockgpu.rdna import Launch
+from baregpu.mockgpu.rdna import RDNA3, RDNA4, Launch
+from baregpu.mockgpu.rdna.architecture import Architecture
 
 Triple = tuple[int, int, int]
 
@@ -32,8 +34,18 @@ def _index(register: Register) -> int:
     return register.address(gc.SEGMENT_BASES) - pm4.PACKET3_SET_SH_REG_START
 
 
-_COMPUTE_REGISTERS = [register for register in gc.REGISTERS if register.name.startswith("COMPUTE_")]
-_EXISTING = sum({1 << _index(register) for register in _COMPUTE_REGISTERS})
+class _Generation:
+    def __init__(self, table: ModuleType, architecture: Architecture) -> None:
+        self.gc, self.architecture = table, architecture
+        registers = [register for register in table.REGISTERS if register.name.startswith("COMPUTE_")]
+        self.existing = sum({1 << _index(register) for register in registers})
+        by_name = sorted(registers, key=lambda register: register.name)
+        self.cu_masks = [_index(register) for register in by_name if "STATIC_THREAD_MGMT" in register.name]
+
+
+_GENERATIONS = {11: _Generation(gc, RDNA3), 12: _Generation(gc_12_0_0, RDNA4)}
+
+# These lie at the same addresses in every generation, although some of their fields differ.
 _NEEDED = (
     gc.COMPUTE_PGM_LO,
     gc.COMPUTE_PGM_RSRC1,
@@ -43,7 +55,6 @@ _NEEDED = (
     gc.COMPUTE_NUM_THREAD_Z,
 )
 _NEEDED_BITS = sum(1 << _index(register) for register in _NEEDED)
-_CU_MASKS = [_index(register) for register in _COMPUTE_REGISTERS if "STATIC_THREAD_MGMT" in register.name]
 _START = _index(gc.COMPUTE_START_X)
 _NUM_THREAD = _index(gc.COMPUTE_NUM_THREAD_X)
 _PROGRAM = _index(gc.COMPUTE_PGM_LO)
@@ -61,20 +72,23 @@ _SCRATCH_ENABLED = gc.COMPUTE_PGM_RSRC2["SCRATCH_EN"].mask
 class ComputeRegisters:
     def __init__(self, card: Card) -> None:
         self._card = card
-        self._cu_masks = _CU_MASKS[: card.shader_engines]
+        self._generation = generation = _GENERATIONS[card.gfx_version[0]]
+        self._cu_masks = generation.cu_masks[: card.shader_engines]
         self._written = 0
         # As init_mqd leaves them (kfd_mqd_manager_v11.c), except that user data shows when nobody set it.
-        self._values = array("I", [0]) * _EXISTING.bit_length()
+        self._values = array("I", [0]) * generation.existing.bit_length()
         self._values[_USER_DATA : _USER_DATA + USER_DATA_REGISTERS] = array("I", [GARBAGE_WORD] * USER_DATA_REGISTERS)
-        for index in _CU_MASKS:
+        for index in generation.cu_masks:
             self._values[index] = ALL_COMPUTE_UNITS
         self._program_state = functools.lru_cache(maxsize=1024)(functools.partial(_program_state, card))
 
     def write(self, first: int, values: Words) -> None:
         bits = (1 << len(values)) - 1 << first
-        if missing := bits & ~_EXISTING:
+        if missing := bits & ~self._generation.existing:
             address = pm4.PACKET3_SET_SH_REG_START + (missing & -missing).bit_length() - 1
-            raise IllegalPacket(f"register {address:#x} is not a COMPUTE register (gc_11_0_0_offset.h)")
+            raise IllegalPacket(
+                f"register {address:#x} is not a COMPUTE register (gc_{self._card.gfx_version[0]}_0_0_offset.h)"
+            )
         self._written |= bits
         self._values[first : first + len(values)] = values
 
@@ -107,7 +121,7 @@ class ComputeRegisters:
         return ((self._values[low + 1] & _ADDRESS_HIGH_BITS) << 32 | self._values[low]) << ADDRESS_SHIFT
 
     def _add_scratch(self, launch: Launch, space: AddressSpace) -> None:
-        ring = gc.COMPUTE_TMPRING_SIZE.decode(self._values[_TMPRING_SIZE])
+        ring = self._generation.gc.COMPUTE_TMPRING_SIZE.decode(self._values[_TMPRING_SIZE])
         launch.scratch_address = self._address(_SCRATCH_BASE)
         launch.scratch_wave_bytes = ring["WAVESIZE"] * SCRATCH_GRANULE_BYTES
         launch.scratch_waves = ring["WAVES"] * self._card.shader_engines
@@ -138,17 +152,24 @@ def _groups(threads: Triple, block: Triple) -> Triple:
 
 def _program_state(card: Card, rsrc1: int, rsrc2: int, initiator: int, *threads: int) -> tuple[int, dict[str, Any]]:
     """The number of user SGPRs, and the part of a Launch that is the same for every dispatch of a kernel."""
-    first, second = gc.COMPUTE_PGM_RSRC1.decode(rsrc1), gc.COMPUTE_PGM_RSRC2.decode(rsrc2)
-    mode = gc.COMPUTE_DISPATCH_INITIATOR.decode(initiator)
-    sizes = [gc.COMPUTE_NUM_THREAD_X.decode(word) for word in threads]
+    generation = _GENERATIONS[card.gfx_version[0]]
+    table = generation.gc
+    first, second = table.COMPUTE_PGM_RSRC1.decode(rsrc1), table.COMPUTE_PGM_RSRC2.decode(rsrc2)
+    mode = table.COMPUTE_DISPATCH_INITIATOR.decode(initiator)
+    sizes = [table.COMPUTE_NUM_THREAD_X.decode(word) for word in threads]
     block = tuple(size["NUM_THREAD_FULL"] for size in sizes)
     if not mode["COMPUTE_SHADER_EN"]:
         raise IllegalPacket("COMPUTE_DISPATCH_INITIATOR.COMPUTE_SHADER_EN is clear, so nothing would run")
-    for name in ("ORDERED_APPEND_ENBL", "RESTORE", "AMP_SHADER_EN"):
-        if mode[name]:
+    for name in ("ORDERED_APPEND_ENBL", "RESTORE", "AMP_SHADER_EN", "INTERLEAVE_2D_EN"):
+        if mode.get(name):
             raise IllegalPacket(f"the mock does not model COMPUTE_DISPATCH_INITIATOR.{name}")
     if mode["PARTIAL_TG_EN"] and any(size["NUM_THREAD_PARTIAL"] not in (0, size["NUM_THREAD_FULL"]) for size in sizes):
         raise IllegalPacket("the mock does not model partial workgroups (PARTIAL_TG_EN)")
+    if second.get("DYNAMIC_VGPR"):
+        raise IllegalPacket(
+            "the mock does not model COMPUTE_PGM_RSRC2.DYNAMIC_VGPR, the bit that was TRAP_PRESENT before gfx12 "
+            "(gc_12_0_0_sh_mask.h)"
+        )
     if second["USER_SGPR"] > USER_DATA_REGISTERS:
         raise IllegalPacket(f"USER_SGPR is {second['USER_SGPR']}; the limit is {USER_DATA_REGISTERS} (AMDGPUUsage)")
     if second["TIDIG_COMP_CNT"] >= len(block):
@@ -158,6 +179,7 @@ def _program_state(card: Card, rsrc1: int, rsrc2: int, initiator: int, *threads:
     lds_bytes = second["LDS_SIZE"] * LDS_GRANULE_BYTES
     _check_fit(card, block, wave_size, vgprs, lds_bytes, compute_units=2 if first["WGP_MODE"] else 1)
     return second["USER_SGPR"], {
+        "architecture": generation.architecture,
         "block": block,
         "vgprs": vgprs,
         "wave_size": wave_size,
@@ -166,8 +188,9 @@ def _program_state(card: Card, rsrc1: int, rsrc2: int, initiator: int, *threads:
         "group_info_enabled": bool(second["TG_SIZE_EN"]),
         "thread_id_dimensions": second["TIDIG_COMP_CNT"] + 1,
         "float_mode": first["FLOAT_MODE"],
-        "ieee_mode": bool(first["IEEE_MODE"]),
-        "dx10_clamp": bool(first["DX10_CLAMP"]),
+        # gfx12 has neither mode: it always scales outputs, and clamps a NaN to zero.
+        "ieee_mode": bool(first.get("IEEE_MODE", False)),
+        "dx10_clamp": bool(first.get("DX10_CLAMP", True)),
     }
 
 
@@ -177,11 +200,11 @@ def _check_fit(
     """A workgroup that can never be placed hangs the dispatcher."""
     chip, threads = card.chip, block[0] * block[1] * block[2]
     if not 1 <= threads <= chip.max_block_threads:
-        raise IllegalPacket(f"a block of {block} does not have 1 to {chip.max_block_threads} threads (RDNA3 ISA)")
+        raise IllegalPacket(f"a block of {block} does not have 1 to {chip.max_block_threads} threads (ISA manual)")
     if lds_bytes > chip.max_shared_bytes:
-        raise IllegalPacket(f"{lds_bytes} bytes of LDS exceed a workgroup's {chip.max_shared_bytes} (RDNA3 ISA)")
+        raise IllegalPacket(f"{lds_bytes} bytes of LDS exceed a workgroup's {chip.max_shared_bytes} (ISA manual)")
     if vgprs > MAX_VGPRS:
-        raise IllegalPacket(f"{vgprs} VGPRs exceed a wave's {MAX_VGPRS} (RDNA3 ISA)")
+        raise IllegalPacket(f"{vgprs} VGPRs exceed a wave's {MAX_VGPRS} (ISA manual)")
     waves_per_simd = ceil_div(ceil_div(threads, wave_size), compute_units * card.simds_per_compute_unit)
     needed = waves_per_simd * align_up(vgprs * wave_size // 32, card.vgpr_granule)
     if needed > card.vgprs_per_simd:

@@ -1,7 +1,8 @@
-"""The compute command processor (MEC) of gfx11.
+"""The compute command processor (MEC) of gfx11 and gfx12.
 
 Packets are as in Linux's nvd.h and in PAL's gfx9_plus_merged_f32_mec_pm4_packets.h, cited as "PAL".
 Each packet runs to its end before the next, and there are no caches, so flushes only have their form checked.
+gfx12 reserves the bits of the L1 and metadata caches, but ignores them: gfx_v12_0_emit_mem_sync still sets them.
 """
 
 from __future__ import annotations

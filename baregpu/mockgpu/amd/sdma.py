@@ -1,4 +1,4 @@
-"""The copy engine, SDMA 6. Packets are as in Linux's sdma_v6_0_0_pkt_open.h."""
+"""The copy engine, SDMA 6 and 7. Packets are as in Linux's sdma_v6_0_0_pkt_open.h, which sdma_v7_0.c uses too."""
 
 from __future__ import annotations
 
@@ -19,6 +19,10 @@ FILL_WORDS = 2
 INDIRECT_ALIGNMENT_WORDS = 8
 WRITE_DATA_START = sdma.WRITE_UNTILED["data0"].shift // 32
 LENGTH_IN_BODY = -1
+# Header bits to which version 7 gives another meaning (sdma_v7_0.c, PAL's gfx12_merged_sdma_packets.h).
+COMPRESSING_VERSION = 7
+COPY_HAS_COMPRESSION_WORD = sdma.COPY_LINEAR["cpv"].mask
+FILL_MAY_COMPRESS = 1 << 16
 
 
 class SdmaProcessor(Processor):
@@ -29,6 +33,7 @@ class SdmaProcessor(Processor):
         """`indirect_enabled` is IB_ENABLE in the queue's IB_CNTL register."""
         super().__init__(wiring)
         self._indirect_enabled = indirect_enabled
+        self._compresses = wiring.card.sdma_version[0] >= COMPRESSING_VERSION
         self._mmio = HostDataPath()
         timestamp = sdma.TIMESTAMP_GET.words, self._timestamp
         self._packets: dict[tuple[int, int], tuple[int, Handler]] = {
@@ -52,7 +57,9 @@ class SdmaProcessor(Processor):
         if fields["op"] == sdma.SDMA_OP_NOP:
             return 1 + fields["count"], self.skip
         if packet := self._packets.get((fields["op"], fields["sub_op"])):
-            return packet
+            length, handler = packet
+            longer = self._compresses and fields["op"] == sdma.SDMA_OP_COPY and header & COPY_HAS_COMPRESSION_WORD
+            return length + bool(longer), handler
         raise IllegalPacket(f"this opcode with sub_op {fields['sub_op']} is unknown, or the mock does not model it")
 
     def measure(self, words: Words, start: int) -> int:
@@ -77,9 +84,16 @@ class SdmaProcessor(Processor):
         packet = Fields(sdma.COPY_LINEAR, words)
         packet.require_zero("encrypt", "tmz", "backwards", "broadcast", "src_sw", "dst_sw")
         _check_count(packet, words[1])
+        if any(words[sdma.COPY_LINEAR.words :]):
+            raise IllegalPacket(
+                f"its eighth word, {words[-1]:#x}, asks for compression, which the mock does not model; "
+                "SDMA 7 reads that word if CPV is set (sdma_v7_0_emit_copy_buffer)"
+            )
         self.copy(packet["dst_addr"], packet["src_addr"], packet["count"] + 1)
 
     def _constant_fill(self, words: Words) -> None:
+        if self._compresses:
+            words[0] &= ~FILL_MAY_COMPRESS  # It matters only to pages that are marked as compressed.
         packet = Fields(sdma.CONSTANT_FILL, words)
         packet.require_zero("sw")
         _check_count(packet, words[-1])

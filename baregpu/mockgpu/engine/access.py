@@ -114,9 +114,8 @@ def atomic(s: StepBuilder, addresses: Addresses, update: Callable[..., Value], o
     return s.load(s.worker.at("data"), element, s.lanes)
 
 
-def load_uniform(s: StepBuilder, address: Value, words: int) -> Value:
-    """Read global memory once for the whole wave, whichever lanes are active."""
-    size = words * WORD_BYTES
+def load_uniform(s: StepBuilder, address: Value, size: int) -> Value:
+    """Read global memory once for the whole wave, whichever lanes are active. Gives words, or less than one."""
     slow, found = s.new_name(), s.new_name()
     row = _find_mapping(s, s.field_address(), address, size, Access.READ, slow)
     source = Variable(row.host_address + (address - row.start))
@@ -125,7 +124,7 @@ def load_uniform(s: StepBuilder, address: Value, words: int) -> Value:
     _transfer(s, Space.GLOBAL, address, Access.READ, s.constant(1), size)
     source.set(s.worker.at("data"))
     s.place(found)
-    return s.load(source.get(), U32, words)
+    return s.load(source.get(), Type("u", 8 * min(size, WORD_BYTES)), size // WORD_BYTES)
 
 
 def permute(s: StepBuilder, words: Value, source_lanes: Value) -> Value:

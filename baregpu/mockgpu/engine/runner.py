@@ -118,7 +118,7 @@ class Runner:
                         self._serve(worker, program, space)
         except BaseException:
             for worker in self._workers:
-                worker.next_group = worker.claimed_end = worker.live = worker.waiting = worker.failed_wave = 0
+                worker.next_group = worker.claimed_end = worker.live = worker.arrived = worker.failed_wave = 0
             raise
 
     def stop(self) -> None:

@@ -26,6 +26,8 @@ def scheduler_ir() -> str:
         wave = _wave(dispatch, worker, index)
         with b.when(wave["status"].eq(Status.NEW)):
             _start_wave(b, dispatch, worker, wave, index, worker_index)
+        with b.when(wave["status"].eq(Status.AT_BARRIER) & (wave["barrier"] <= worker["barriers"])):
+            wave["barrier"], wave["status"] = 0, Status.READY
         with b.when(wave["status"].eq(Status.READY)):
             _take_turn(b, dispatch, worker, wave, leave)
         worker["current"] = where((index + 1).eq(dispatch["waves_per_group"]), 0, index + 1)
@@ -64,7 +66,7 @@ def _start_wave(b: Builder, dispatch: Fields, worker: Fields, wave: Fields, inde
     wave["private_address"] = dispatch["private_address"] + slot * dispatch["private_lane_bytes"] * dispatch["lanes"]
     for name in ("group_x", "group_y", "group_z"):
         wave[name] = worker[name]
-    wave["index"] = index
+    wave["index"], wave["barrier"] = index, 0
     wave["step"] = dispatch["entry"]
     wave["status"] = Status.READY
 
@@ -83,12 +85,9 @@ def _take_turn(b: Builder, dispatch: Fields, worker: Fields, wave: Fields, leave
         worker["failed_wave"] = wave.address
         b.store(dispatch.at("interrupt"), b.constant(1), volatile=True)
         b.jump(leave)
-    # A wave that has ended no longer counts toward a barrier.
-    live = worker["live"] - status.eq(Status.ENDED).to(U64)
-    waiting = worker["waiting"] + status.eq(Status.AT_BARRIER).to(U64)
-    worker["live"], worker["waiting"] = live, waiting
-    with b.when(waiting.ne(0) & waiting.eq(live)):
-        worker["waiting"] = 0
-        with b.count(dispatch["waves_per_group"]) as index:
-            other = _wave(dispatch, worker, index)
-            other["status"] = where(other["status"].eq(Status.AT_BARRIER), Status.READY, other["status"])
+    with b.when(status.eq(Status.ENDED)):  # It no longer counts toward a barrier.
+        worker["live"] -= 1
+        worker["arrived"] -= (wave["barrier"] > worker["barriers"]).to(U64)
+    with b.when(worker["arrived"].ne(0) & (worker["arrived"] >= worker["live"])):
+        worker["arrived"] = 0
+        worker["barriers"] += 1

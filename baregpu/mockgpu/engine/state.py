@@ -26,6 +26,7 @@ class Status(enum.IntEnum):
     OUTSIDE_REGISTERS = 8
     ILLEGAL = 9
     HOT_LOOP = 10
+    NEVER_ARRIVED = 11  # It waits for a barrier at which it did not arrive
 
 
 class Space(enum.IntEnum):
@@ -57,8 +58,8 @@ class Worker(ctypes.Structure):
     """One per thread. It holds a whole workgroup, so a dispatch can pause between any two steps."""
 
     _fields_ = [
-        *_words("waves shared next_group claimed_end current live waiting budget"),
-        *_words("failed_wave fault_address fault_access fault_lane group_x group_y group_z padding"),
+        *_words("waves shared next_group claimed_end current live arrived budget"),
+        *_words("failed_wave fault_address fault_access fault_lane group_x group_y group_z barriers"),
         ("addresses", ctypes.c_uint64 * MAX_LANES),
         ("offsets", ctypes.c_uint32 * MAX_LANES),
         ("data", ctypes.c_uint8 * (MAX_LANES * MAX_LANE_BYTES)),
@@ -68,7 +69,8 @@ class Worker(ctypes.Structure):
 class Wave(ctypes.Structure):
     """The head of a wave's state. Its registers follow, laid out by the front end."""
 
-    _fields_ = _words("step status index private_address group_x group_y group_z padding")
+    # `barrier` is what its worker's `barriers` will be once the others have arrived too, or 0 between barriers.
+    _fields_ = _words("step status index private_address group_x group_y group_z barrier")
 
 
 class Fields:

@@ -100,7 +100,14 @@ class StepBuilder(Builder):
                 self._suspend(Status.READY, target)
             self.go_to(target)
 
-    def barrier(self) -> None:
+    def arrive(self) -> None:
+        """The first half of a barrier. The wave goes on."""
+        self.worker["arrived"] += 1
+        self.wave["barrier"] = self.worker["barriers"] + 1
+
+    def await_barrier(self) -> None:
+        with self.when(self.wave["barrier"].eq(0), rarely=True):
+            self.fail(Status.NEVER_ARRIVED)
         self._suspend(Status.AT_BARRIER, self._following())
 
     def end(self) -> None:

@@ -1,4 +1,4 @@
-"""Opcodes that steer a wave or wait, and the names of some that the engine refuses."""
+"""RDNA3's opcodes that steer a wave or wait, and the names of some that the engine refuses."""
 
 CONTROL = {
     "SOPP": {

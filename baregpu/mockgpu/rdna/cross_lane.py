@@ -59,10 +59,14 @@ def swizzle(data: Value, pattern: int) -> Value:
 
 
 def permute_rows(across: bool, data: Value, low: Value, high: Value, old: Value, options: Value) -> Value:
+    picks = (join(low, high) >> (_step(data).lane_ids() & ROW - 1) * 4).to(U32)
+    return pick_in_row(across, data, picks, old, options)
+
+
+def pick_in_row(across: bool, data: Value, picks: Value, old: Value, options: Value) -> Value:
     """Bit 0 of `options` lets inactive lanes be read; otherwise bit 1 makes them zero instead of skipped."""
     s = _step(data)
-    lane = s.lane_ids()
-    source = (join(low, high) >> (lane & ROW - 1) * 4).to(U32) & ROW - 1 | (lane ^ ROW * across) & ROW
+    source = picks & ROW - 1 | (s.lane_ids() ^ ROW * across) & ROW
     readable = ((s.mask >> source | options) & 1).ne(0)
     return where(readable, access.permute(s, data, source), where((options & 2).ne(0), 0, old))
 

@@ -1,14 +1,14 @@
-"""Decodes RDNA3 wave32 machine code (ISA manual, chapter 15)."""
+"""Decodes wave32 machine code (ISA manuals, chapter 15)."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
 from baregpu.mockgpu.engine.state import Space
-from baregpu.mockgpu.rdna import memory_ops, scalar_ops, vector_ops
-from baregpu.mockgpu.rdna.control_ops import CONTROL, UNIMPLEMENTED
+from baregpu.mockgpu.rdna import memory_ops, vector_ops
+from baregpu.mockgpu.rdna.architecture import Architecture
 from baregpu.mockgpu.rdna.cross_lane import LANES, ROW, SWIZZLE_FFT, dpp_sources
-from baregpu.mockgpu.rdna.encoding import DPP8_FETCH_INACTIVE, DPP16, DPP_CODES, bits, format_of, signed
+from baregpu.mockgpu.rdna.encoding import DPP8_FETCH_INACTIVE, DPP16, DPP_CODES, bits, signed
 from baregpu.mockgpu.rdna.instruction import (
     NULL,
     Alu,
@@ -20,49 +20,27 @@ from baregpu.mockgpu.rdna.instruction import (
     Refused,
     ScalarLoad,
 )
-from baregpu.mockgpu.rdna.opcode import BY_NAME, Opcode
+from baregpu.mockgpu.rdna.opcode import Opcode
 from baregpu.mockgpu.rdna.operands import DESTINATION_BIT, VGPR, OperandFields
 
 Entry = TypeVar("Entry")
 
-OPCODE_FIELDS = {
-    **{"SOP2": (29, 23), "SOPK": (27, 23), "SOP1": (15, 8), "SOPC": (22, 16), "SOPP": (22, 16), "SMEM": (25, 18)},
-    **{"VOP2": (30, 25), "VOP1": (16, 9), "VOPC": (24, 17), "VOP3": (25, 16), "VOP3P": (22, 16), "VOPD": (25, 22)},
-    **{"DS": (25, 18), "FLAT": (24, 18), "MUBUF": (25, 18)},
-}
-ALU_TABLES = {
-    **{"SOP1": scalar_ops.SOP1, "SOP2": scalar_ops.SOP2, "SOPC": scalar_ops.SOPC, "SOPK": scalar_ops.SOPK},
-    **{"VOP1": vector_ops.VOP1, "VOP2": vector_ops.VOP2, "VOPC": vector_ops.VOPC},
-}
-VOP3 = {
-    first + number: opcode
-    for first, table in (
-        (0, vector_ops.VOPC),
-        (vector_ops.VOP2_IN_VOP3, vector_ops.VOP2),
-        (vector_ops.VOP1_IN_VOP3, vector_ops.VOP1),
-        (0, vector_ops.VOP3),
-    )
-    for number, opcode in table.items()
-    if not any(slot.role in ("k", "src") for slot in (*opcode.inputs, *opcode.outputs))
-    and opcode.name not in ("v_readfirstlane_b32", "v_dot2acc_f32_f16")
-}
 SEGMENTS = {0: ("flat", Space.GENERIC), 1: ("scratch", Space.PRIVATE), 2: ("global", Space.GLOBAL)}
-SCALAR_LOAD_BITS = {number: 32 << number for number in range(5)}
 ALL_LANES = (1 << LANES) - 1
 
 
-def decode(raw: int) -> Instruction:
+def decode(isa: Architecture, raw: int) -> Instruction:
     """`raw` holds all of the instruction's words, the first lowest. Raises Refused."""
-    name = format_of(raw)
-    if name not in OPCODE_FIELDS:
+    name = isa.format_of(raw)
+    if name not in isa.opcode_fields:
         raise Refused("the engine does not implement this format", f"{name} instruction")
-    number = bits(raw, *OPCODE_FIELDS[name])
-    if number in CONTROL.get(name, ()):
-        return Control(CONTROL[name][number], raw & 0xFFFF)
+    number = bits(raw, *isa.opcode_fields[name])
+    if number in isa.control.get(name, ()):
+        return Control(isa.control[name][number], raw & 0xFFFF)
     try:
-        return _DECODERS[name](raw, number)
+        return _DECODERS[name](isa, raw, number)
     except Refused as refusal:
-        refusal.name = refusal.name or UNIMPLEMENTED.get(name, {}).get(number) or f"{name} opcode {number}"
+        refusal.name = refusal.name or isa.unimplemented.get(name, {}).get(number) or f"{name} opcode {number}"
         raise
 
 
@@ -79,9 +57,9 @@ def _alu(opcode: Opcode, fields: OperandFields, shuffle: LaneShuffle | None = No
         raise Refused(refusal.reason, opcode.name) from None
 
 
-def _scalar(raw: int, number: int) -> Alu:
+def _scalar(isa: Architecture, raw: int, number: int) -> Alu:
     fields = OperandFields(bits(raw, 22, 16), (raw & 0xFF, bits(raw, 15, 8)), literal=raw >> 32, immediate=raw & 0xFFFF)
-    return _alu(_look_up(ALU_TABLES[format_of(raw)], number), fields)
+    return _alu(_look_up(isa.alu[isa.format_of(raw)], number), fields)
 
 
 def _take_shuffle(fields: OperandFields) -> LaneShuffle | None:
@@ -104,9 +82,9 @@ def _take_shuffle(fields: OperandFields) -> LaneShuffle | None:
     return LaneShuffle(tuple(sources), enabled, bool(bits(word, 18, 18)), bool(bits(word, 19, 19)))
 
 
-def _short_vector(raw: int, number: int) -> Alu:
+def _short_vector(isa: Architecture, raw: int, number: int) -> Alu:
     fields = OperandFields(bits(raw, 24, 17), (raw & 0x1FF, VGPR + bits(raw, 16, 9)), literal=raw >> 32, short=True)
-    return _alu(_look_up(ALU_TABLES[format_of(raw)], number), fields, _take_shuffle(fields))
+    return _alu(_look_up(isa.alu[isa.format_of(raw)], number), fields, _take_shuffle(fields))
 
 
 def _long_fields(raw: int) -> OperandFields:
@@ -114,8 +92,8 @@ def _long_fields(raw: int) -> OperandFields:
     return OperandFields(raw & 0xFF, sources, literal=raw >> 64, negate=bits(raw, 63, 61), clamp=bool(raw >> 15 & 1))
 
 
-def _vop3(raw: int, number: int) -> Alu:
-    opcode, fields = _look_up(VOP3, number), _long_fields(raw)
+def _vop3(isa: Architecture, raw: int, number: int) -> Alu:
+    opcode, fields = _look_up(isa.vop3, number), _long_fields(raw)
     fields.output_scale = bits(raw, 60, 59)
     if len(opcode.outputs) > 1:  # VOP3SD
         fields.mask_destination = bits(raw, 14, 8)
@@ -126,17 +104,17 @@ def _vop3(raw: int, number: int) -> Alu:
     return _alu(opcode, fields, _take_shuffle(fields))
 
 
-def _vop3p(raw: int, number: int) -> Alu:
+def _vop3p(isa: Architecture, raw: int, number: int) -> Alu:
     fields = _long_fields(raw)
     fields.high = bits(raw, 13, 11)
     select_high, negate_high = bits(raw, 60, 59) | bits(raw, 14, 14) << 2, bits(raw, 10, 8)
     shuffle = _take_shuffle(fields)
-    if number in vector_ops.PACKED:
-        opcode = BY_NAME[vector_ops.PACKED[number]]
+    if number in isa.packed:
+        opcode = isa.packed[number]
         upper = replace(fields, high=select_high | 1 << DESTINATION_BIT, negate=negate_high)
         name = opcode.name.replace("v_", "v_pk_", 1).replace("_nc", "")
         return Alu(name, (fields.bind(opcode), upper.bind(opcode)), shuffle)
-    opcode = _look_up(vector_ops.VOP3P, number)
+    opcode = _look_up(isa.alu["VOP3P"], number)
     if "_mix" in opcode.name:
         fields.half_precision, fields.absolute = select_high, negate_high
         fields.high |= ("mixhi" in opcode.name) << DESTINATION_BIT
@@ -147,32 +125,31 @@ def _vop3p(raw: int, number: int) -> Alu:
     return _alu(opcode, fields, shuffle)
 
 
-def _vopd(raw: int, number: int) -> Alu:
+def _vopd(isa: Architecture, raw: int, number: int) -> Alu:
     x_destination = bits(raw, 63, 56)
     y_destination = bits(raw, 55, 49) << 1 | ~x_destination & 1
     halves = ((number, x_destination, raw), (bits(raw, 21, 17), y_destination, raw >> 32))
     operations = tuple(
         OperandFields(destination, (word & 0x1FF, VGPR + bits(word, 16, 9)), literal=raw >> 64, short=True).bind(
-            _look_up(vector_ops.VOPD, half)
+            _look_up(isa.alu["VOPD"], half)
         )
         for half, destination, word in halves
     )
     return Alu(" :: ".join(operation.opcode.name.replace("v_", "v_dual_", 1) for operation in operations), operations)
 
 
-def _smem(raw: int, number: int) -> ScalarLoad:
-    size = _look_up(SCALAR_LOAD_BITS, number)
-    destination, base = Operand("s", bits(raw, 12, 6), size), Operand("s", 2 * bits(raw, 5, 0), 64)
-    return ScalarLoad(
-        f"s_load_b{size}", destination, base, Operand("s", bits(raw, 63, 57)), signed(bits(raw, 52, 32), 21)
-    )
+def _smem(isa: Architecture, raw: int, number: int) -> ScalarLoad:
+    loaded = _look_up(isa.scalar_loads, number)
+    destination, base = Operand("s", bits(raw, 12, 6), max(32, int(loaded[1:]))), Operand("s", 2 * bits(raw, 5, 0), 64)
+    offset = signed(bits(raw, 31 + isa.scalar_offset_bits, 32), isa.scalar_offset_bits)
+    return ScalarLoad(f"s_load_{loaded}", loaded, destination, base, Operand("s", bits(raw, 63, 57)), offset)
 
 
 def _data(opcode: memory_ops.MemoryOpcode, number: int, accesses: int = 1) -> Operand:
     return Operand("v", number, 16 if opcode.half else accesses * max(32, 8 * opcode.size), opcode.half == "high")
 
 
-def _ds(raw: int, number: int) -> Alu | Memory:
+def _ds(isa: Architecture, raw: int, number: int) -> Alu | Memory:
     address, first, second, result = (bits(raw, low + 7, low) for low in range(32, 64, 8))
     if bits(raw, 17, 17):
         raise Refused("the engine has no global data share")
@@ -181,7 +158,7 @@ def _ds(raw: int, number: int) -> Alu | Memory:
         if lane_opcode.name == "ds_swizzle_b32" and raw & 0xFFFF >= SWIZZLE_FFT:
             raise Refused("the engine does not implement its FFT mode", lane_opcode.name)
         return _alu(lane_opcode, OperandFields(result, (VGPR + address, VGPR + first), immediate=raw & 0xFFFF))
-    opcode = _look_up(memory_ops.DS, number)
+    opcode = _look_up(isa.ds, number)
     stride = opcode.pair_stride
     offsets = (stride * bits(raw, 7, 0), stride * bits(raw, 15, 8)) if stride else (raw & 0xFFFF,)
     operands = 0 if opcode.action == "load" else 2 if stride or opcode.action in memory_ops.TWO_OPERAND_ATOMICS else 1
@@ -190,33 +167,36 @@ def _ds(raw: int, number: int) -> Alu | Memory:
     return Memory(f"ds_{opcode.name}", opcode, Space.SHARED, destination, Operand("v", address), data, None, offsets)
 
 
-def _flat(raw: int, number: int) -> Memory:
-    opcode = _look_up(memory_ops.FLAT, number)
-    prefix, space = _look_up(SEGMENTS, bits(raw, 17, 16))
+def _flat(isa: Architecture, raw: int, number: int) -> Memory:
+    opcode, fields = _look_up(isa.flat, number), isa.flat_fields
+    prefix, space = _look_up(SEGMENTS, bits(raw, *fields.segment))
     name, is_atomic = f"{prefix}_{opcode.name}", opcode.name.startswith("atomic")
     if is_atomic and space == Space.PRIVATE:
         raise Refused("scratch has no atomics", name)
-    base_number, vector = bits(raw, 54, 48), bits(raw, 39, 32)
+    base_number, vector = bits(raw, *fields.base), bits(raw, *fields.address)
     has_base = base_number != NULL and space != Space.GENERIC
     base = Operand("s", base_number, 32 if space == Space.PRIVATE else 64) if has_base else None
     if space == Space.PRIVATE:
-        address = Operand("v", vector) if bits(raw, 55, 55) else None
+        address = Operand("v", vector) if bits(raw, *fields.scratch_has_address) else None
     else:
         address = Operand("v", vector, 32 if has_base else 64)
-    first = _data(opcode, bits(raw, 47, 40))
+    first = _data(opcode, bits(raw, *fields.data))
     data = (first, first._replace(number=first.number + first.registers))
     operands = 0 if opcode.action == "load" else 2 if opcode.action in memory_ops.TWO_OPERAND_ATOMICS else 1
-    returns = opcode.action == "load" or (is_atomic and bits(raw, 14, 14))
-    destination = _data(opcode, bits(raw, 63, 56)) if returns else None
-    offset = bits(raw, 11, 0) if space == Space.GENERIC else signed(bits(raw, 12, 0), 13)
+    returns = opcode.action == "load" or (is_atomic and bits(raw, *fields.returns))
+    destination = _data(opcode, bits(raw, *fields.destination)) if returns else None
+    sign, low = fields.offset
+    offset = bits(raw, sign - 1, low)
+    if space != Space.GENERIC or fields.flat_offset_is_signed:
+        offset = signed(bits(raw, sign, low), sign - low + 1)
     return Memory(name, opcode, space, destination, address, data[:operands], base, (offset,))
 
 
-def _unimplemented(raw: int, number: int) -> Instruction:
+def _unimplemented(isa: Architecture, raw: int, number: int) -> Instruction:
     raise Refused("the engine does not implement it")
 
 
-_DECODERS: dict[str, Callable[[int, int], Instruction]] = {
+_DECODERS: dict[str, Callable[[Architecture, int, int], Instruction]] = {
     **dict.fromkeys(("SOP1", "SOP2", "SOPC", "SOPK"), _scalar),
     **dict.fromkeys(("VOP1", "VOP2", "VOPC"), _short_vector),
     **dict.fromkeys(("SOPP", "MUBUF"), _unimplemented),

@@ -1,4 +1,4 @@
-"""The RDNA3 engine of one queue."""
+"""The RDNA engine of one queue."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from baregpu.mockgpu.memory import AddressSpace, MemoryFault
 from baregpu.mockgpu.rdna import layout
 from baregpu.mockgpu.rdna.decoder import decode
 from baregpu.mockgpu.rdna.fetch import Code
-from baregpu.mockgpu.rdna.handlers import RDNA3
+from baregpu.mockgpu.rdna.handlers import RDNA
 from baregpu.mockgpu.rdna.instruction import Refused
 from baregpu.mockgpu.rdna.launch import Launch
 from baregpu.mockgpu.rdna.lowering import Settings, lower, translate
@@ -32,9 +32,9 @@ _all_but_user_sgprs = operator.attrgetter(*(field.name for field in fields(Launc
 class _Kernel:
     def __init__(self, space: AddressSpace, address: int, settings: Settings, runner: Runner) -> None:
         self.settings = settings
-        self.code = Code(space, address, settings.denormal_mode)
+        self.code = Code(settings.architecture, space, address, settings.denormal_mode)
         key = f"{settings} {self.code.digest()}"
-        self.program = Program(RDNA3, key, lambda: translate(self.code, settings), runner.check_running)
+        self.program = Program(RDNA, key, lambda: translate(self.code, settings), runner.check_running)
 
     def explain(self, failure: WaveFailure) -> MemoryFault | IllegalInstruction:
         if failure.label in self.code.faults:
@@ -45,9 +45,11 @@ class _Kernel:
         except Refused as refusal:
             words = " ".join(f"{fetched.raw >> shift & 0xFFFFFFFF:08x}" for shift in range(0, 8 * fetched.size, 32))
             return IllegalInstruction(f"{refusal.name} [{words}]", address, refusal.reason)
-        name, fault = decode(fetched.raw).name, failure.fault
+        name, fault = decode(self.code.isa, fetched.raw).name, failure.fault
         if fault:
             return MemoryFault(fault.address, fault.access, fault.reason, f"{name} at {address:#x}, {failure.wave}")
+        if failure.status == Status.NEVER_ARRIVED:
+            return IllegalInstruction(name, address, f"{failure.wave} did not signal the barrier, and would hang")
         assert failure.status == Status.OUTSIDE_REGISTERS
         return IllegalInstruction(name, address, f"M0 points beyond the allocated registers in {failure.wave}")
 
@@ -100,6 +102,7 @@ class Engine:
 
     def _prepare(self, launch: Launch, plan: Plan, space: AddressSpace) -> _Prepared:
         settings = Settings(
+            architecture=launch.architecture,
             vgprs=launch.vgprs,
             user_sgprs=len(launch.user_sgprs),
             system_sgprs=(*launch.group_id_enabled, launch.group_info_enabled),

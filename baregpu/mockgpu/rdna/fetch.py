@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from baregpu.mockgpu.engine.errors import InvalidLaunch
 from baregpu.mockgpu.memory import Access, AddressSpace, MemoryFault
-from baregpu.mockgpu.rdna.control_ops import CONTROL
-from baregpu.mockgpu.rdna.decoder import OPCODE_FIELDS
-from baregpu.mockgpu.rdna.encoding import bits, format_of, signed, word_count
+from baregpu.mockgpu.rdna.architecture import Architecture
+from baregpu.mockgpu.rdna.encoding import bits, signed
 from baregpu.mockgpu.rdna.layout import WORD
 
 MAX_INSTRUCTIONS = 1 << 18
@@ -25,8 +24,8 @@ class Fetched(NamedTuple):
 class Code:
     """The instructions that can be reached from an entry point, by their distance from it."""
 
-    def __init__(self, space: AddressSpace, entry: int, denormal_mode: int) -> None:
-        self.entry = entry
+    def __init__(self, isa: Architecture, space: AddressSpace, entry: int, denormal_mode: int) -> None:
+        self.isa, self.entry = isa, entry
         self.instructions: dict[int, Fetched] = {}
         self.faults: dict[int, MemoryFault] = {}
         self._window_start, self._window = 0, b""
@@ -59,11 +58,11 @@ class Code:
             raw, size = (seen.raw, seen.size) if seen else self._fetch(space, offset)
             self.instructions[offset] = Fetched(raw, size, mode)
             offset += size
-            encoding = format_of(raw)
-            if not raw or encoding not in OPCODE_FIELDS:  # Zero is no instruction.
+            encoding = self.isa.format_of(raw)
+            if not raw or encoding not in self.isa.opcode_fields:  # Zero is no instruction.
                 return
             if encoding == "SOPP":
-                name = CONTROL["SOPP"].get(bits(raw, *OPCODE_FIELDS["SOPP"]), "")
+                name = self.isa.control["SOPP"].get(bits(raw, *self.isa.opcode_fields["SOPP"]), "")
                 if "branch" in name:
                     pending.append((branch_target(offset, raw & 0xFFFF), mode))
                 if name in _ENDS_OF_FLOW:
@@ -79,7 +78,7 @@ class Code:
                 self._window_start, self._window = address, space.read(address, length, Access.EXECUTE)
             start = address - self._window_start
             data = self._window[start : start + MAX_INSTRUCTION_BYTES]
-            while len(data) < (size := WORD * word_count(raw := int.from_bytes(data, "little"))):
+            while len(data) < (size := WORD * self.isa.word_count(raw := int.from_bytes(data, "little"))):
                 data = space.read(address, size, Access.EXECUTE)
         except MemoryFault as fault:
             self.faults[offset] = fault

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from baregpu.mockgpu.engine import numerics as n
 from baregpu.mockgpu.engine.ir import F16, F32, U32, Value, where
 
+Choice = Callable[[Value, Value], Value]
+
 # By width: how far v_div_scale scales, and the difference of exponents from which it does.
 DIVISION_SCALE = {32: 64, 64: 128}
 DIVISION_NEAR_OVERFLOW = {32: 96, 64: 768}
@@ -15,13 +17,22 @@ def minimum(a: Value, b: Value) -> Value:
     """A quiet NaN loses to a number, a signalling one wins, and -0 is below +0."""
     if a.type.kind != "f":
         return n.minimum(a, b)
-    return _with_nans(a, b, where(a.eq(b), (a.unsigned | b.unsigned).view(a.type), n.minimum(a, b)))
+    return _with_nans(a, b, _lesser(a, b))
 
 
 def maximum(a: Value, b: Value) -> Value:
     if a.type.kind != "f":
         return n.maximum(a, b)
-    return _with_nans(a, b, where(a.eq(b), (a.unsigned & b.unsigned).view(a.type), n.maximum(a, b)))
+    return _with_nans(a, b, _greater(a, b))
+
+
+def _lesser(a: Value, b: Value) -> Value:
+    """`b` if either is a NaN."""
+    return where(a.eq(b), (a.unsigned | b.unsigned).view(a.type), n.minimum(a, b))
+
+
+def _greater(a: Value, b: Value) -> Value:
+    return where(a.eq(b), (a.unsigned & b.unsigned).view(a.type), n.maximum(a, b))
 
 
 def _with_nans(a: Value, b: Value, result: Value) -> Value:
@@ -29,12 +40,44 @@ def _with_nans(a: Value, b: Value, result: Value) -> Value:
     return where(n.is_signalling(a), n.quieted(a), result)
 
 
-def median(a: Value, b: Value, c: Value) -> Value:
-    low = minimum(a, b)
-    middle = maximum(low, minimum(maximum(a, b), c))
+def median(a: Value, b: Value, c: Value, lesser: Choice = minimum, greater: Choice = maximum) -> Value:
+    low = lesser(a, b)
+    middle = greater(low, lesser(greater(a, b), c))
     if a.type.kind != "f":
         return middle
-    return where(n.is_nan(a) | n.is_nan(b) | n.is_nan(c), minimum(low, c), middle)
+    return where(n.is_nan(a) | n.is_nan(b) | n.is_nan(c), lesser(low, c), middle)
+
+
+# RDNA4 has those of IEEE 754-2019 instead.
+
+
+def minimum_number(a: Value, b: Value) -> Value:
+    return _number_wins(a, b, _lesser(a, b))
+
+
+def maximum_number(a: Value, b: Value) -> Value:
+    return _number_wins(a, b, _greater(a, b))
+
+
+def minimum_or_nan(a: Value, b: Value) -> Value:
+    return _nan_wins(a, b, _lesser(a, b))
+
+
+def maximum_or_nan(a: Value, b: Value) -> Value:
+    return _nan_wins(a, b, _greater(a, b))
+
+
+def _number_wins(a: Value, b: Value, result: Value) -> Value:
+    return where(n.is_nan(b), where(n.is_nan(a), n.quieted(a), a), result)
+
+
+def _nan_wins(a: Value, b: Value, result: Value) -> Value:
+    first = n.is_signalling(a) | n.is_nan(a) & ~n.is_signalling(b)
+    return where(first, n.quieted(a), where(n.is_nan(b), n.quieted(b), result))
+
+
+def median_number(a: Value, b: Value, c: Value) -> Value:
+    return median(a, b, c, minimum_number, maximum_number)
 
 
 def multiply_zero_wins(a: Value, b: Value) -> Value:

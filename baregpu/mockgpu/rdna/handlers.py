@@ -90,14 +90,13 @@ def _alu(s: StepBuilder, *words: str) -> None:
             if result.type.bits != slot.type.bits:
                 raise AssertionError(f"{name} gives {result.type} for {slot.type}")
             register = s.register()
+            result = _modified(result, options) if slot.type.kind == "f" else result
             if slot.type == BIT:
                 stores.append((register, result.to_mask() & s.mask if opcode.is_vector else result.to(U32)))
             elif form[0] == "s" or slot.role == "all":
-                stores.append((register, result))
+                stores.append((register, result.unsigned.to(U32) if slot.type.bits == 16 else result))
             else:
-                writes += _lane_writes(
-                    register, _modified(result, options) if slot.type.kind == "f" else result, "h" in form
-                )
+                writes += _lane_writes(register, result, "h" in form)
     for register, value in stores:
         s.store(register, value)
     if writes:
@@ -166,10 +165,18 @@ def _atomic(s: StepBuilder, space: str, vector_bits: str, type_name: str, action
         s.write_lanes(_lane_writes(s.register(), old))
 
 
-def _scalar_load(s: StepBuilder, words: str) -> None:
+def _scalar_load(s: StepBuilder, type_name: str) -> None:
     address = _read_scalar(s, s.register(), 64) + s.field(U64) + s.load(s.register(), U32).to(U64)
-    loaded = access.load_uniform(s, address & ~(WORD - 1), int(words))
-    s.store(s.register(), loaded)
+    size = int(type_name[1:]) // 8
+    loaded = access.load_uniform(s, address & -min(size, WORD), size)
+    s.store(s.register(), (loaded.signed if type_name[0] == "i" else loaded).to(U32))
+
+
+def _barrier(s: StepBuilder, *halves: str) -> None:
+    if "arrive" in halves:
+        s.arrive()
+    if "wait" in halves:
+        s.await_barrier()
 
 
 def _branch(s: StepBuilder, test: str) -> None:
@@ -187,7 +194,7 @@ _FAMILIES: dict[str, Callable[..., None]] = {
     "branch": _branch,
     "jump": lambda s: s.branch(s.constant(1, BIT)),
     "fence": lambda s, ordering: s.emit(f"fence {ordering}"),
-    "barrier": StepBuilder.barrier,
+    "barrier": _barrier,
     "end": StepBuilder.end,
     "illegal": lambda s: s.fail(Status.ILLEGAL),
 }
@@ -203,4 +210,4 @@ def _is_fusable(step: Step) -> bool:
     return step.handler.startswith(("alu v_", "alu s_", "alu ds_swizzle")) and not may_write_mask
 
 
-RDNA3 = InstructionSet("mockgpu/rdna", LANES, layout.MASK, _emit, _is_fusable)
+RDNA = InstructionSet("mockgpu/rdna", LANES, layout.MASK, _emit, _is_fusable)

@@ -9,6 +9,7 @@ from baregpu.mockgpu.rdna.opcode import Opcode
 
 # Numbers of scalar operands
 VCC = 106
+TTMP0 = 108
 NULL = 124
 M0 = 125
 EXEC = 126
@@ -78,6 +79,7 @@ class Memory:
 @dataclass(slots=True)
 class ScalarLoad:
     name: str
+    type: str  # Such as i8 or b128
     destination: Operand
     base: Operand
     index: Operand

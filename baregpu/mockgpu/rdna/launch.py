@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from baregpu.mockgpu.engine.errors import InvalidLaunch
 from baregpu.mockgpu.engine.runner import GARBAGE, Geometry
 from baregpu.mockgpu.rdna import layout
+from baregpu.mockgpu.rdna.architecture import Architecture
 from baregpu.mockgpu.rdna.cross_lane import LANES
 from baregpu.mockgpu.rdna.operands import PRIVATE_WINDOW, SHARED_WINDOW
+from baregpu.mockgpu.rdna.rdna3 import RDNA3
 
 DEFAULT_FLOAT_MODE = 0xF0  # Round to nearest even; keep denormals.
 ROUND_MODE_BITS = 0x0F
@@ -19,7 +21,7 @@ MAX_THREADS = 1024
 MAX_VGPRS = 256
 MAX_USER_SGPRS = 16
 MAX_LDS_BYTES = 64 << 10
-MAX_SCRATCH_WAVE_BYTES = 0x7FFF * 256
+MAX_PACKED_GROUPS = 1 << 16  # Along y and z, where their ids share a register
 THREAD_ID_BITS = 10
 WAVE_ID_SHIFT = 20  # In the SGPR that TG_SIZE_EN enables
 FIRST_WAVE_BIT = 31
@@ -27,6 +29,7 @@ FIRST_WAVE_BIT = 31
 
 @dataclass(slots=True, kw_only=True)
 class Launch:
+    architecture: Architecture = RDNA3
     program_address: int  # COMPUTE_PGM_HI and _LO, in bytes
     grid: tuple[int, int, int]  # COMPUTE_DIM_*: workgroup ids run from `start` up to, not including, these
     block: tuple[int, int, int]  # COMPUTE_NUM_THREAD_*.NUM_THREAD_FULL
@@ -56,11 +59,14 @@ class Launch:
             f"{len(self.user_sgprs)} user SGPRs are more than {MAX_USER_SGPRS}": len(self.user_sgprs) > MAX_USER_SGPRS,
             f"{self.lds_bytes} bytes of LDS are not 0 to {MAX_LDS_BYTES}": not 0 <= self.lds_bytes <= MAX_LDS_BYTES,
             f"{self.scratch_wave_bytes} bytes of scratch for a wave are not valid": (
-                not 0 <= self.scratch_wave_bytes <= MAX_SCRATCH_WAVE_BYTES
+                not 0 <= self.scratch_wave_bytes <= self.architecture.max_scratch_wave_bytes
                 or self.scratch_wave_bytes % layout.VGPR_BYTES
             ),
             f"float mode {self.float_mode:#x}: the engine rounds only to nearest even": self.float_mode
             & ROUND_MODE_BITS,
+            f"the ids of a grid of {self.grid} overflow their 16 bits of TTMP7": (
+                self.architecture.ids_in_trap_registers and max(self.grid[1:]) > MAX_PACKED_GROUPS
+            ),
         }
         for message, found in problems.items():
             if found:

@@ -14,6 +14,7 @@ from baregpu.mockgpu.engine.program import Listing
 from baregpu.mockgpu.engine.state import Space, Wave
 from baregpu.mockgpu.engine.steps import Step
 from baregpu.mockgpu.rdna import layout
+from baregpu.mockgpu.rdna.architecture import Architecture
 from baregpu.mockgpu.rdna.decoder import decode
 from baregpu.mockgpu.rdna.fetch import AMBIGUOUS_MODE, Code, Fetched, branch_target
 from baregpu.mockgpu.rdna.instruction import (
@@ -22,6 +23,7 @@ from baregpu.mockgpu.rdna.instruction import (
     NULL,
     SCALAR_REGISTERS,
     SCC,
+    TTMP0,
     VCC,
     Alu,
     Control,
@@ -43,12 +45,20 @@ _BRANCH_TESTS = {
     **{"scc0": ("zero", SCC), "scc1": ("nonzero", SCC), "vccz": ("zero", VCC), "vccnz": ("nonzero", VCC)},
     **{"execz": ("zero", EXEC), "execnz": ("nonzero", EXEC)},
 }
-_FENCES = {"buffer_gl0_inv": "acquire", "buffer_gl1_inv": "acquire", "s_waitcnt_vscnt": "release"}
+_FENCES = {
+    **dict.fromkeys(("buffer_gl0_inv", "buffer_gl1_inv", "global_inv"), "acquire"),
+    **dict.fromkeys(("s_waitcnt_vscnt", "s_wait_storecnt", "s_wait_storecnt_dscnt", "global_wb"), "release"),
+    "global_wbinv": "acq_rel",
+}
+# Each half of RDNA4's barrier, and how it spells -1, the number of the workgroup's own.
+_BARRIER_HALVES = {"s_barrier_signal": ("arrive", 0xC1), "s_barrier_wait": ("wait", 0xFFFF)}
+_WAVE_ID_SHIFT = 25  # In TTMP8
 
 
 class Settings(NamedTuple):
     """What a translation depends on, besides the code."""
 
+    architecture: Architecture
     vgprs: int
     user_sgprs: int
     system_sgprs: tuple[bool, bool, bool, bool]  # Workgroup ids, then the workgroup's info
@@ -77,7 +87,7 @@ def translate(code: Code, settings: Settings) -> Listing:
 
 def lower(fetched: Fetched, offset: int, settings: Settings) -> list[Step]:
     """Raises Refused."""
-    instruction = decode(fetched.raw)
+    instruction = decode(settings.architecture, fetched.raw)
     lowering = _Lowering(settings, fetched.denormal_mode, offset + fetched.size)
     try:
         match instruction:
@@ -98,11 +108,29 @@ def _move(destination: int, source: int) -> Step:
 
 
 def _prologue(settings: Settings) -> list[Step]:
+    ids = _ids_in_trap_registers if settings.architecture.ids_in_trap_registers else _ids_in_system_registers
+    return [*ids(settings), _move(layout.MASK, layout.INITIAL_MASK)]
+
+
+def _ids_in_trap_registers(settings: Settings) -> list[Step]:
+    """TTMP9 has x, TTMP7 16 bits each of y and z, and TTMP8 the wave (LLVM's SITargetLowering::getPreloadedValue)."""
+    ttmp7, ttmp8, ttmp9 = (layout.SGPRS + WORD * (TTMP0 + number) for number in (7, 8, 9))
+    _, has_y, has_z, _ = settings.system_sgprs
+    steps = [
+        _move(ttmp9, Wave.group_x.offset),
+        Step("alu s_mul_i32 s=s,s", (Wave.index.offset, 0, layout.ZERO, 1 << _WAVE_ID_SHIFT, ttmp8)),
+    ]
+    if has_y or has_z:
+        z = Wave.group_z.offset if has_z else layout.ZERO
+        steps.append(Step("alu s_pack_ll_b32_b16 s=s,s", (Wave.group_y.offset, 0, z, 0, ttmp7)))
+    return steps
+
+
+def _ids_in_system_registers(settings: Settings) -> list[Step]:
     """System SGPRs follow the user SGPRs, with no gaps for those that are not enabled."""
     sources = (Wave.group_x.offset, Wave.group_y.offset, Wave.group_z.offset, layout.GROUP_INFO)
     enabled = [source for source, wanted in zip(sources, settings.system_sgprs, strict=True) if wanted]
-    moves = [_move(layout.SGPRS + WORD * number, source) for number, source in enumerate(enabled, settings.user_sgprs)]
-    return [*moves, _move(layout.MASK, layout.INITIAL_MASK)]
+    return [_move(layout.SGPRS + WORD * number, source) for number, source in enumerate(enabled, settings.user_sgprs)]
 
 
 class _Lowering:
@@ -121,7 +149,12 @@ class _Lowering:
                 )
             ]
         if name in ("s_endpgm", "s_barrier"):
-            return [Step("end" if name == "s_endpgm" else "barrier")]
+            return [Step("end" if name == "s_endpgm" else "barrier arrive wait")]
+        if name in _BARRIER_HALVES:
+            half, workgroup = _BARRIER_HALVES[name]
+            if immediate & (1 << workgroup.bit_length()) - 1 != workgroup:
+                raise Refused("the engine has only the workgroup's barrier, number -1")
+            return [Step(f"barrier {half}")]
         if name in _FENCES:
             return [Step(f"fence {_FENCES[name]}")]
         if name in ("s_trap", "s_code_end"):
@@ -206,7 +239,7 @@ class _Lowering:
 
     def scalar_load(self, load: ScalarLoad) -> Step:
         fields = (self._read_at(load.base), load.offset, load.offset >> 32, self._read_at(load.index), _NO_HINT)
-        return Step(f"scalar_load {load.destination.registers}", (*fields, self._write_at(load.destination)))
+        return Step(f"scalar_load {load.type}", (*fields, self._write_at(load.destination)))
 
     def memory(self, access: Memory) -> list[Step]:
         pieces = _split(access)

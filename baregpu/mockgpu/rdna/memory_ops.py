@@ -5,7 +5,7 @@ from operator import add, and_, or_, sub, xor
 from typing import NamedTuple
 
 from baregpu.mockgpu.engine.ir import Value, where
-from baregpu.mockgpu.rdna.floats import maximum, minimum
+from baregpu.mockgpu.rdna.floats import maximum, maximum_number, minimum, minimum_number
 
 
 class MemoryOpcode(NamedTuple):
@@ -25,10 +25,13 @@ ATOMICS: dict[str, Callable[..., Value]] = {
     "sub": sub,
     "rsub": lambda old, a: a - old,
     "csub": lambda old, a: where(old < a, 0, old - a),
+    "cond_sub": lambda old, a: where(old < a, old, old - a),
     "inc": lambda old, limit: where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: where(old.eq(0) | (old > limit), limit, old - 1),
     "min": minimum,
     "max": maximum,
+    "min_num": minimum_number,
+    "max_num": maximum_number,
     "and": and_,
     "or": or_,
     "xor": xor,

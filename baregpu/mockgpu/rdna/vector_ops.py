@@ -13,9 +13,6 @@ from baregpu.mockgpu.rdna.opcode import Function, Table
 from baregpu.mockgpu.rdna.scalar_ops import identity
 
 VOP1, VOP2, VOPC, VOP3, VOP3P, DS_LANES = Table(), Table(), Table(), Table(), Table(), Table()
-VOP2_IN_VOP3 = 256  # Where each short encoding's opcodes lie among VOP3's
-VOP1_IN_VOP3 = 384
-VOP3_ONLY = 512
 CMPX = 128
 
 
@@ -272,9 +269,9 @@ def _add_comparison(number: int, name: str, inputs: str, function: Function) -> 
 
 
 _INTEGER_RELATIONS = ("f", "lt", "eq", "le", "gt", "ne", "ge", "t")
-_FLOAT_RELATIONS = ("f", "lt", "eq", "le", "gt", "lg", "ge", "o", "u", "nge", "nlg", "ngt", "nle", "neq", "nlt", "t")
+FLOAT_RELATIONS = ("f", "lt", "eq", "le", "gt", "lg", "ge", "o", "u", "nge", "nlg", "ngt", "nle", "neq", "nlt", "t")
 for index, (t, classes) in enumerate((("f16", "u16"), ("f32", "u32"), ("f64", "u32"))):
-    for outcomes, name in enumerate(_FLOAT_RELATIONS):
+    for outcomes, name in enumerate(FLOAT_RELATIONS):
         _add_comparison(16 * index + outcomes, f"{name}_{t}", f"{t} {t}", _comparison(outcomes))
     _add_comparison(125 + index, f"class_{t}", f"{t}@raw {classes}", floats.is_in_class)
 for index, t in enumerate(("i16", "u16", "i32", "u32", "i64", "u64")):
