@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from baregpu.autogen import sdma_v6
 from baregpu.drivers.am import sdma
+from baregpu.drivers.am.generation import GENERATIONS
 
 EPOCH = 1 << 32
 near_a_wrap = st.builds(lambda epoch, offset: max(epoch * EPOCH + offset, 0), st.integers(0, 5), st.integers(-3, 3))

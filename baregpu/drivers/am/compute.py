@@ -1,6 +1,6 @@
 """The compute queue: commands stay in an indirect buffer, which a short ring entry calls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from baregpu.core.errors import Error
 from baregpu.core.image import Dim3
@@ -17,9 +17,6 @@ from baregpu.hcq.encoder import Encoder, Kernel
 from baregpu.hcq.stream import Operand, Stream, displaced
 
 USER_DATA_REGISTERS = 16
-PROLOGUE = pm4.WAIT_FOR_KERNELS + pm4.SEE_ALL_WRITES
-"""The previous submission's signal does not hold the queue up, so its kernels may still be running."""
-BARRIER = pm4.WAIT_FOR_KERNELS + pm4.SEE_SHADER_WRITES
 
 
 class ComputeEncoder(PacketEncoder):
@@ -44,23 +41,26 @@ class ComputeEncoder(PacketEncoder):
             self.stream.commands.place(start + offset, pointer, 8)
 
     def copy(self, destination: Operand, source: Operand, size: int) -> None:
-        for offset, length in chunks(size, self._queue.card.generation.max_cp_dma_bytes):
-            packet = pm4.dma(length, fill=False, last=offset + length == size)
-            self.emit_with(packet, displaced(source, offset), displaced(destination, offset))
+        self._dma(destination, lambda offset: displaced(source, offset), size, fill=False)
 
     def fill(self, destination: Operand, pattern: int, size: int) -> None:
+        self._dma(destination, lambda _: pattern, size, fill=True)
+
+    def _dma(self, destination: Operand, source_at: Callable[[int], Operand], size: int, fill: bool) -> None:
+        self.emit(self._queue.coherence.before_dma)
         for offset, length in chunks(size, self._queue.card.generation.max_cp_dma_bytes):
-            packet = pm4.dma(length, fill=True, last=offset + length == size)
-            self.emit_with(packet, pattern, displaced(destination, offset))
+            packet = pm4.dma(length, fill=fill, last=offset + length == size)
+            self.emit_with(packet, source_at(offset), displaced(destination, offset))
+        self.emit(self._queue.coherence.after_dma)
 
     def barrier(self) -> None:
-        self.emit(BARRIER)
+        self.emit(self._queue.coherence.barrier)
 
     def wait(self, signal: GpuAddress, value: int) -> None:
-        self.emit(pm4.wait(signal, value))
+        self.emit(self._queue.coherence.wait(signal, value))
 
     def signal(self, signal: GpuAddress, value: int) -> None:
-        self.emit(pm4.signal(signal, value))
+        self.emit(self._queue.coherence.signal(signal, value))
 
     def timestamp(self, address: GpuAddress) -> None:
         self.emit(pm4.timestamp(address))
@@ -83,6 +83,9 @@ class ComputeQueue(AmdQueue):
         super().__init__(device, "compute", channel)
         self.card = card
         generation = card.generation
+        self.coherence = pm4.Coherence(generation)
+        # The previous submission's signal does not hold the queue up, so its kernels may still be running.
+        self._prologue = pm4.WAIT_FOR_KERNELS + self.coherence.see_all_writes
         self.dispatch_defaults = (
             pm4.set_registers(generation, "COMPUTE_START_X", 0, 0, 0)
             + pm4.set_registers(generation, "COMPUTE_RESTART_X", 0, 0, 0)
@@ -105,14 +108,14 @@ class ComputeQueue(AmdQueue):
 
     def push(self, commands: Buffer, encoder: Encoder, value: int) -> None:
         assert isinstance(encoder, ComputeEncoder)
-        entry = PROLOGUE
+        entry = self._prologue
         if encoder.scratch_bytes_per_wave:
             assert self._scratch is not None
             entry += self._scratch.registers
             self.in_flight[-1].keep(self._scratch)
         for offset, call in encoder.calls:
             entry += call(commands.address + offset)
-        entry += pm4.signal(self.timeline.address, value) + self._wake_host
+        entry += self.coherence.signal(self.timeline.address, value) + self._wake_host
         if len(entry) > self.ring.size // 3:
             raise Error(f"{format_bytes(commands.nbytes)} of commands are too many for one submission; split them")
         if self.tracing:

@@ -9,7 +9,7 @@ from baregpu.core.units import GpuAddress
 from baregpu.drivers.am import sdma, trace
 from baregpu.drivers.am.packets import PacketEncoder, chunks
 from baregpu.drivers.am.queue import AmdQueue
-from baregpu.drivers.am.transport import Channel
+from baregpu.drivers.am.transport import Card, Channel
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device
 from baregpu.hcq.encoder import Encoder, Kernel
@@ -19,6 +19,10 @@ PIECES_PER_RING = 4
 
 
 class CopyEncoder(PacketEncoder):
+    def __init__(self, stream: Stream, longest_piece: int, fences: sdma.Fences) -> None:
+        super().__init__(stream, longest_piece)
+        self._fences = fences
+
     def dispatch(self, kernel: Kernel, args: object, grid: Dim3, block: Dim3, shared: int) -> None:
         raise ValueError("a copy queue cannot run kernels")
 
@@ -40,27 +44,28 @@ class CopyEncoder(PacketEncoder):
         self.emit(sdma.wait(signal, value))
 
     def signal(self, signal: GpuAddress, value: int) -> None:
-        self.emit(sdma.signal(signal, value))
+        self.emit(self._fences.signal(signal, value))
 
     def timestamp(self, address: GpuAddress) -> None:
         self.emit(sdma.timestamp(address))
 
     def mark(self, address: GpuAddress, value: int) -> None:
-        self.emit(sdma.write_word(address, value))
+        self.emit(self._fences.write_word(address, value))
 
 
 class CopyQueue(AmdQueue):
-    def __init__(self, device: Device, channel: Channel) -> None:
+    def __init__(self, device: Device, card: Card, channel: Channel) -> None:
         super().__init__(device, "copy", channel)
-        self._wake_host = sdma.wake_host(channel.interrupt)
+        self._fences = sdma.Fences(card.generation)
+        self._wake_host = self._fences.wake_host(channel.interrupt)
 
     def encoder(self, stream: Stream) -> Encoder:
-        return CopyEncoder(stream, self.ring.size // PIECES_PER_RING)
+        return CopyEncoder(stream, self.ring.size // PIECES_PER_RING, self._fences)
 
     def push(self, commands: Buffer, encoder: Encoder, value: int) -> None:
         assert isinstance(encoder, CopyEncoder)
         view = commands.view()
-        ending = sdma.signal(self.timeline.address, value) + self._wake_host
+        ending = self._fences.signal(self.timeline.address, value) + self._wake_host
         if self.tracing:
             self.log(f"submission {value}", trace.sdma_lines(sdma.SEE_ALL_WRITES + view + ending))
         if len(encoder.pieces) <= 1:

@@ -48,7 +48,7 @@ class AmdDevice(Device):
         except OutOfMemory:
             self.drop_caches()
             channel = self.transport.open_channel(kind, ring_bytes)
-        return ComputeQueue(self, self.card, channel) if kind == "compute" else CopyQueue(self, channel)
+        return ComputeQueue(self, self.card, channel) if kind == "compute" else CopyQueue(self, self.card, channel)
 
     def load_kernel(self, image: bytes, name: str) -> Kernel:
         digest = hashlib.sha256(image).digest()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
-from baregpu.autogen import amdgpu_elf, gc_11_0_0
+from baregpu.autogen import amdgpu_elf, gc_11_0_0, gc_12_0_0
 from baregpu.core.chips import GFX1100, GFX1201, Chip
 from baregpu.core.registers import Register
 from baregpu.core.units import KIB
@@ -26,6 +26,12 @@ class Generation:
     max_cp_dma_bytes: int
     privileged_waves: bool
     """gfx11.0 must start waves with PRIV set, or saving them fails (kfd_debug.h, kfdtest's Dispatch.cpp)."""
+    has_l1_and_metadata_caches: bool
+    """gfx12 reserves the bits that control them (PAL's gfx12CmdUtil.cpp)."""
+    cp_dma_bypasses_l2: bool
+    """On gfx12 the command processor reaches memory behind L2 (PAL's gfx12Barrier.cpp)."""
+    marks_system_fences: bool
+    """Whether an SDMA fence says that it writes to host memory (ROCr's BuildFenceCommand)."""
 
     def register(self, name: str) -> Register:
         register: Register = getattr(self.gc, name)
@@ -43,10 +49,13 @@ GENERATIONS: Mapping[str, Generation] = {
         scratch_granule=256,
         max_cp_dma_bytes=32 * KIB - 32,  # far less than the field holds (Mesa's radv_cp_dma.c)
         privileged_waves=True,
+        has_l1_and_metadata_caches=True,
+        cp_dma_bypasses_l2=False,
+        marks_system_fences=False,
     ),
     "gfx1201": Generation(
         GFX1201,
-        gc_11_0_0,
+        gc_12_0_0,
         elf_machines=(amdgpu_elf.EF_AMDGPU_MACH_AMDGCN_GFX1201, amdgpu_elf.EF_AMDGPU_MACH_AMDGCN_GFX12_GENERIC),
         ticks_per_second=100e6,
         vgpr_bytes_per_cu=384 * KIB,
@@ -54,5 +63,8 @@ GENERATIONS: Mapping[str, Generation] = {
         scratch_granule=256,
         max_cp_dma_bytes=32 * KIB - 32,
         privileged_waves=False,
+        has_l1_and_metadata_caches=False,
+        cp_dma_bypasses_l2=True,
+        marks_system_fences=True,
     ),
 }

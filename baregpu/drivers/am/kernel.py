@@ -122,14 +122,16 @@ class AmdKernel(Kernel):
         rsrc1 = generation.register("COMPUTE_PGM_RSRC1").update(
             descriptor.compute_pgm_rsrc1, PRIV=generation.privileged_waves
         )
-        rsrc2 = generation.register("COMPUTE_PGM_RSRC2").update(
+        second = generation.register("COMPUTE_PGM_RSRC2")
+        rsrc2 = second.update(
             descriptor.compute_pgm_rsrc2,
             LDS_SIZE=ceil_div(self.signature.shared_bytes + shared, generation.lds_granule),
-            TRAP_PRESENT=self._card.has_trap_handler,
         )
+        if "TRAP_PRESENT" in second.fields:  # gfx12 gives the bit another meaning
+            rsrc2 = second.update(rsrc2, TRAP_PRESENT=self._card.has_trap_handler)
         if not self.scratch_bytes_per_wave:
             # With no scratch memory set up, a wave that asked for a slot would never start.
-            rsrc2 = generation.register("COMPUTE_PGM_RSRC2").update(rsrc2, SCRATCH_EN=0)
+            rsrc2 = second.update(rsrc2, SCRATCH_EN=0)
         return (
             pm4.set_registers(generation, "COMPUTE_PGM_LO", entry_low, entry_high)
             + pm4.set_registers(generation, "COMPUTE_PGM_RSRC1", rsrc1, rsrc2)

@@ -1,8 +1,8 @@
-"""PM4, the packets of a compute queue, from gfx10 on (gfx_v11_0.c, Mesa's radv_cs.c, kfdtest).
+"""PM4, the packets of a compute queue, from gfx10 on (gfx_v11_0.c, gfx_v12_0.c, Mesa's radv_cs.c, kfdtest).
 
 Caches, from the shader outwards: L0 (vector, scalar and instruction) and L1 are never written back and never
-coherent, so whoever reads invalidates them. L2 is coherent among shaders and the command processor, but not with
-SDMA or the host.
+coherent, so whoever reads invalidates them. L2 is coherent among shaders, and before gfx12 with the command
+processor, but not with SDMA or the host.
 """
 
 import functools
@@ -20,6 +20,7 @@ MAX_IB_BYTES = (WORD_BYTES << pm4.INDIRECT_BUFFER["ib_size"].width) - IB_ALIGNME
 ONE_WORD_NOP = (1 << pm4.HEADER["count"].width) - 1
 """The count of a NOP that is only a header."""
 BYPASS = pm4.PACKET3_WRITE_DATA__CACHE_POLICY__BYPASS
+"""gfx12 reads the same value as "last use", and Linux keeps it for its fences."""
 WHOLE_ADDRESS_SPACE = (1 << 56) - 1
 ACQUIRE_POLL_INTERVAL = 10
 WAIT_POLL_INTERVAL = 4
@@ -30,14 +31,7 @@ WAIT_FOR_KERNELS = pm4.EVENT_WRITE.pack(
 
 
 def _acquire(**caches: int) -> bytes:
-    return pm4.ACQUIRE_MEM.pack(
-        coher_size=WHOLE_ADDRESS_SPACE, poll_interval=ACQUIRE_POLL_INTERVAL, glk_inv=1, glv_inv=1, gl1_inv=1, **caches
-    )
-
-
-SEE_SHADER_WRITES = _acquire()
-SEE_ALL_WRITES = _acquire(gli_inv=1, gl2_inv=1, gl2_wb=1, glm_inv=1, glm_wb=1)
-"""Also what the host and other queues wrote, code included."""
+    return pm4.ACQUIRE_MEM.pack(coher_size=WHOLE_ADDRESS_SPACE, poll_interval=ACQUIRE_POLL_INTERVAL, **caches)
 
 
 def _release(data_sel: int, int_sel: int, event_type: int = pm4.BOTTOM_OF_PIPE_TS, **caches: int) -> Template:
@@ -56,15 +50,6 @@ def _release(data_sel: int, int_sel: int, event_type: int = pm4.BOTTOM_OF_PIPE_T
     )
 
 
-_FLUSH_AND_STORE = _release(
-    pm4.PACKET3_RELEASE_MEM__DATA_SEL__SEND_64_BIT_DATA,
-    pm4.PACKET3_RELEASE_MEM__INT_SEL__SEND_DATA_AFTER_WRITE_CONFIRM,
-    pm4.CACHE_FLUSH_AND_INV_TS_EVENT,
-    gcr_gl2_wb=1,
-    gcr_glm_wb=1,
-    gcr_glm_inv=1,  # the metadata cache cannot be written back without it
-    gcr_seq=1,
-)
 _STORE_CLOCK = _release(
     pm4.PACKET3_RELEASE_MEM__DATA_SEL__SEND_GPU_CLOCK_COUNTER,
     pm4.PACKET3_RELEASE_MEM__INT_SEL__SEND_DATA_AFTER_WRITE_CONFIRM,
@@ -88,12 +73,35 @@ _WRITE_WORD = Template(
 DISPATCH = Template(pm4.DISPATCH_DIRECT, "dim_x", "dim_y", "dim_z", "initiator", shader_type=1)
 
 
-def signal(address: int, value: int) -> bytes:
-    return b"".join([_FLUSH_AND_STORE(address + offset, stored, 0) for offset, stored in stores(value)])
+class Coherence:
+    """The packets that work on caches, which differ between generations."""
 
+    def __init__(self, generation: Generation) -> None:
+        older = int(generation.has_l1_and_metadata_caches)
+        near = {"glk_inv": 1, "glv_inv": 1, "gl1_inv": older}
+        self.barrier = WAIT_FOR_KERNELS + _acquire(**near)
+        self.see_all_writes = _acquire(**near, gli_inv=1, gl2_inv=1, gl2_wb=1, glm_inv=older, glm_wb=older)
+        """Also what the host and other queues wrote, code included."""
+        self.before_dma = self.after_dma = b""
+        if generation.cp_dma_bypasses_l2:
+            # A dirty line would hide the source, or later overwrite the destination; a clean one would go stale.
+            self.before_dma, self.after_dma = _acquire(gl2_wb=1), _acquire(gl2_wb=1, gl2_inv=1)
+        self._flush_and_store = _release(
+            pm4.PACKET3_RELEASE_MEM__DATA_SEL__SEND_64_BIT_DATA,
+            pm4.PACKET3_RELEASE_MEM__INT_SEL__SEND_DATA_AFTER_WRITE_CONFIRM,
+            pm4.CACHE_FLUSH_AND_INV_TS_EVENT,
+            gcr_gl2_wb=1,
+            gcr_glm_wb=older,
+            gcr_glm_inv=older,  # the metadata cache cannot be written back without it
+            gcr_seq=1,
+        )
 
-def wait(address: int, value: int) -> bytes:
-    return (_WAIT_32 if value <= LOW_WORD else _WAIT_64)(address + slot_offset(value), value) + SEE_ALL_WRITES
+    def signal(self, address: int, value: int) -> bytes:
+        return b"".join([self._flush_and_store(address + offset, stored, 0) for offset, stored in stores(value)])
+
+    def wait(self, address: int, value: int) -> bytes:
+        poll = _WAIT_32 if value <= LOW_WORD else _WAIT_64
+        return poll(address + slot_offset(value), value) + self.see_all_writes
 
 
 def timestamp(address: int) -> bytes:

@@ -1,4 +1,7 @@
-"""SDMA, the packets of a copy queue (sdma_v6_0.c, ROCr's amd_blit_sdma.cpp, Mesa's radv_sdma.c)."""
+"""SDMA, the packets of a copy queue (sdma_v6_0.c, sdma_v7_0.c, ROCr's amd_blit_sdma.cpp, Mesa's radv_sdma.c).
+
+Version 7 keeps the layout of every field used here. Its copy grows by a word only for compressed images.
+"""
 
 import functools
 
@@ -6,6 +9,7 @@ from baregpu.autogen import pm4
 from baregpu.autogen import sdma_v6 as sdma
 from baregpu.core.registers import WORD_BYTES
 from baregpu.core.units import MIB
+from baregpu.drivers.am.generation import Generation
 from baregpu.drivers.am.packets import Template
 from baregpu.drivers.am.signal import LOW_WORD, slot_offset, stores
 from baregpu.drivers.am.transport import Interrupt
@@ -28,7 +32,6 @@ def _cache_request(**caches: int) -> bytes:
 SEE_ALL_WRITES = _cache_request(gl2_inv=1, gl1_inv=1, glv_inv=1, glk_inv=1)
 PUBLISH_WRITES = _cache_request()
 
-write_word = Template(sdma.FENCE, "addr", "data", mtype=pm4.MTYPE_UC)
 _POLL_AT_LEAST = Template(
     sdma.POLL_REGMEM,
     "addr",
@@ -43,13 +46,23 @@ _POLL_ONLY_IF_EQUAL = Template(sdma.COND_EXE, "addr", "reference", exec_count=sd
 _STORE_CLOCK = Template(sdma.TIMESTAMP_GET_GLOBAL, "write_addr")
 
 
-def signal(address: int, value: int) -> bytes:
-    packets = PUBLISH_WRITES
-    for offset, stored in stores(value):
-        packets += write_word(address + offset, stored & LOW_WORD)
-        if stored > LOW_WORD:
-            packets += write_word(address + offset + WORD_BYTES, stored >> 32)
-    return packets
+class Fences:
+    """The packets that store to host memory once earlier copies have ended."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.write_word = Template(sdma.FENCE, "addr", "data", mtype=pm4.MTYPE_UC, sys=generation.marks_system_fences)
+
+    def signal(self, address: int, value: int) -> bytes:
+        packets = PUBLISH_WRITES
+        for offset, stored in stores(value):
+            packets += self.write_word(address + offset, stored & LOW_WORD)
+            if stored > LOW_WORD:
+                packets += self.write_word(address + offset + WORD_BYTES, stored >> 32)
+        return packets
+
+    def wake_host(self, interrupt: Interrupt) -> bytes:
+        mail = b"" if interrupt.mailbox is None else self.write_word(interrupt.mailbox, interrupt.context)
+        return mail + sdma.TRAP.pack(int_context=interrupt.context)
 
 
 def wait(address: int, value: int) -> bytes:
@@ -64,11 +77,6 @@ def wait(address: int, value: int) -> bytes:
 def timestamp(address: int) -> bytes:
     """`address` is a multiple of 32."""
     return DRAIN + _STORE_CLOCK(address)
-
-
-def wake_host(interrupt: Interrupt) -> bytes:
-    mail = b"" if interrupt.mailbox is None else write_word(interrupt.mailbox, interrupt.context)
-    return mail + sdma.TRAP.pack(int_context=interrupt.context)
 
 
 @functools.lru_cache(maxsize=256)
