@@ -189,4 +189,5 @@ def _check_identity(image: bytes, generation: Generation) -> None:
     if target not in generation.elf_machines:
         names = {value: name for name, value in vars(elf).items() if name.startswith(MACHINE_PREFIX)}
         name = names.get(target, f"an unknown chip ({target:#x})").removeprefix(MACHINE_PREFIX).lower()
+        name = name.replace("_", "-")
         raise CompileError(f"the code object is for {name}, but the GPU is a {chip}; {remedy}")

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 from functools import partial
 
+from baregpu.core.errors import Error
 from baregpu.core.units import CpuAddress
 from baregpu.host.memory import Mapping, Registers
 from baregpu.mockgpu import ioctl
@@ -27,6 +28,11 @@ class KfdDriver:
         self._host = host
         self._gpus = [Gpu(index, card) for index, card in enumerate(cards)]
         self._kernel = KERNELS[options.linux]
+        for card in cards:
+            if not self._kernel.drives(card):
+                raise Error(
+                    f"MOCKGPU_OPTIONS: Linux {options.linux} does not drive {card.chip.name}; choose a later one"
+                )
         self._denied = options.deny
         # By pid: a forked child starts afresh, and touches nothing of its parent's, not even a lock.
         self._processes: dict[int, Process] = {}

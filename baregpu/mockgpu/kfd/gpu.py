@@ -29,6 +29,9 @@ class Kernel(NamedTuple):
     release: str
     abi_minor: int
 
+    def drives(self, card: Card) -> bool:
+        return card.gfx_version < (12,) or self.abi_minor >= 17
+
     @property
     def has_event_ages(self) -> bool:
         return self.abi_minor >= 14

@@ -55,6 +55,7 @@ _UNIMPLEMENTED = {
     "SMEM": {16 + number: f"s_buffer_load_{loaded}" for number, loaded in _SCALAR_LOADS.items()},
     "VOP1": {108: "v_cvt_f32_fp8", 109: "v_cvt_f32_bf8", 110: "v_cvt_pk_f32_fp8", 111: "v_cvt_pk_f32_bf8"},
     "DS": {154: "ds_pk_add_f16", 155: "ds_pk_add_bf16"},
+    "FLAT": {87: "global_load_tr_b128", 88: "global_load_tr_b64"},
 }
 
 RDNA4 = Architecture(
