@@ -18,6 +18,11 @@ def machine():
         host.exit_process()
 
 
+@pytest.fixture(params=["gfx1100", "gfx1201"])
+def chip(request):
+    return request.param
+
+
 @pytest.fixture
-def gpu(machine):
-    return machine()[0]
+def gpu(machine, chip):
+    return machine(chip)[0]

@@ -20,6 +20,11 @@ define amdgpu_kernel void @store(ptr addrspace(1) %out, i32 %value) {
 }
 """
 
+VERSION_6 = """
+!llvm.module.flags = !{!0}
+!0 = !{i32 1, !"amdhsa_code_object_version", i32 600}
+"""
+
 ENDLESS = """
 define amdgpu_kernel void @endless(ptr addrspace(1) %flag) {
   br label %loop
@@ -119,6 +124,10 @@ define amdgpu_kernel void @reverse(ptr addrspace(3) align 4 %shared, ptr addrspa
 @functools.cache
 def compiled(ir, chip="gfx1100"):
     return llvm.compile_object(DECLARATIONS + ir, llvm.amdgpu_target(chip))
+
+
+def load(gpu, ir, name):
+    return gpu.load(compiled(ir, gpu.chip.name), name)
 
 
 def words(buffer):

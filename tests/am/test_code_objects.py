@@ -13,7 +13,7 @@ from baregpu.drivers.am.generation import GENERATIONS
 from baregpu.drivers.am.metadata import read_kernel
 from baregpu.native import llvm
 from tests.am import kernels
-from tests.am.kernels import compiled, words
+from tests.am.kernels import compiled, load, words
 
 
 def test_the_signature_comes_from_the_metadata(gpu):
@@ -27,13 +27,13 @@ def test_the_signature_comes_from_the_metadata(gpu):
     attributes #0 = { "amdgpu-flat-work-group-size"="64,64" }
     !0 = !{i32 32, i32 2, i32 1}
     """
-    signature = gpu.load(compiled(ir), "k").signature
+    signature = load(gpu, ir, "k").signature
     assert signature.args == (ArgSlot(0, 8, ArgKind.WRITE), ArgSlot(8, 2, ArgKind.VALUE), ArgSlot(16, 8, ArgKind.READ))
     assert (signature.required_block, signature.max_block_threads) == ((32, 2, 1), 64)
 
 
 def test_kernels_of_one_image_share_its_relocated_variables(gpu):
-    image, out = compiled(kernels.GLOBALS), gpu.alloc(4)
+    image, out = compiled(kernels.GLOBALS, gpu.chip.name), gpu.alloc(4)
     add, get = gpu.load(image, "add"), gpu.load(image, "get")
     commands = gpu.commands().dispatch(add, [np.int32(3)], (1,), (1,)).barrier().dispatch(get, [out], (1,), (1,))
     gpu.submit(commands).wait(30)
@@ -42,14 +42,14 @@ def test_kernels_of_one_image_share_its_relocated_variables(gpu):
 
 def test_the_dispatch_packet(gpu):
     out = gpu.alloc(32)
-    kernel = gpu.load(compiled(kernels.dump("dispatch", 8)), "dump")
+    kernel = load(gpu, kernels.dump("dispatch", 8), "dump")
     gpu.submit(gpu.commands().dispatch(kernel, [out], (5, 3, 1), (4, 2, 1), shared_bytes=96)).wait(30)
     assert struct.unpack("<6H5I", out.read()) == (2, 2, 4, 2, 1, 0, 20, 6, 1, 0, 96)
 
 
 def test_hidden_arguments(gpu):
     out = gpu.alloc(68)
-    kernel = gpu.load(compiled(kernels.dump("implicitarg", 17)), "dump")
+    kernel = load(gpu, kernels.dump("implicitarg", 17), "dump")
     gpu.submit(gpu.commands().dispatch(kernel, [out], (5, 3, 2), (4, 2, 1))).wait(30)
     counts_sizes_remainders_offsets_dimensions = (5, 3, 2, 4, 2, 1, 0, 0, 0, 0, 0, 0, 3)
     assert struct.unpack("<3I6H16x3QH2x", out.read()) == counts_sizes_remainders_offsets_dimensions
@@ -57,7 +57,7 @@ def test_hidden_arguments(gpu):
 
 @pytest.mark.parametrize("stride", [1, 255])
 def test_dynamic_shared_memory_follows_the_fixed_part(gpu, stride):
-    out, kernel = gpu.alloc(256), gpu.load(compiled(kernels.REVERSE), "reverse")
+    out, kernel = gpu.alloc(256), load(gpu, kernels.REVERSE, "reverse")
     commands = gpu.commands().dispatch(kernel, [out, np.int32(stride)], (1,), (64,), shared_bytes=256 * stride)
     gpu.submit(commands).wait(30)
     assert words(out) == list(range(1063, 999, -1))
@@ -76,12 +76,26 @@ def test_dynamic_shared_memory_follows_the_fixed_part(gpu, stride):
          "needs the symbol 'counter'"),
     ],
 )  # fmt: skip
-def test_a_foreign_image_is_refused_with_the_reason(gpu, image, message):
+def test_a_foreign_image_is_refused_with_the_reason(machine, image, message):
+    (gpu,) = machine()
     with pytest.raises(CompileError, match=message):
         gpu.load(image() if callable(image) else image, "store")
 
 
-def test_every_truncation_is_refused(gpu):
+@pytest.mark.parametrize("target", ["gfx1100", "gfx11-generic", "gfx1200", "gfx1201", "gfx12-generic"])
+def test_each_chip_takes_its_own_and_its_generic_code(gpu, chip, target):
+    image = compiled(kernels.STORE + kernels.VERSION_6, target)
+    if target not in (chip, f"{chip[:5]}-generic"):
+        with pytest.raises(CompileError, match=f"is for {target}, but the GPU is a {chip}; .*-mcpu={chip}"):
+            gpu.load(image, "store")
+        return
+    out = gpu.alloc(4)
+    gpu.submit(gpu.commands().dispatch(gpu.load(image, "store"), [out, np.int32(5)], (1,), (1,))).wait(30)
+    assert words(out) == [5]
+
+
+def test_every_truncation_is_refused(machine):
+    (gpu,) = machine()
     image = compiled(kernels.STORE)
     for length in range(4, len(image), 13):
         with pytest.raises(CompileError, match="truncated"):

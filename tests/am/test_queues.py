@@ -1,5 +1,7 @@
 """What is particular to AMD's queues. tests/conformance has what all devices share."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -8,14 +10,14 @@ from baregpu.core.units import GIB, KIB, MIB
 from baregpu.drivers.am import pm4
 from baregpu.hcq.commands import CommandBuffer
 from tests.am import kernels
-from tests.am.kernels import compiled, words
+from tests.am.kernels import load, words
 
 EPOCH = 1 << 32
 QUEUES = ("compute", "copy")
 
 
 def store(gpu, out, value):
-    kernel = gpu.load(compiled(kernels.STORE), "store")
+    kernel = load(gpu, kernels.STORE, "store")
     return gpu.commands().dispatch(kernel, [out, np.uint32(value)], (1,), (1,))
 
 
@@ -31,9 +33,35 @@ def numbered_fills(commands, buffer):
     return commands
 
 
-@pytest.mark.parametrize("options", ["cus=96,linux=6.12", "cus=84,linux=7.2", "cus=70,linux=6.1,bar=small"])
-def test_kfd_accepts_our_queues(machine, options):
-    assert_works(machine("1", options)[0])
+@pytest.mark.parametrize(
+    ("chip", "options"),
+    [
+        *(("gfx1100", options) for options in ("cus=96,linux=6.12", "cus=84,linux=7.2", "cus=70,linux=6.1,bar=small")),
+        *(("gfx1201", options) for options in ("linux=6.12", "cus=56,linux=7.2,bar=small")),
+    ],
+)
+def test_kfd_accepts_our_queues(machine, chip, options):
+    assert_works(machine(chip, options)[0])
+
+
+def test_gfx12_refuses_a_grid_whose_ids_it_cannot_hold(machine):
+    (gpu,) = machine("gfx1201")
+    kernel, args = load(gpu, kernels.STORE, "store"), [gpu.alloc(4), np.uint32(1)]
+    gpu.submit(gpu.commands().dispatch(kernel, args, (1, 65536), (1,))).wait(30)
+    for grid in ((1, 65537), (1, 1, 65537)):
+        with pytest.raises(ValueError, match="at most 65536 groups along y and z"):
+            gpu.commands().dispatch(kernel, args, grid, (1,))
+
+
+def test_cache_control_suits_the_generation(machine, chip, monkeypatch, capsys):
+    """The mock has no caches, so only the packets can show this."""
+    monkeypatch.setenv("BAREGPU_DEBUG", "packets")
+    (gpu,) = machine(chip)
+    gpu.submit(gpu.commands().copy(gpu.alloc(64), gpu.alloc(64))).wait(10)
+    trace = capsys.readouterr().err
+    around_the_copy = re.search(r"ACQUIRE_MEM .*gl2_wb.*\n.*DMA_DATA.*\n.*ACQUIRE_MEM .*gl2_inv", trace)
+    is_gfx12 = chip == "gfx1201"
+    assert (bool(around_the_copy), "glm_" not in trace, "gl1_inv" not in trace) == (is_gfx12,) * 3
 
 
 @pytest.mark.parametrize("queue", QUEUES)
@@ -83,7 +111,7 @@ def test_compute_commands_may_be_longer_than_an_indirect_buffer(gpu, monkeypatch
 
 
 def test_a_replay_writes_the_same_few_bytes_for_any_number_of_kernels(gpu):
-    kernel, out, ring = gpu.load(compiled(kernels.STORE), "store"), gpu.alloc(4), gpu.queue("compute").ring
+    kernel, out, ring = load(gpu, kernels.STORE, "store"), gpu.alloc(4), gpu.queue("compute").ring
     written = []
     for count in (1, 50):
         commands, before = gpu.commands(), ring.written
@@ -127,11 +155,11 @@ def test_the_host_can_lower_a_signal(gpu):
         assert signal.value == value
 
 
-def test_scratch_grows_under_recorded_and_queued_commands(machine):
-    (gpu,) = machine("1", "cus=12")
+def test_scratch_grows_under_recorded_and_queued_commands(machine, chip):
+    (gpu,) = machine(chip, "cus=12")
     gate, outputs, recorded = gpu.signal(), [], []
     for length in (16, 700):
-        out, kernel = gpu.alloc(256), gpu.load(compiled(kernels.stack(length)), "stack")
+        out, kernel = gpu.alloc(256), load(gpu, kernels.stack(length), "stack")
         recorded.append(gpu.commands().wait(gate, 1).dispatch(kernel, [out, np.int32(length - 1)], (3,), (64,)))
         outputs.append(out)
         gpu.submit(recorded[-1])
@@ -144,7 +172,7 @@ def test_scratch_grows_under_recorded_and_queued_commands(machine):
 
 
 def test_a_fault_names_address_and_kernel_and_spares_the_other_gpu(machine):
-    gpu, other = machine("gfx1100*2")
+    gpu, other = machine("gfx1201,gfx1100")
     assert_works(other)
     with pytest.raises(DeviceFault, match=r"0x123456000.*'store'") as fault:
         gpu.submit(store(gpu, np.uint64(0x123456010), 1)).wait(30)
@@ -158,7 +186,7 @@ def test_a_fault_names_address_and_kernel_and_spares_the_other_gpu(machine):
 def test_the_gpu_works_after_an_endless_kernel(gpu):
     flag = gpu.alloc(4)
     flag.write(bytes(4))
-    endless = gpu.load(compiled(kernels.ENDLESS), "endless")
+    endless = load(gpu, kernels.ENDLESS, "endless")
     with pytest.raises(DeviceTimeout, match="'endless'"):
         gpu.submit(gpu.commands().dispatch(endless, [flag], (2,), (64,))).wait(0.3)
     assert_works(gpu)
@@ -195,9 +223,9 @@ def test_vram_comes_back_after_it_ran_out(machine):
     assert_works(gpu)
 
 
-def test_packets_are_traced_by_name(machine, monkeypatch, capsys):
+def test_packets_are_traced_by_name(machine, chip, monkeypatch, capsys):
     monkeypatch.setenv("BAREGPU_DEBUG", "packets,ioctl")
-    (gpu,) = machine()
+    (gpu,) = machine(chip)
     assert_works(gpu)
     for queue in QUEUES:
         commands = gpu.commands(queue).wait(gpu.signal(EPOCH), EPOCH).fill(gpu.alloc(7), 1)

@@ -22,7 +22,7 @@ def states(values):
     """The memory after each fence of a copy queue that signals `values`, with the value under way."""
     memory = dict.fromkeys(range(0, 24, 4), 0)
     for value in values:
-        for packet, fields in packets(sdma.signal(0, value)):
+        for packet, fields in packets(sdma.Fences(GENERATIONS["gfx1100"]).signal(0, value)):
             if packet is sdma_v6.FENCE:
                 memory[fields["addr"]] = fields["data"]
                 yield value, memory

@@ -25,19 +25,21 @@ kernel void mirror(global int *out, local int *shared, int factor) {
 """
 
 
-@pytest.fixture
-def gpu():
-    host = create_host("1", "")
+@pytest.fixture(params=["gfx1100", "gfx1201"])
+def gpu(request):
+    host = create_host(request.param, "")
     yield probe(host)[0].open()
     host.exit_process()
 
 
 @pytest.mark.parametrize("linked", [True, False])
-@pytest.mark.parametrize("flags", ["-O2", "-O2 -g", "-O0", "-O2 -mcode-object-version=4"])
+@pytest.mark.parametrize("flags", ["-O2", "-O2 -g", "-O0", "-O2 -mcode-object-version=4", "generic"])
 def test_a_kernel_from_clang(gpu, tmp_path, flags, linked):
     source, image = tmp_path / "kernel.cl", tmp_path / "kernel.o"
     source.write_text(SOURCE)
-    target = ["--target=amdgcn-amd-amdhsa", "-mcpu=gfx1100", "-nogpulib", "-cl-std=CL2.0"]
+    if flags == "generic":
+        flags = f"-O2 -mcode-object-version=6 -mcpu={gpu.chip.name[:5]}-generic"
+    target = ["--target=amdgcn-amd-amdhsa", f"-mcpu={gpu.chip.name}", "-nogpulib", "-cl-std=CL2.0"]
     subprocess.run(["clang-19", *target, *flags.split(), "-c", source, "-o", image], check=True)
     if linked:
         subprocess.run(["ld.lld-19", "-shared", image, "-o", image := tmp_path / "kernel.hsaco"], check=True)

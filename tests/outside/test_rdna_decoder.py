@@ -6,16 +6,18 @@ import subprocess
 
 import pytest
 
-from baregpu.mockgpu.rdna.control_ops import UNIMPLEMENTED
 from baregpu.mockgpu.rdna.decoder import decode
-from baregpu.mockgpu.rdna.encoding import format_of, word_count
 from baregpu.mockgpu.rdna.instruction import Alu, Control, Memory, Refused
 from tests.mockgpu.rdna import opcodes
+from tests.mockgpu.rdna.harness import ARCHITECTURES
 from tests.outside.test_rdna_opencl import SOURCE, compile_opencl
 
 SPECIAL_REGISTERS = {"vcc_lo": 106, "vcc_hi": 107, "vcc": 106, "null": 124, "m0": 125, "exec_lo": 126, "exec": 126}
+SPECIAL_REGISTERS |= {f"ttmp{number}": 108 + number for number in range(16)}
 FLOAT_PACKING = {16: "<e", 32: "<f", 64: "<d"}
 NEWER_THAN_LLVM_19 = (("v_swap_b16", "VOP1"), ("v_mov_b16", "VOP3"))
+
+pytestmark = pytest.mark.parametrize(("chip", "isa"), ARCHITECTURES.items(), ids=list(ARCHITECTURES))
 
 
 def disassemble(path):
@@ -27,19 +29,19 @@ def disassemble(path):
     ]
 
 
-def assemble(tmp_path, lines):
+def assemble(tmp_path, chip, lines):
     path = tmp_path / "code.o"
-    command = ["llvm-mc-19", "-triple=amdgcn", "-mcpu=gfx1100", "-filetype=obj", "-o", path]
+    command = ["llvm-mc-19", "-triple=amdgcn", f"-mcpu={chip}", "-filetype=obj", "-o", path]
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
     return disassemble(path)
 
 
-def as_words(raw):
-    return [raw >> 32 * index & 0xFFFFFFFF for index in range(word_count(raw))]
+def as_words(isa, raw):
+    return [raw >> 32 * index & 0xFFFFFFFF for index in range(isa.word_count(raw))]
 
 
-def as_data(raw):
-    return ".long " + ", ".join(map(str, as_words(raw)))
+def as_data(isa, raw):
+    return ".long " + ", ".join(map(str, as_words(isa, raw)))
 
 
 def shown_operands(instruction):
@@ -85,12 +87,12 @@ def matches(operand, text, name):
     return (operand.number - value) % (1 << bits) == 0
 
 
-def compare(text, words):
+def compare(isa, text, words):
     raw = sum(word << 32 * index for index, word in enumerate(words))
-    instruction = decode(raw)
+    instruction = decode(isa, raw)
     halves = [half.split(maxsplit=1) for half in text.split(" :: ")]
     name = " :: ".join(re.sub(r"(_e32|_e64)?(_dpp)?$", "", half[0]) for half in halves)
-    assert (instruction.name, word_count(raw)) == (name, len(words)), text
+    assert (instruction.name, isa.word_count(raw)) == (name, len(words)), text
     if isinstance(instruction, Control):
         return
     listed = ", ".join(half[1] for half in halves)
@@ -114,9 +116,9 @@ def compare(text, words):
 
 GROUPS = {
     "short": opcodes.short_alu,
-    "short, with an SGPR": lambda: opcodes.short_alu(12),
-    "short, with an integer": lambda: opcodes.short_alu(200),
-    "short, with a literal": lambda: opcodes.short_alu(255),
+    "short, with an SGPR": lambda isa: opcodes.short_alu(isa, 12),
+    "short, with an integer": lambda isa: opcodes.short_alu(isa, 200),
+    "short, with a literal": lambda isa: opcodes.short_alu(isa, 255),
     "long": opcodes.long_alu,
     "packed": opcodes.packed_alu,
     "dual": opcodes.dual_alu,
@@ -126,16 +128,18 @@ GROUPS = {
 
 
 @pytest.mark.parametrize("group", GROUPS)
-def test_every_opcode(tmp_path, group):
-    encodings = [raw for raw in GROUPS[group]() if (decode(raw).name, format_of(raw)) not in NEWER_THAN_LLVM_19]
-    listing = assemble(tmp_path, map(as_data, encodings))
+def test_every_opcode(tmp_path, chip, isa, group):
+    encodings = [
+        raw for raw in GROUPS[group](isa) if (decode(isa, raw).name, isa.format_of(raw)) not in NEWER_THAN_LLVM_19
+    ]
+    listing = assemble(tmp_path, chip, [as_data(isa, raw) for raw in encodings])
     for raw, (text, words) in zip(encodings, listing, strict=False):
-        assert words == as_words(raw), (text, decode(raw).name)
-        compare(text, words)
+        assert words == as_words(isa, raw), (text, decode(isa, raw).name)
+        compare(isa, text, words)
     assert len(listing) == len(encodings)
 
 
-def test_modifiers_and_constants(tmp_path):
+def test_modifiers_and_constants(tmp_path, chip, isa):
     lines = [
         *(
             "v_fma_f32 v1, -v2, |s3|, -|v4| clamp",
@@ -155,23 +159,27 @@ def test_modifiers_and_constants(tmp_path):
             "v_dual_mov_b32 v1, 0x1234 :: v_dual_mov_b32 v2, 1.0",
         ),
     ]
-    listing = assemble(tmp_path, lines)
+    listing = assemble(tmp_path, chip, lines)
     assert len(listing) == len(lines)
     for text, words in listing:
-        compare(text, words)
+        compare(isa, text, words)
 
 
-def test_names_of_unimplemented_opcodes(tmp_path):
-    operands = {"VOP3P": (256 | 264 << 9 | 272 << 18) << 32 | 1 << 14 | 3 << 59}
-    encodings = [opcodes.encode(key, n, operands.get(key, 0)) for key, names in UNIMPLEMENTED.items() for n in names]
-    for raw, (text, _) in zip(encodings, assemble(tmp_path, map(as_data, encodings)), strict=True):
+def test_names_of_unimplemented_opcodes(tmp_path, chip, isa):
+    operands = {"VOP3P": (256 | 264 << 9 | 272 << 18) << 32 | 1 << 14 | 3 << 59, "FLAT": 2 << 24 | 124}
+    encodings = [
+        opcodes.encode(isa, key, n, operands.get(key, 0)) for key, names in isa.unimplemented.items() for n in names
+    ]
+    for raw, (text, _) in zip(
+        encodings, assemble(tmp_path, chip, [as_data(isa, raw) for raw in encodings]), strict=True
+    ):
         with pytest.raises(Refused) as caught:
-            decode(raw)
-        assert caught.value.name == text.split()[0]
+            decode(isa, raw)
+        assert caught.value.name == text.split()[0].removesuffix("_e32")
 
 
-def test_real_kernels(tmp_path):
-    listing = disassemble(compile_opencl(tmp_path, SOURCE))
+def test_real_kernels(tmp_path, chip, isa):
+    listing = disassemble(compile_opencl(tmp_path, SOURCE, chip))
     assert len(listing) > 500
     for text, words in listing:
-        compare(text, words)
+        compare(isa, text, words)

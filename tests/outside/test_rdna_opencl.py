@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.mockgpu.rdna.harness import Machine, from_elf
+from tests.mockgpu.rdna.harness import ARCHITECTURES, Machine, from_elf
 
 # Without a device library, the work-item functions come from clang's builtins.
 SOURCE = """
@@ -60,6 +60,13 @@ kernel void mixed_types(global const long *a, global long *whole, global double 
   small[INDEX] = small[INDEX].wzyx / (half)prime;
 }
 
+// All of this is the same for every thread, so RDNA4 computes it with scalar instructions.
+kernel void uniform(global const char *restrict steps, global float *restrict out, float scale, long stride) {
+  int group = __builtin_amdgcn_workgroup_id_y() + 3 * __builtin_amdgcn_workgroup_id_z();
+  float x = steps[group * stride] * scale;
+  out[group] = __builtin_fmaxf(__builtin_floorf(x), -20.0f) + __builtin_amdgcn_sqrtf(x * x);
+}
+
 kernel void softmax(global float *rows) {
   local float partial[64];
   float e = __builtin_expf(rows[INDEX]);
@@ -75,18 +82,18 @@ kernel void softmax(global float *rows) {
 RNG = np.random.default_rng(0)
 
 
-def compile_opencl(folder, source, level="-O2"):
+def compile_opencl(folder, source, chip, level="-O2"):
     path = folder / "kernels.hsaco"
-    target = ["-target", "amdgcn-amd-amdhsa", "-mcpu=gfx1100", "-nogpulib"]
+    target = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={chip}", "-nogpulib"]
     subprocess.run(
         ["clang-19", "-x", "cl", "-cl-std=CL2.0", *target, level, "-", "-o", path], input=source.encode(), check=True
     )
     return path
 
 
-@pytest.fixture(scope="module", params=["-O1", "-O2", "-O3"])
+@pytest.fixture(scope="module", params=[f"{chip} -O{level}" for chip in ARCHITECTURES for level in "123"])
 def run(request, tmp_path_factory):
-    image = compile_opencl(tmp_path_factory.mktemp("opencl"), SOURCE, request.param).read_bytes()
+    image = compile_opencl(tmp_path_factory.mktemp("opencl"), SOURCE, *request.param.split()).read_bytes()
     return lambda name, *arguments, **options: Machine().run(from_elf(image, name), *arguments, **options)
 
 
@@ -124,3 +131,10 @@ def test_softmax(run):
     expected = rows - np.log(np.exp(rows.astype(float)).sum(1, keepdims=True))
     run("softmax", rows, groups=5)
     np.testing.assert_allclose(rows, expected, rtol=1e-6)
+
+
+def test_uniform_arithmetic(run):
+    steps = RNG.integers(-128, 128, (12, 5), np.int8)
+    run("uniform", steps, out := np.zeros(12, np.float32), np.float32(0.25), np.int64(5), groups=(1, 3, 4))
+    x = steps[:, 0] / 4
+    np.testing.assert_allclose(out, np.maximum(np.floor(x), -20) + abs(x), atol=1e-5)

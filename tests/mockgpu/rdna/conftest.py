@@ -1,8 +1,8 @@
 import pytest
 
-from tests.mockgpu.rdna.harness import Machine
+from tests.mockgpu.rdna.harness import ARCHITECTURES, Machine
 
 
-@pytest.fixture
-def machine():
-    return Machine()
+@pytest.fixture(params=ARCHITECTURES)
+def machine(request):
+    return Machine(chip=request.param)

@@ -6,15 +6,23 @@ import struct
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pytest
 from elftools.elf.elffile import ELFFile
 
 from baregpu.mockgpu.memory import READ_WRITE, Access, AddressSpace
-from baregpu.mockgpu.rdna import Engine, Launch
+from baregpu.mockgpu.rdna import RDNA3, RDNA4, Engine, Launch
 from baregpu.native import llvm
 
 S_ENDPGM = 0xBFB00000
 GUARD = 1 << 16
 SCRATCH_WAVES = 64
+ARCHITECTURES = {"gfx1100": RDNA3, "gfx1201": RDNA4}
+ELF_MACHINES = {0x41: RDNA3, 0x4E: RDNA4}
+
+
+def only_on(chip):
+    """For a test of machine code, or of what no instruction set changes. Others get a machine of each chip."""
+    return pytest.mark.parametrize("machine", [chip], indirect=True)
 
 
 @dataclass
@@ -37,6 +45,7 @@ def from_elf(elf_bytes, name="test"):
     for segment in elf.iter_segments("PT_LOAD"):
         image = image[: segment["p_vaddr"]].ljust(segment["p_vaddr"], b"\0") + segment.data()
     launch = Launch(
+        architecture=ELF_MACHINES[elf["e_flags"] & 0xFF],
         program_address=0,
         grid=(1, 1, 1),
         block=(1, 1, 1),
@@ -56,7 +65,7 @@ def from_words(words, **settings):
     return Kernel(struct.pack(f"{len(words)}I", *words), 0, Launch(**defaults | settings))
 
 
-def object_of(parameters, body, declarations="", attributes=""):
+def object_of(chip, parameters, body, declarations="", attributes=""):
     """`body` may use %thread, %group, %lane and %i, the index of the thread if workgroups have 64."""
     pointers = ", ".join(p if " " in p else f"ptr addrspace(1) noalias %{p}" for p in parameters.split(","))
     ir = f"""{declarations}
@@ -70,17 +79,19 @@ def object_of(parameters, body, declarations="", attributes=""):
           {body}
           ret void
         }}"""
-    return llvm.compile_object(ir, llvm.amdgpu_target("gfx1100"))
+    return llvm.compile_object(ir, llvm.amdgpu_target(chip))
 
 
 @functools.cache
 def from_ir(*arguments, **options):
-    return from_elf(object_of(*arguments, **options))
+    """A function from a chip to its kernel, which a Machine takes in place of a kernel."""
+    return functools.cache(lambda chip: from_elf(object_of(chip, *arguments, **options)))
 
 
 class Machine:
-    def __init__(self, space=None):
-        self.space, self.engine = space or AddressSpace(), Engine()
+    def __init__(self, space=None, chip="gfx1100"):
+        self.space, self.engine, self.chip = space or AddressSpace(), Engine(), chip
+        self.architecture = ARCHITECTURES[chip]
         self._next = 0x7F00_FFFF_F000  # The first buffer straddles a multiple of 4 GiB.
         self._mapped = []
 
@@ -93,6 +104,7 @@ class Machine:
 
     def prepare(self, kernel, *arguments, groups=1, threads=64, **overrides):
         """Arrays are mapped and passed by address, ints are addresses, and NumPy scalars go by value."""
+        kernel = kernel(self.chip) if callable(kernel) else kernel
         packed = b""
         for argument in arguments:
             value = self.map(argument) if isinstance(argument, np.ndarray) else argument

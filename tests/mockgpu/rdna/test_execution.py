@@ -14,9 +14,8 @@ from baregpu.mockgpu.memory import Access, MemoryFault
 from baregpu.mockgpu.rdna import Engine, IllegalInstruction, InvalidLaunch, Stopped
 from baregpu.mockgpu.rdna import engine as engine_module
 from baregpu.mockgpu.rdna.decoder import decode
-from baregpu.mockgpu.rdna.encoding import word_count
 from baregpu.mockgpu.rdna.instruction import Refused
-from tests.mockgpu.rdna.harness import S_ENDPGM, from_ir, from_words, store
+from tests.mockgpu.rdna.harness import S_ENDPGM, from_ir, from_words, only_on, store
 
 S_BARRIER = 0xBFBD0000
 V_MOV_B32 = 0x7E000200  # | destination << 17 | source
@@ -68,12 +67,14 @@ def test_an_endless_kernel_can_be_stopped(machine, barrier):
     assert out.tolist() == list(range(64))
 
 
+@only_on("gfx1100")
 def test_a_huge_grid_can_be_stopped(machine):
     threading.Timer(0.1, machine.engine.stop).start()
     with pytest.raises(Stopped):
         machine.run(from_words([S_ENDPGM]), groups=(2**31, 2**30, 1))
 
 
+@only_on("gfx1100")
 def test_unmapping_under_a_running_kernel(machine):
     out, other = np.zeros(64, np.int32), np.zeros(64, np.int32)
     address = machine.map(out)
@@ -109,6 +110,7 @@ def test_a_wave_may_spin_on_a_later_one_while_another_has_ended(machine):
     assert out[0] == 65
 
 
+@only_on("gfx1100")
 def test_an_address_may_later_hold_other_code(machine):
     code, out = np.uint32([V_MOV_B32 | 1 << 17 | 129, *store_vgpr(1)]), np.zeros(64, np.int32)
     launch = machine.prepare(from_words([S_ENDPGM]), out, program_address=machine.map(code, Access.EXECUTE))
@@ -121,6 +123,7 @@ def test_an_address_may_later_hold_other_code(machine):
         machine.engine.run(launch, machine.space)
 
 
+@only_on("gfx1100")
 def test_translations_come_back_from_the_disk(machine, monkeypatch):
     kernel, out = from_words([V_MOV_B32 | 1 << 17 | 170, *store_vgpr(1)]), np.zeros(64, np.int32)
     machine.run(kernel, out.copy())
@@ -129,6 +132,7 @@ def test_translations_come_back_from_the_disk(machine, monkeypatch):
     assert (out == 42).all()
 
 
+@only_on("gfx1100")
 def test_code_must_be_mapped_and_executable(machine):
     data = machine.map(np.uint32([S_ENDPGM]))
     with pytest.raises(MemoryFault, match=f"execute fault at {data:#x}: the mapping does not permit"):
@@ -138,6 +142,7 @@ def test_code_must_be_mapped_and_executable(machine):
             machine.run(from_words(words))
 
 
+@only_on("gfx1100")
 def test_uninitialised_registers_hold_garbage(machine):
     machine.run(from_words(store_vgpr(5)), out := np.zeros(64, np.int32))
     assert len(set(out)) == 64
@@ -158,6 +163,7 @@ def test_uninitialised_registers_hold_garbage(machine):
         ([0xFFFFFFFF], "unknown instruction"),
     ],
 )
+@only_on("gfx1100")
 def test_illegal_instructions_are_named_when_reached(machine, words, message):
     with pytest.raises(IllegalInstruction, match=message):
         machine.run(from_words([S_BARRIER, *words, S_ENDPGM]))
@@ -173,54 +179,45 @@ def test_illegal_instructions_are_named_when_reached(machine, words, message):
     ],
     ids=str,
 )
+@only_on("gfx1100")
 def test_invalid_launches_are_refused(machine, settings):
     with pytest.raises(InvalidLaunch):
         machine.run(from_words([S_ENDPGM]), **settings)
 
 
+@only_on("gfx1100")
 def test_an_empty_grid_does_nothing(machine):
     machine.run(from_words([0]), groups=(4, 0, 1))
 
 
-def random_instruction(rng):
+def random_instruction(rng, isa):
     """Random bits, of any format, that decode: purely random code rarely gets past its first word."""
-    prefixes = (
-        "0",
-        "0111111",
-        "10",
-        "101111101",
-        "101111111",
-        "110101",
-        "11001100",
-        "110010",
-        "110110",
-        "110111",
-        "111101",
-    )
-    prefix = rng.choice(prefixes)
+    prefix = rng.choice([prefix for prefix, name in isa.prefixes.items() if name in isa.opcode_fields])
+    if isa.prefixes[prefix] == "MUBUF":  # Hardly any of it decodes.
+        return random_instruction(rng, isa)
     while True:
         raw = rng.getrandbits(96) & ~((1 << len(prefix)) - 1 << 32 - len(prefix)) | int(prefix, 2) << 32 - len(prefix)
-        count = word_count(raw)
+        count = isa.word_count(raw)
         with contextlib.suppress(Refused):
-            decode(raw & (1 << 32 * count) - 1)
+            decode(isa, raw & (1 << 32 * count) - 1)
             return struct.unpack("3I", raw.to_bytes(12, "little"))[:count]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_code_touches_nothing_outside_its_mappings(machine, seed):
     rng = random.Random(seed)
     host = np.zeros((3, 4096), np.uint8)
     address = machine.map(host[1])
     machine.space.map(0, host[1].ctypes.data, 4096)
     outcomes = set()
+    first_argument = LOAD_FIRST_ARGUMENT if machine.chip == "gfx1100" else [0xF4002000, 0xF8000000]
     for attempt in range(40):
         if attempt % 4:
-            words = [word for _ in range(3) for word in random_instruction(rng)]
+            words = [word for _ in range(3) for word in random_instruction(rng, machine.architecture)]
         else:
             words = [rng.getrandbits(32) for _ in range(8)]
-        kernel = from_words(
-            [*LOAD_FIRST_ARGUMENT, *words, S_ENDPGM], vgprs=256, lds_bytes=65536, scratch_wave_bytes=1024
-        )
+        sizes = {"vgprs": 256, "lds_bytes": 65536, "scratch_wave_bytes": 1024}
+        kernel = from_words([*first_argument, *words, S_ENDPGM], architecture=machine.architecture, **sizes)
         watchdog = threading.Timer(5, machine.engine.stop)
         watchdog.start()
         try:

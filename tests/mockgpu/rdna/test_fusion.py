@@ -1,9 +1,10 @@
 import numpy as np
 
 from baregpu.mockgpu.engine import program
-from tests.mockgpu.rdna.harness import from_ir, load, store
+from tests.mockgpu.rdna.harness import from_ir, load, only_on, store
 
 
+@only_on("gfx1201")
 def test_a_hot_loop_is_fused_while_whole_and_partial_waves_run_it(machine, monkeypatch):
     fused, fuse = [], program._fused_address
     monkeypatch.setattr(program, "_fused_address", lambda isa, steps: fused.append(steps) or fuse(isa, steps))

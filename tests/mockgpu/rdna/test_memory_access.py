@@ -139,7 +139,7 @@ def private_kernel(kind, count, attributes=""):
 def test_private_arrays_in_scratch(machine, size):
     data, picks = RNG.integers(0, 256, (640, 160, size), np.uint8), RNG.integers(0, 160, 640, np.int32)
     kernel = private_kernel(KINDS[size], 160)
-    assert kernel.launch.scratch_wave_bytes
+    assert kernel(machine.chip).launch.scratch_wave_bytes
     machine.run(kernel, data, picks, out := np.zeros((640, size), np.uint8), groups=10)
     np.testing.assert_array_equal(out, data[np.arange(640), picks])
     with pytest.raises(MemoryFault, match="outside the thread's scratch"):
@@ -157,7 +157,7 @@ def test_spilled_registers(machine):
     kernel = from_ir(
         "data", element("row", "%data", f"[{count} x i32]") + volatile + stores, "", '"amdgpu-num-vgpr"="32"'
     )
-    assert kernel.launch.scratch_wave_bytes
+    assert kernel(machine.chip).launch.scratch_wave_bytes
     data = RNG.integers(0, 2**31, (256, count), np.int32)
     expected = data[:, ::-1].copy()
     machine.run(kernel, data, groups=4)
