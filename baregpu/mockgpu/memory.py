@@ -71,7 +71,7 @@ class AddressSpace:
     """Mappings from GPU addresses to host memory. Every method may be called from any thread.
 
     `walker` is asked about an address that no mapping covers. It returns a mapping that contains
-    the address and overlaps no other, or None. It runs under this object's lock.
+    the address, or None; where that overlaps older mappings, they prevail. It runs under this object's lock.
     """
 
     def __init__(self, walker: Callable[[int], Mapping | None] | None = None) -> None:
@@ -123,8 +123,8 @@ class AddressSpace:
             if index >= 0 and address < self._mappings[index].end:
                 mapping = self._mappings[index]
             elif self._walker and (walked := self._walker(address)):
-                mapping = walked
-                self.map(mapping.start, mapping.host_address, mapping.end - mapping.start, mapping.permissions)
+                mapping = self._fit(walked, index + 1)
+                self._replace(index + 1, index + 1, [mapping])
             else:
                 raise MemoryFault(address, access, FaultReason.UNMAPPED)
         if int(access) & ~int(mapping.permissions):
@@ -236,6 +236,12 @@ class AddressSpace:
         """The host address behind `address`, and how many of `size` bytes follow it there."""
         mapping = self.find(address, access)
         return mapping.host_address + address - mapping.start, min(size, mapping.end - address)
+
+    def _fit(self, mapping: Mapping, index: int) -> Mapping:
+        """Cut a mapping to the gap before the one at `index`."""
+        start = max(mapping.start, self._mappings[index - 1].end) if index else mapping.start
+        end = min(mapping.end, self._starts[index]) if index < len(self._starts) else mapping.end
+        return Mapping(start, end, mapping.host_address + start - mapping.start, mapping.permissions)
 
     def _overlapping(self, start: int, end: int) -> tuple[int, int]:
         first = bisect.bisect_right(self._starts, start)

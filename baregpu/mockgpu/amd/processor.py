@@ -71,6 +71,7 @@ class Processor(Worker):
         self.in_indirect_buffer = False
         self.position = 0
         """The ring's words before the current packet. It never wraps."""
+        self.reports_read_pointer = True
         self._reported = 0
         self._ring: Ring | None = None
         self._decoded: dict[int, tuple[int, Handler]] = {}
@@ -242,4 +243,5 @@ class Processor(Worker):
     def _report(self) -> None:
         if self._reported != self.position and (ring := self._ring):
             self._reported = self.position
-            self.store_read_pointer(ring)
+            if self.reports_read_pointer:
+                self.store_read_pointer(ring)

@@ -32,7 +32,7 @@ class SdmaProcessor(Processor):
     def __init__(self, wiring: Wiring, *, indirect_enabled: bool) -> None:
         """`indirect_enabled` is IB_ENABLE in the queue's IB_CNTL register."""
         super().__init__(wiring)
-        self._indirect_enabled = indirect_enabled
+        self.indirect_enabled = indirect_enabled
         self._compresses = wiring.card.sdma_version[0] >= COMPRESSING_VERSION
         self._mmio = HostDataPath()
         timestamp = sdma.TIMESTAMP_GET.words, self._timestamp
@@ -151,7 +151,7 @@ class SdmaProcessor(Processor):
 
     def _indirect(self, words: Words) -> None:
         packet = Fields(sdma.INDIRECT, words)
-        if not self._indirect_enabled:
+        if not self.indirect_enabled:
             raise IllegalPacket(
                 "this queue's IB_CNTL.IB_ENABLE is clear: sdma_v6_0.c sets it for amdgpu's own rings, "
                 "but KFD's update_mqd_sdma does not (kfd_mqd_manager_v11.c)"
