@@ -1,35 +1,23 @@
 """A queue's failure, as the kernel reports it: a line in the log, and an exception event."""
 
 import ctypes
-import traceback
 
 from baregpu.autogen import kfd
-from baregpu.mockgpu.amd.packets import IllegalPacket
-from baregpu.mockgpu.amd.pm4 import Pm4Processor
+from baregpu.mockgpu.amd import failures
 from baregpu.mockgpu.diagnostics import BufferNames
 from baregpu.mockgpu.kfd.buffers import VM_BYTES
 from baregpu.mockgpu.kfd.gpu import PAGE, Gpu
-from baregpu.mockgpu.memory import Access, FaultReason, MemoryFault
-from baregpu.mockgpu.rdna import IllegalInstruction, InvalidLaunch
+from baregpu.mockgpu.memory import Access, FaultReason
 from baregpu.mockgpu.worker import Worker
 
 
 def explain(gpu: Gpu, processor: Worker, error: Exception, buffers: BufferNames) -> str:
-    parts = [str(error)]
-    if not isinstance(error, MemoryFault | IllegalPacket | IllegalInstruction | InvalidLaunch):
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        parts = [f"the mock itself failed: {error!r} at {frame.filename}:{frame.lineno}"]
-    if page_fault := _page_fault(error):
-        parts.append(buffers.describe(page_fault.address))
-    if isinstance(processor, Pm4Processor) and (program := processor.running_program) is not None:
-        parts.append(f"in the kernel at {program:#x} {buffers.describe(program)}".rstrip())
-    parts += getattr(error, "__notes__", ())
-    return f"amdgpu {gpu.pci_address}: {processor.name}: " + ", ".join(filter(None, parts))
+    return f"amdgpu {gpu.pci_address}: {processor.name}: {failures.describe(processor, error, buffers)}"
 
 
 def exception_event(gpu: Gpu, error: Exception) -> tuple[int, ctypes.Structure]:
     """The type of the events to signal, and their data."""
-    if fault := _page_fault(error):
+    if fault := failures.page_fault(error):
         # As event_interrupt_wq_v11 has it: only the page, ReadOnly for every write, and never NoExecute.
         failure = kfd.kfd_memory_exception_failure(
             NotPresent=fault.reason is FaultReason.UNMAPPED, ReadOnly=bool(fault.access & Access.WRITE)
@@ -40,9 +28,3 @@ def exception_event(gpu: Gpu, error: Exception) -> tuple[int, ctypes.Structure]:
     return kfd.KFD_IOC_EVENT_HW_EXCEPTION, kfd.kfd_hsa_hw_exception_data(
         reset_cause=kfd.KFD_HW_EXCEPTION_GPU_HANG, memory_lost=1, gpu_id=gpu.gpu_id
     )
-
-
-def _page_fault(error: Exception) -> MemoryFault | None:
-    if isinstance(error, MemoryFault) and error.reason in (FaultReason.UNMAPPED, FaultReason.PERMISSION):
-        return error
-    return None

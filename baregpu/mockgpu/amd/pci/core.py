@@ -1,0 +1,70 @@
+"""What all blocks of a chip share."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from baregpu.mockgpu.amd.card import Card
+from baregpu.mockgpu.amd.pci.asic import Asic
+from baregpu.mockgpu.amd.pci.journal import Counters, Entry, Kind
+from baregpu.mockgpu.amd.pci.registers import RegisterFile
+from baregpu.mockgpu.amd.pci.state import State
+from baregpu.mockgpu.amd.pci.vram import Vram
+from baregpu.mockgpu.pci.device import Slot
+
+
+class Core:
+    """`with core:` is one transaction. Only within one may a thread change the state."""
+
+    def __init__(
+        self, card: Card, asic: Asic, slot: Slot, vram: Vram, counters: Counters, journal: deque[Entry]
+    ) -> None:
+        self.card, self.asic, self.slot, self.vram = card, asic, slot, vram
+        self.counters, self.journal = counters, journal
+        self.state = State(slot.storage.folder)
+        self.registers = RegisterFile(asic, self.state)
+        self._lock = threading.RLock()
+        self._afterwards: list[Callable[[], None]] = []
+        self._last_line = ""
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            actions, self._afterwards = self._afterwards, []
+            self.state.commit()
+        finally:
+            self._lock.release()
+        for action in actions:
+            action()
+
+    def afterwards(self, action: Callable[[], None]) -> None:
+        """Run when the transaction has ended: for waiting on a thread that may need a transaction of its own."""
+        self._afterwards.append(action)
+
+    def record(self, kind: Kind, name: str, value: int = 0) -> None:
+        self.journal.append(Entry(kind, name, value))
+
+    def log(self, block: str, text: str) -> None:
+        """A line in the kernel log. A driver that polls gets it once."""
+        line = f"card {self.slot.address}: {block}: {text}"
+        if line != self._last_line:
+            self._last_line = line
+            self.slot.host.log.add(line)
+
+    def refuse(self, block: str, reason: object) -> None:
+        self.counters.refusals += 1
+        self.record("refusal", f"{block}: {reason}")
+        self.log(block, str(reason))
+
+    def reset_engine(self, name: str) -> None:
+        self.counters.engine_resets += 1
+        self.record("reset", name)
+
+    def injected(self, name: str, count: int = 1) -> bool:
+        """Whether `fault=NAME@N` strikes now, when the thing that it counts has happened `count` times."""
+        fault = self.slot.options.fault
+        return fault is not None and fault.name == name and count >= (fault.at or 0)

@@ -1,0 +1,109 @@
+"""The card as its bus sees it. Until somebody opens it, it is only an identity and empty BARs."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from baregpu.core.errors import Error
+from baregpu.core.registers import WORD_BITS, WORD_BYTES
+from baregpu.mockgpu.amd.card import SMALL_BAR_BYTES, VENDOR_ID, Card
+from baregpu.mockgpu.amd.pci.asic import ASICS
+from baregpu.mockgpu.amd.pci.doorbells import DOORBELL_BYTES, Doorbells
+from baregpu.mockgpu.amd.pci.firmware import firmware_files
+from baregpu.mockgpu.amd.pci.journal import Counters, new_journal
+from baregpu.mockgpu.amd.pci.vram import Vram
+from baregpu.mockgpu.pci.config import Bar, Identity
+from baregpu.mockgpu.pci.device import PciDevice, Slot
+
+if TYPE_CHECKING:
+    from baregpu.mockgpu.amd.pci.chip import Chip
+
+VRAM_BAR, DOORBELL_BAR, REGISTER_BAR = 0, 2, 5
+FAULTS = (
+    "offbus",  # After the Nth register write, everything reads as all ones.
+    "die",  # After the Nth register write, the process is killed.
+    "psp-silent",  # From its Nth command on, the PSP does not answer.
+    "smu-silent",  # From its Nth message on, the SMU does not answer.
+    "load-refused",  # The PSP refuses the Nth image.
+    "rlc-silent",  # The RLC's autoload never completes.
+    "discovery",  # A bit of the discovery table is wrong.
+    "stuck-queue",  # A busy compute queue survives everything short of the first mode-1 reset.
+    "reset-loses-bars",  # A mode-1 reset also loses the BARs and memory decoding.
+)
+
+
+class AmdDevice(PciDevice):
+    def __init__(self, card: Card, slot: Slot) -> None:
+        self.card, self.asic = card, ASICS[card.chip.name]
+        self.counters = Counters()
+        self.journal = new_journal()
+        """The latest register writes, mailbox messages, firmware loads, resets and refusals, in order."""
+        self.vram = Vram(card.vram_bytes, slot.storage)
+        self._chip: Chip | None = None
+        doorbells = slot.storage.memory("doorbells", self.asic.doorbell_bar_bytes)
+        self._doorbells = Doorbells(doorbells)
+        largest = self.vram.memory.size
+        sizes = [1 << bits for bits in range(min(SMALL_BAR_BYTES, largest).bit_length() - 1, largest.bit_length())]
+        bars = (
+            Bar(VRAM_BAR, min(card.bar_bytes, largest), prefetchable=True, memory=self.vram.memory, sizes=sizes),
+            Bar(DOORBELL_BAR, doorbells.size, prefetchable=True, memory=doorbells),
+            Bar(REGISTER_BAR, self.asic.register_bar_bytes),
+        )
+        identity = Identity(VENDOR_ID, card.device_id, revision=self.asic.revision, subsystem_vendor=VENDOR_ID)
+        super().__init__(slot, identity, bars)
+
+    def attach(self) -> None:
+        self._attached()
+
+    def detach(self) -> None:
+        if self._chip:
+            self._chip.close()
+
+    def reset(self) -> None:
+        self._attached().reset("bus")
+
+    def firmware_files(self) -> Mapping[str, Callable[[], bytes]]:
+        return firmware_files(self.asic, foreign=self.slot.options.firmware == "foreign")
+
+    def read_register(self, bar: int, offset: int) -> int:
+        return self._attached().read(offset // WORD_BYTES) if bar == REGISTER_BAR else 0
+
+    def write_register(self, bar: int, offset: int, value: int, width: int) -> None:
+        chip = self._attached()
+        if bar == DOORBELL_BAR:
+            cells = self._doorbells.values if width == DOORBELL_BYTES else self._doorbells.words
+            cells[offset // width] = value
+            chip.ring(offset)
+            return
+        for word in range(width // WORD_BYTES):
+            chip.write(offset // WORD_BYTES + word, value >> word * WORD_BITS & (1 << WORD_BITS) - 1)
+        fault = self.slot.options.fault
+        if fault and fault.name in ("die", "offbus") and self.counters.register_writes >= (fault.at or 0):
+            if fault.name == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            self.slot.host.log.add(f"card {self.slot.address}: it fell off the bus, as fault=offbus asks")
+            self.config.on_bus = False
+            chip.halt()
+
+    def _attached(self) -> Chip:
+        if self._chip is None:
+            # Here, so that a card that nobody opens does not pay for the blocks and their bindings.
+            from baregpu.mockgpu.amd.pci.chip import Chip
+            from baregpu.mockgpu.amd.pci.core import Core
+
+            core = Core(self.card, self.asic, self.slot, self.vram, self.counters, self.journal)
+            self._chip = Chip(core, self._doorbells, self.config)
+        return self._chip
+
+
+def create_device(card: Card, slot: Slot) -> AmdDevice:
+    fault = slot.options.fault
+    if fault and fault.name not in FAULTS:
+        raise Error(f"MOCKGPU_OPTIONS: unknown fault {fault.name!r}; choose from {', '.join(FAULTS)}")
+    device = AmdDevice(card, slot)
+    if fault == ("offbus", 0) or fault == ("offbus", None):
+        device.config.on_bus = False
+    return device
