@@ -46,6 +46,8 @@ _devices: weakref.WeakSet[Device] = weakref.WeakSet()
 class Device(ABC):
     ticks_per_second: float
     """Of the clock that `Encoder.timestamp` stores. Set by the driver."""
+    restarts_together = False
+    """Whether stopping one queue stops them all."""
 
     def __init__(self, host: Host, name: str, chip: Chip) -> None:
         self.host = host
@@ -356,7 +358,8 @@ class Device(ABC):
 
     def _restart_queues(self, cause: Error) -> None:
         # A fault stops idle queues too, and its kernel may have ended before the report came.
-        affected = [queue for queue in self.queues if queue.fail_unfinished(cause) or isinstance(cause, DeviceFault)]
+        idle_too = self.restarts_together or isinstance(cause, DeviceFault)
+        affected = [queue for queue in self.queues if queue.fail_unfinished(cause) or idle_too]
         for queue in affected:
             queue.stop()
         for queue in affected:
