@@ -58,6 +58,7 @@ class _Context(threading.local):
 
 
 context = _Context()
+_settling = threading.Lock()
 
 
 def alias(leaf: Node) -> Node:
@@ -123,11 +124,14 @@ class Cell:
 
     def settle(self, leaf: Node) -> Node:
         """Note where the present value now lies."""
-        if self.view is None:
-            self._node = leaf
-        else:
+        if self.view is not None:
             self._copy = weakref.ref(self.root.node), leaf
-        return leaf
+            return leaf
+        with _settling:
+            # Another thread may have been first, and a recording may already hold that buffer.
+            if self._node is None or self._node.op is not Kind.BUFFER:
+                self._node = leaf
+            return self._node
 
     def replace(self, new: Node) -> None:
         """A new value for a cell that is no view."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import baregpu as bg
+from baregpu.tensor import cell
 from tests.tensor.programs import same
 
 OFFSET = 1
@@ -245,3 +246,20 @@ def test_a_replay_runs_no_python_per_kernel():
         return len(calls)
 
     assert python_calls(300) < python_calls(3) + 100
+
+
+def test_a_weight_that_two_threads_evaluate_at_once_stays_where_it_was_recorded(device, monkeypatch):
+    weight, x = bg.ones(4, device=device), bg.ones(4, device=device)
+    scaled = bg.jit(lambda x: x * weight)
+    evaluate = cell.evaluate
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        leaves = evaluate(*arguments)
+        scaled(x)  # as another thread would, between the evaluation and its being noted
+        return leaves
+
+    monkeypatch.setattr(cell, "evaluate", overtaken)
+    bg.eval(weight)
+    weight[0] = 5
+    assert scaled(x).numpy().tolist() == [5, 1, 1, 1]
