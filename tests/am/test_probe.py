@@ -33,15 +33,30 @@ class Files(Host):
             raise PermissionError(errno.EPERM, "Operation not permitted")
         return self.files[path]
 
+    def read_link(self, path):
+        if path not in self.files:
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory")
+        return self.files[path]
+
     def list_dir(self, path):
         return sorted({name[len(path) + 1 :].split("/")[0] for name in self.files if name.startswith(f"{path}/")})
 
 
 def card(bus, vendor=0x1002, kind=0x030000, driver="amdgpu"):
     address = f"0000:{bus:02x}:00.0"
-    files = {f"{PCI}/{address}/vendor": f"{vendor:#x}\n", f"{PCI}/{address}/class": f"{kind:#08x}\n"}
+    ids = {
+        "vendor": vendor,
+        "class": kind,
+        "device": 0x73BF,
+        "revision": 0,
+        "subsystem_vendor": 0,
+        "subsystem_device": 0,
+    }
+    files = {f"{PCI}/{address}/{name}": f"{value:#x}\n" for name, value in ids.items()} | {
+        f"{PCI}/{address}/resource": ""
+    }
     if driver:
-        files |= {f"{PCI}/{address}/driver": "", f"/sys/bus/pci/drivers/{driver}/{address}": ""}
+        files |= {f"{PCI}/{address}/driver": f"../drivers/{driver}", f"/sys/bus/pci/drivers/{driver}/{address}": ""}
     return files
 
 
@@ -96,8 +111,9 @@ def test_a_gpu_that_a_container_hides():
 
 
 @pytest.mark.parametrize(("driver", "remedy"), [(None, "sudo modprobe amdgpu"), ("vfio-pci", "driver/unbind")])
-def test_a_card_that_amdgpu_does_not_drive(driver, remedy):
+def test_a_card_that_only_amdgpu_could_drive(driver, remedy):
     (gpu,) = probe(Files(card(3, driver=driver)))
+    assert "not device 0x73bf" in gpu.problem
     assert remedy in gpu.problem
     with pytest.raises(DeviceUnavailable, match=remedy):
         gpu.open()

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from baregpu.core.errors import DeviceUnavailable
 from baregpu.core.units import format_bytes
 from baregpu.drivers.am.kfd import topology
+from baregpu.drivers.am.kfd.sensors import read_sensors
+from baregpu.drivers.am.pci import models
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import Candidate
 from baregpu.host.interface import Host
+from baregpu.host.pci import sysfs
 
-PCI_DEVICES = "/sys/bus/pci/devices"
-AMDGPU_DEVICES = "/sys/bus/pci/drivers/amdgpu"
+AMDGPU = f"{sysfs.DRIVERS}/amdgpu"
 AMD_VENDOR_ID = 0x1002
 GPU_BASE_CLASSES = (0x03, 0x12)
 """Display controllers, and the accelerators that have no display."""
@@ -27,9 +29,9 @@ def probe(host: Host) -> list[Candidate]:
         (node.pci_address, functools.partial(_kfd_candidate, host, node)) for node in nodes
     ]
     offered = {node.pci_address for node in nodes}
-    for address in _pci_gpus(host):
-        if address not in offered:
-            found.append((address, functools.partial(_candidate_without_kfd, host, address)))
+    for info in sysfs.scan(host, AMD_VENDOR_ID):
+        if info.class_code >> 16 in GPU_BASE_CLASSES and info.address not in offered:
+            found.append((info.address, functools.partial(_candidate_without_kfd, host, info)))
     found.sort(key=lambda entry: entry[0])
     return [describe(f"amd:{number}") for number, (_, describe) in enumerate(found)]
 
@@ -42,41 +44,40 @@ def _kfd_candidate(host: Host, node: topology.Node, name: str) -> Candidate:
         return AmdDevice(host, name, KfdTransport(host, node))
 
     description = f"{node.compute_units} CUs, {format_bytes(node.vram_bytes)}, PCI {node.pci_address}, KFD"
-    return Candidate(name, node.chip, description, open_device, topology.obstacle(host, node))
+    sensors = functools.partial(read_sensors, host, node)
+    return Candidate(name, node.chip, description, open_device, topology.obstacle(host, node), sensors)
 
 
-def _candidate_without_kfd(host: Host, address: str, name: str) -> Candidate:
-    if host.exists(f"{AMDGPU_DEVICES}/{address}"):
+def _candidate_without_kfd(host: Host, info: sysfs.PciInfo, name: str) -> Candidate:
+    model = models.MODELS.get(info.device)
+    description = f"PCI {info.address}"
+    problem: str | None
+    if info.driver == "amdgpu":
         problem = (
             "amdgpu drives it, but KFD does not offer it to this process; in a container, pass "
             "`--device /dev/kfd --device /dev/dri`, and otherwise see why with `sudo dmesg | grep -i kfd`"
         )
-    elif host.exists(f"{PCI_DEVICES}/{address}/driver"):
-        problem = (
-            "a driver other than amdgpu holds it; hand it over with "
-            f"`echo {address} | sudo tee {PCI_DEVICES}/{address}/driver/unbind {AMDGPU_DEVICES}/bind`"
-        )
-    elif host.exists(AMDGPU_DEVICES):
-        problem = f"amdgpu has not taken it; run `echo {address} | sudo tee {AMDGPU_DEVICES}/bind`"
+    elif model is None:
+        known = " and ".join(known.name for known in models.MODELS.values())
+        problem = f"without amdgpu, baregpu drives only Radeon {known} cards, not device {info.device:#06x}; "
+        problem += _way_to_amdgpu(host, info)
     else:
-        problem = "amdgpu is not loaded; run `sudo modprobe amdgpu`"
+        description = f"{model.name}, {description}, bare PCIe"
+        problem = models.obstacle(host, info)
 
-    def refuse() -> Device:
-        raise DeviceUnavailable(f"{name} cannot be used: {problem}")
+    def open_device() -> Device:
+        if problem is not None:
+            raise DeviceUnavailable(f"{name} cannot be used: {problem}")
+        from baregpu.drivers.am.pci.device import PciDevice
 
-    return Candidate(name, "unknown", f"PCI {address}", refuse, problem)
+        return PciDevice(host, name, info)
+
+    return Candidate(name, model.chip if model else "unknown", description, open_device, problem)
 
 
-def _pci_gpus(host: Host) -> list[str]:
-    """From what Linux noted at boot: reading these files does not reach the devices."""
-
-    def is_amd_gpu(address: str) -> bool:
-        try:
-            return (
-                int(host.read_text(f"{PCI_DEVICES}/{address}/vendor"), 16) == AMD_VENDOR_ID
-                and int(host.read_text(f"{PCI_DEVICES}/{address}/class"), 16) >> 16 in GPU_BASE_CLASSES
-            )
-        except OSError:
-            return False  # it was unplugged meanwhile
-
-    return list(filter(is_amd_gpu, host.list_dir(PCI_DEVICES))) if host.exists(PCI_DEVICES) else []
+def _way_to_amdgpu(host: Host, info: sysfs.PciInfo) -> str:
+    if info.driver:
+        return f"hand it over with `echo {info.address} | sudo tee {info.folder}/driver/unbind {AMDGPU}/bind`"
+    return (
+        f"run `echo {info.address} | sudo tee {AMDGPU}/bind`" if host.exists(AMDGPU) else "run `sudo modprobe amdgpu`"
+    )

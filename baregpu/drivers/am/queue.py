@@ -24,6 +24,11 @@ class AmdQueue(Queue):
     def ring_doorbell(self) -> None:
         self.channel.publish(self.ring.written)
 
+    def wait_for(self, value: int, timeout: float | None = None) -> None:
+        super().wait_for(value, timeout)
+        if self.channel.faulted():
+            self.device.check_fault()
+
     def sleep(self, value: int, seconds: float) -> None:
         timeline, now = self.timeline, self.device.host.clock.now
         end_of_spin = now() + min(SPIN_SECONDS, seconds)

@@ -10,6 +10,10 @@ from baregpu.drivers.am.generation import Generation
 from baregpu.hcq.allocator import Region
 from baregpu.hcq.queue import QueueKind
 
+# Where KFD puts them for every process from gfx9 on (kfd_flat_memory.c).
+SHARED_APERTURE = 1 << 48
+PRIVATE_APERTURE = 2 << 48
+
 
 @dataclass(frozen=True)
 class Card:
@@ -50,6 +54,10 @@ class Channel(ABC):
     @abstractmethod
     def sleep(self, done: Callable[[], bool], seconds: float) -> bool:
         """Block until `done()`, looking after each interrupt, or for `seconds`. True if a fault cut it short."""
+
+    def faulted(self) -> bool:
+        """A quick look for a fault that let its work run to the end. `Transport.poll_fault` then tells more."""
+        return False
 
     @abstractmethod
     def stop(self) -> None:

@@ -7,15 +7,11 @@ from baregpu.drivers.am.kfd.events import Events
 from baregpu.drivers.am.kfd.memory import KfdRegion, Memory
 from baregpu.drivers.am.kfd.process import process_on
 from baregpu.drivers.am.kfd.topology import Node
-from baregpu.drivers.am.transport import Card, Channel, Transport
+from baregpu.drivers.am.transport import PRIVATE_APERTURE, SHARED_APERTURE, Card, Channel, Transport
 from baregpu.hcq.allocator import Region
 from baregpu.hcq.queue import QueueKind
 from baregpu.host.interface import Host
 from baregpu.host.limits import available_memory
-
-# The same for every process from gfx9 on (kfd_flat_memory.c).
-SHARED_APERTURE = 1 << 48
-PRIVATE_APERTURE = 2 << 48
 
 
 class KfdTransport(Transport):

@@ -1,0 +1,205 @@
+"""Registers by name. Every access passes here: to be traced, remembered for reports, and checked for a lost card."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+
+from baregpu.core import settings
+from baregpu.core.errors import DeviceTimeout, DeviceUnavailable
+from baregpu.core.registers import WORD_BITS, WORD_BYTES, Register
+from baregpu.host.clock import Clock
+from baregpu.host.memory import Registers
+
+ALL_ONES = 0xFFFFFFFF
+HISTORY_LENGTH = 64
+REGISTER_SECONDS = 1.0
+"""For a state machine in hardware. amdgpu allows 0.1 s."""
+
+
+def fixed_register(name: str, address: int) -> Register:
+    """One whose place is known without the discovery table."""
+    return Register(name, address, 0, {})
+
+
+MEMORY_SIZE = fixed_register("RCC_CONFIG_MEMSIZE", 0xDE3)
+"""In MiB."""
+
+
+def halves(value: int) -> tuple[int, int]:
+    """The low word, then the high one."""
+    return value & ALL_ONES, value >> WORD_BITS
+
+
+def describe(name: str, register: Register, value: int) -> str:
+    fields = register.describe(value).partition(" ")[2] if len(register.fields) > 1 or register.mask % ALL_ONES else ""
+    return f"{name} = {value:#010x} {fields}".rstrip()
+
+
+class Mmio:
+    """The register BAR. Addresses count words."""
+
+    def __init__(self, window: Registers, clock: Clock, card: str) -> None:
+        self.clock = clock
+        self.lock = threading.RLock()
+        """Held around every sequence of accesses that another thread must not break up."""
+        self.indirect: Block | None = None
+        """The index and data pair that reaches registers beyond the BAR."""
+        self.lost: str | None = None
+        """Why no more accesses are possible."""
+        self._window = window
+        self._words = window.mapping.size // WORD_BYTES
+        self._card = card
+        self._tracing = settings.debugging("mmio")
+        self._history: deque[tuple[str, str, Register, int]] = deque(maxlen=HISTORY_LENGTH)
+        self._polled: dict[int, int] = {}
+
+    def read(self, register: Register, address: int | None = None, name: str | None = None) -> int:
+        address = register.offset if address is None else address
+        value = self.peek(address)
+        # A poll appears once, and again when its answer changes.
+        if self._polled.get(address) != value:
+            self._polled[address] = value
+            self._record("read ", name or register.name, register, value)
+        if value == ALL_ONES:
+            self.check_on_bus()
+        return value
+
+    def write(self, register: Register, value: int, address: int | None = None, name: str | None = None) -> None:
+        if value >> WORD_BITS:
+            raise ValueError(f"{value:#x} does not fit {register.name}")
+        self._polled.clear()
+        self._record("write", name or register.name, register, value)
+        self._poke(register.offset if address is None else address, value)
+
+    def peek(self, address: int) -> int:
+        """A read that is neither recorded nor checked."""
+        if self.lost:
+            raise DeviceUnavailable(self.lost)
+        if address < self._words:
+            return self._window.read32(address * WORD_BYTES)
+        with self.lock:
+            return self.peek(self._aim_at(address))
+
+    def check_on_bus(self) -> None:
+        """All ones can be a register's true value, but never the size of the memory."""
+        if self.peek(MEMORY_SIZE.offset) == ALL_ONES:
+            self.lost = (
+                f"the card at {self._card} is off the bus: its registers read as all ones; "
+                "check its power cables and its slot or riser, then power-cycle the machine"
+            )
+            raise DeviceUnavailable(self.lost)
+
+    def history(self) -> list[str]:
+        return [f"{verb} {describe(*access)}" for verb, *access in self._history.copy()]  # type: ignore[arg-type]
+
+    def note(self, text: str) -> None:
+        if self._tracing:
+            settings.log("mmio", f"{self._card} {text}")
+
+    def _poke(self, address: int, value: int) -> None:
+        if self.lost:
+            raise DeviceUnavailable(self.lost)
+        if address < self._words:
+            self._window.write32(address * WORD_BYTES, value)
+        else:
+            with self.lock:
+                data = self._aim_at(address)
+                self._poke(data, value)
+                self.peek(data)
+
+    def _aim_at(self, address: int) -> int:
+        """Returns the data register's address (amdgpu_device_indirect_rreg)."""
+        assert self.indirect is not None
+        index = self.indirect.address("INDEX")
+        self._poke(index, address * WORD_BYTES)
+        self.peek(index)
+        return self.indirect.address("DATA")
+
+    def _record(self, verb: str, name: str, register: Register, value: int) -> None:
+        self._history.append((verb, name, register, value))
+        if self._tracing:
+            self.note(f"{verb} {describe(name, register, value)}")
+
+
+@dataclass(frozen=True)
+class Block:
+    """The registers of one hardware block, or those among them whose names share a prefix."""
+
+    mmio: Mmio
+    table: ModuleType
+    bases: Sequence[int]
+    prefix: str = ""
+    shown_prefix: str = ""
+    displacement: int = 0
+
+    def within(self, prefix: str) -> Block:
+        return replace(self, prefix=self.prefix + prefix, shown_prefix=self.shown_prefix + prefix)
+
+    def repeated(self, pattern: str, number: int, anchor: str) -> Block:
+        """One of several like groups, such as "QUEUE{}_". The first two places of `anchor` give their distance."""
+        first, second = (self.within(pattern.format(n)) for n in (0, 1))
+        distance = second.address(anchor) - first.address(anchor)
+        shown = self.shown_prefix + pattern.format(number)
+        return replace(first, shown_prefix=shown, displacement=self.displacement + number * distance)
+
+    def __getitem__(self, name: str) -> Register:
+        register: Register = getattr(self.table, self.prefix + name)
+        return register
+
+    def __contains__(self, name: str) -> bool:
+        return hasattr(self.table, self.prefix + name)
+
+    def default(self, name: str) -> int:
+        """The value after reset."""
+        value: int = getattr(self.table, f"{self.prefix}{name}_DEFAULT")
+        return value
+
+    def address(self, name: str) -> int:
+        return self[name].address(self.bases) + self.displacement
+
+    def read(self, name: str) -> int:
+        return self.mmio.read(self[name], self.address(name), self.shown_prefix + name)
+
+    def field(self, name: str, field: str) -> int:
+        return self[name][field].decode(self.read(name))
+
+    def write(self, name: str, value: int = 0, /, **fields: int) -> None:
+        """`value`, with these fields replaced."""
+        register = self[name]
+        self.mmio.write(register, register.update(value, **fields), self.address(name), self.shown_prefix + name)
+
+    def update(self, name: str, /, **fields: int) -> None:
+        """Change these fields, and keep the rest."""
+        self.write(name, self.read(name), **fields)
+
+    def write_pair(self, low: str, high: str, value: int) -> None:
+        for name, word in zip((low, high), halves(value), strict=True):
+            self.write(name, word)
+
+    def wait(self, name: str, test: Callable[[int], object], what: str, seconds: float = REGISTER_SECONDS) -> int:
+        """Poll until `test(value)`, and return that value."""
+        value = 0
+
+        def passes() -> object:
+            nonlocal value
+            value = self.read(name)
+            return test(value)
+
+        try:
+            self.mmio.clock.wait_until(passes, seconds=seconds, what=what)
+        except DeviceTimeout as error:
+            raise DeviceTimeout(f"{error} ({describe(self.shown_prefix + name, self[name], value)})") from None
+        return value
+
+    def wait_for(self, name: str, what: str, seconds: float = REGISTER_SECONDS, /, **fields: int) -> None:
+        """Poll until the fields have these values."""
+        self.wait(name, lambda value: self[name].update(value, **fields) == value, what, seconds)
+
+    def status(self, *names: str) -> list[str]:
+        """For reports, without disturbing the history. Names that this chip lacks are left out."""
+        present = [name for name in names if name in self]
+        return [describe(self.shown_prefix + name, self[name], self.mmio.peek(self.address(name))) for name in present]
