@@ -261,5 +261,5 @@ def test_a_weight_that_two_threads_evaluate_at_once_stays_where_it_was_recorded(
 
     monkeypatch.setattr(cell, "evaluate", overtaken)
     bg.eval(weight)
-    weight[0] = 5
+    bg.jit(lambda: weight.__setitem__(0, 5))()
     assert scaled(x).numpy().tolist() == [5, 1, 1, 1]
