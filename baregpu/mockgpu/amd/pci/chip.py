@@ -17,7 +17,7 @@ from baregpu.mockgpu.amd.pci.psp import Psp
 from baregpu.mockgpu.amd.pci.queue import Links
 from baregpu.mockgpu.amd.pci.registers import ALL_ONES, Refused, UnknownRegister
 from baregpu.mockgpu.amd.pci.smu import DEBUG_MAILBOX, Smu
-from baregpu.mockgpu.pci.config import ConfigSpace
+from baregpu.mockgpu.pci.config import MSI, ConfigSpace
 
 RESET_SECONDS = 0.05
 """For so long after a mode-1 reset the chip does not answer. Linux allows a real one 0.5 to 1 s."""
@@ -149,7 +149,7 @@ class Chip:
         core = self._core
         with core:
             if not core.state["vram filled"]:
-                core.vram.lose_contents()
+                core.vram.lose_contents(keep_zeros=core.counters.resets > 0)
                 table = bytearray(discovery.build_table(core.card, core.asic))
                 if core.injected("discovery"):
                     table[len(table.rstrip(b"\0")) // 2] ^= 1
@@ -163,12 +163,9 @@ class Chip:
     def _lose_configuration(self) -> None:
         """Linux restores all of it (amdgpu_device_mode1_reset). But tinygrad only turns bus mastering back on, and
         works on real cards; so what places the BARs survives, unless the fault asks for the worst."""
-        config = self._config
-        places = range(pci_regs.PCI_BASE_ADDRESS_0, pci_regs.PCI_BASE_ADDRESS_5 + 1, WORD_BYTES)
-        saved = {offset: config.read(offset, WORD_BYTES) for offset in places}
-        decoding = config.read(pci_regs.PCI_COMMAND, 2) & pci_regs.PCI_COMMAND_MEMORY
-        config.reset()
-        if not self._core.injected("reset-loses-bars"):
-            for offset, value in saved.items():
-                config.write(offset, WORD_BYTES, value)
-            config.write(pci_regs.PCI_COMMAND, 2, decoding)
+        if self._core.injected("reset-loses-bars"):
+            self._config.reset()
+        else:
+            self._config.update(pci_regs.PCI_COMMAND, clear=pci_regs.PCI_COMMAND_MASTER)
+            self._config.update(MSI + pci_regs.PCI_MSI_FLAGS, clear=pci_regs.PCI_MSI_FLAGS_ENABLE)
+            self._config.write(MSI + pci_regs.PCI_MSI_ADDRESS_LO, WORD_BYTES, 0)

@@ -1,7 +1,8 @@
 """The signed images inside firmware files, which are all that the PSP sees of them.
 
 Linux passes them on unread. The layout here is what every image of both chips has in linux-firmware 20250410:
-a header of 256 bytes that gives the type, the size and the SHA-256 of the body; the body; a signature.
+a header of 256 bytes that gives the type, the size and the digest of the body; the body; a signature.
+The digest is a SHA-256, or on Navi 48 mostly a SHA-384.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ from baregpu.mockgpu.amd.pci.asic import ASICS
 from baregpu.mockgpu.amd.pci.registers import Refused
 
 MAGIC = b"$PS1"
-HEADER = struct.Struct("<16x4sII44xI12xH6xI4s4xI96x32s16x")
+HEADER = struct.Struct("<16x4sII44xI12xH6xI4s4xI96x48s")
 SIGNATURE_BYTES = 256
 STAND_IN_BYTES = 1536
 
@@ -90,6 +91,7 @@ def verify(read: Callable[[int], bytes], size: int, names: Collection[str], tag:
     if not (header.encrypted or header.compressed):
         body = read(HEADER.size + header.body_bytes)[HEADER.size :]
         unpadded = body[: max(header.unpadded_bytes - HEADER.size, 0)]
-        if all(hashlib.sha256(part).digest() != header.digest for part in (body, unpadded)):
+        digests = (hashing(part).digest() for hashing in (hashlib.sha256, hashlib.sha384) for part in (body, unpadded))
+        if not any(map(header.digest.startswith, digests)):
             raise Refused("the image does not match its digest: it is damaged, or was copied in part (psp_copy_fw)")
     return header

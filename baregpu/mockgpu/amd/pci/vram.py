@@ -37,11 +37,18 @@ class Vram:
     def write(self, offset: int, data: bytes) -> None:
         ctypes.memmove(self.address + offset, data, len(data))
 
-    def lose_contents(self) -> None:
+    def lose_contents(self, keep_zeros: bool = False) -> None:
+        """Linux counts on nothing after a reset (amdgpu_device_check_vram_lost). But tinygrad clears its first page
+        table before it resets a card, and works on real ones; so there a page of zeros stays one."""
+        blank = bytes(PAGE_BYTES)
+        pages = range(0, GARBAGE_BYTES, PAGE_BYTES) if keep_zeros else ()
+        cleared = [offset for offset in pages if self.read(offset, PAGE_BYTES) == blank]
         self.memory.discard()
         garbage = GARBAGE_WORD.to_bytes(4, "little") * (MIB // 4)
         for offset in range(0, GARBAGE_BYTES, len(garbage)):
             self.write(offset, garbage)
+        for offset in cleared:
+            self.write(offset, blank)
 
 
 class _Window(Mapping):
