@@ -44,6 +44,16 @@ TARGETS = {
         ),
         include=UAPI_FOLDERS,
     ),
+    "io_uring": Target(
+        "io_uring's registered buffers, which pin pages.",
+        LINUX_UAPI,
+        ("usr/include/linux/io_uring.h",),
+        (
+            Constants(r"IORING_REGISTER_BUFFERS\w*"),
+            Records(r"io_uring_(params|rsrc_register|rsrc_update2)|io_[sc]qring_offsets"),
+        ),
+        include=UAPI_FOLDERS,
+    ),
     "pci_regs": Target(
         "PCI configuration space.",
         LINUX_UAPI,
