@@ -1,17 +1,28 @@
 """What a driver may ask of a machine. Failures are `OSError`s with the errno that Linux gives."""
 
 import ctypes
+import errno
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from baregpu.core.units import CpuAddress, GpuAddress
 from baregpu.host.clock import Clock
-from baregpu.host.memory import PAGE_BYTES, PROT_NONE, Mapping, Registers, map_anonymous
+from baregpu.host.memory import (
+    MAP_PRIVATE_ANONYMOUS,
+    PAGE_BYTES,
+    PROT_NONE,
+    PROT_READ_WRITE,
+    Mapping,
+    Registers,
+    map_anonymous,
+    map_pages,
+)
 
 
 class DeviceFile(ABC):
-    """An open character device."""
+    """An open device node, or a file of sysfs, procfs or tmpfs. Each kind takes only some of these calls."""
 
     fd: int
     """The descriptor, for ioctls on other files that name this one."""
@@ -28,8 +39,49 @@ class DeviceFile(ABC):
         """As `map`, for doorbells and MMIO."""
         return Registers(self.map(offset, size, at))
 
+    def ioctl_value(self, request: int, value: int = 0) -> int:
+        """An ioctl whose argument is a number, and not a pointer."""
+        raise _error(errno.ENOTTY)
+
+    def ioctl_open(self, request: int, name: str) -> "DeviceFile":
+        """An ioctl that takes a string and returns a new file."""
+        raise _error(errno.ENOTTY)
+
+    def read(self, offset: int, size: int) -> bytes:
+        """pread(2), which may return less."""
+        raise _error(errno.EINVAL)
+
+    def write(self, offset: int, data: bytes) -> int:
+        """pwrite(2), which may write less."""
+        raise _error(errno.EINVAL)
+
+    def grow(self, size: int) -> None:
+        """fallocate(2): give the file `size` bytes, with pages behind them."""
+        raise _error(errno.ENODEV)
+
+    def try_lock(self, *, shared: bool = False) -> bool:
+        """flock(2), without waiting. The lock lasts until every process has closed this file."""
+        raise _error(errno.ENOLCK)
+
     @abstractmethod
     def close(self) -> None: ...
+
+
+class PinTable(ABC):
+    """Slots that each hold a long-term pin: Linux neither moves, swaps nor reuses those pages."""
+
+    MAX_SLOTS = 1 << 14
+    MAX_SLOT_BYTES = 1 << 30
+
+    @abstractmethod
+    def pin(self, slot: int, address: CpuAddress, size: int) -> None: ...
+
+    @abstractmethod
+    def unpin(self, slot: int) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """The pins go once every process has closed the table."""
 
 
 class Temporary(NamedTuple):
@@ -68,7 +120,7 @@ class Host(ABC):
 
     @abstractmethod
     def may_open(self, path: str) -> bool:
-        """Whether this user has the permission to `open` it."""
+        """Whether this user has the permission to read and write it."""
 
     @abstractmethod
     def exists(self, path: str) -> bool: ...
@@ -83,7 +135,31 @@ class Host(ABC):
 
     def read_bytes(self, path: str, limit: int) -> bytes:
         """The first `limit` bytes of a regular file."""
-        raise NotImplementedError
+        raise _error(errno.ENOSYS)
+
+    def read_link(self, path: str) -> str:
+        raise _error(errno.ENOSYS)
+
+    def write_text(self, path: str, text: str) -> None:
+        """Set an attribute in sysfs, in one write."""
+        raise _error(errno.ENOSYS)
+
+    def open_for_reading(self, path: str) -> DeviceFile:
+        raise _error(errno.ENOSYS)
+
+    def create(self, path: str) -> DeviceFile:
+        """A new file that only this user may open. The name must be unused."""
+        raise _error(errno.ENOSYS)
+
+    def link(self, path: str, new_path: str) -> None:
+        """Give a file a second name."""
+        raise _error(errno.ENOSYS)
+
+    def remove(self, path: str) -> None:
+        raise _error(errno.ENOSYS)
+
+    def open_pin_table(self, slots: int) -> PinTable:
+        raise _error(errno.ENOSYS)
 
     def kernel_log(self) -> list[str]:
         """What the kernel driver said about this process's failures, oldest first, where that can be read."""
@@ -96,3 +172,11 @@ class Host(ABC):
     def allocate(self, size: int, alignment: int = PAGE_BYTES) -> Mapping:
         """Ordinary zeroed memory."""
         return map_anonymous(size, alignment)
+
+    def allocate_at(self, at: CpuAddress, size: int) -> Mapping:
+        """As `allocate`, in a range from `reserve`."""
+        return map_pages(size, PROT_READ_WRITE, MAP_PRIVATE_ANONYMOUS, at=at)
+
+
+def _error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))

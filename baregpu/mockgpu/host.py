@@ -1,28 +1,77 @@
 """The operating system of a mock machine: a tree of files, into which kernel drivers put their own."""
 
+from __future__ import annotations
+
 import errno
 import itertools
 import os
 import posixpath
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from baregpu.core.units import CpuAddress, align_up
-from baregpu.host.interface import DeviceFile, Host
+from baregpu.host.interface import DeviceFile, Host, PinTable
 from baregpu.host.memory import PAGE_BYTES, Mapping
 from baregpu.mockgpu.diagnostics import BufferNames, KernelLog, Refusal
 from baregpu.mockgpu.user_memory import UnmapNotifier
 from baregpu.mockgpu.worker import MemoryWatch
 
+if TYPE_CHECKING:
+    from baregpu.mockgpu.pci.device import PciDevice
+
 # Far above the descriptors of real files, so that a stray system call on one of ours hits none of them.
 FIRST_DESCRIPTOR = 1 << 30
+MAX_LINKS = 40
 
 
 class _DeviceNode(NamedTuple):
     open: Callable[[], DeviceFile]
     permitted: bool
+    open_for_reading: Callable[[], DeviceFile] | None = None
+
+
+class _Text(NamedTuple):
+    show: Callable[[], str]
+    store: Callable[[str], None] | None = None
+    permitted: bool = False
+
+
+class _Link(NamedTuple):
+    target: str
+
+
+class Mount(ABC):
+    """A folder whose files come and go. Names are relative to it, and it is read-only unless it says otherwise."""
+
+    writable = False
+
+    @abstractmethod
+    def exists(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def list_dir(self, name: str) -> list[str]: ...
+
+    def read_bytes(self, name: str, limit: int) -> bytes:
+        raise path_error(errno.EACCES, name)
+
+    def create(self, name: str) -> DeviceFile:
+        raise path_error(errno.EROFS, name)
+
+    def link(self, name: str, new_name: str) -> None:
+        raise path_error(errno.EROFS, name)
+
+    def remove(self, name: str) -> None:
+        raise path_error(errno.EROFS, name)
+
+
+class _Mounted(NamedTuple):
+    mount: Mount
+    name: str
+
+
+_Entry = _DeviceNode | _Text | _Link | _Mounted | set[str]
 
 
 class MockHost(Host):
@@ -37,14 +86,35 @@ class MockHost(Host):
         self.memory_watch = MemoryWatch()
         self.open_files: dict[int, MockFile] = {}
         self.descriptors = itertools.count(FIRST_DESCRIPTOR)
-        self._entries: dict[str, _DeviceNode | Callable[[], str] | set[str]] = {"/": set()}
+        self.cards: dict[int, PciDevice] = {}
+        """The bare PCI cards, by their number among all GPUs."""
+        self.pin_tables: Callable[[int], PinTable] | None = None
+        self._entries: dict[str, _Entry] = {"/": set()}
         self._exit_handlers: list[Callable[[], None]] = []
 
-    def add_device(self, path: str, open_file: Callable[[], DeviceFile], *, permitted: bool = True) -> None:
-        self._add(path, _DeviceNode(open_file, permitted))
+    def add_device(
+        self,
+        path: str,
+        open_file: Callable[[], DeviceFile],
+        *,
+        permitted: bool = True,
+        open_for_reading: Callable[[], DeviceFile] | None = None,
+    ) -> None:
+        self._add(path, _DeviceNode(open_file, permitted, open_for_reading))
 
     def add_text(self, path: str, content: str | Callable[[], str]) -> None:
-        self._add(path, content if callable(content) else lambda: content)
+        self._add(path, _Text(content if callable(content) else lambda: content))
+
+    def add_setting(self, path: str, show: Callable[[], str], store: Callable[[str], None], *, permitted: bool) -> None:
+        """An attribute in sysfs that can be written. `store` may raise a Refusal."""
+        self._add(path, _Text(show, store, permitted))
+
+    def add_link(self, path: str, target: str) -> None:
+        """Relative, as in sysfs."""
+        self._add(path, _Link(posixpath.relpath(target, posixpath.dirname(path))))
+
+    def add_mount(self, path: str, mount: Mount) -> None:
+        self._add(path, _Mounted(mount, ""))
 
     def add_folder(self, path: str) -> None:
         if path not in self._entries:
@@ -62,29 +132,78 @@ class MockHost(Host):
     def open(self, path: str) -> DeviceFile:
         entry = self._find(path)
         if isinstance(entry, set):
-            raise _path_error(errno.EISDIR, path)
+            raise path_error(errno.EISDIR, path)
         if not isinstance(entry, _DeviceNode) or not entry.permitted:
-            raise _path_error(errno.EACCES, path)
-        return entry.open()
+            raise path_error(errno.EACCES, path)
+        with self.explaining(f"open {path}"):
+            return entry.open()
+
+    def open_for_reading(self, path: str) -> DeviceFile:
+        entry = self._find(path)
+        return (
+            entry.open_for_reading() if isinstance(entry, _DeviceNode) and entry.open_for_reading else self.open(path)
+        )
 
     def may_open(self, path: str) -> bool:
-        entry = self._entries.get(posixpath.normpath(path))
-        return isinstance(entry, _DeviceNode) and entry.permitted
+        entry = self._lookup(path)
+        if isinstance(entry, _Mounted):
+            return entry.mount.writable and entry.mount.exists(entry.name)
+        return isinstance(entry, _DeviceNode | _Text) and entry.permitted
 
     def exists(self, path: str) -> bool:
-        return posixpath.normpath(path) in self._entries
+        entry = self._lookup(path)
+        return entry.mount.exists(entry.name) if isinstance(entry, _Mounted) else entry is not None
 
     def read_text(self, path: str) -> str:
         entry = self._find(path)
-        if not callable(entry):
-            raise _path_error(errno.EISDIR if isinstance(entry, set) else errno.EINVAL, path)
-        return entry()
+        if not isinstance(entry, _Text):
+            raise path_error(errno.EISDIR if isinstance(entry, set) else errno.EINVAL, path)
+        return entry.show()
+
+    def read_bytes(self, path: str, limit: int) -> bytes:
+        entry = self._find(path)
+        if isinstance(entry, _Mounted):
+            return entry.mount.read_bytes(entry.name, limit)
+        return self.read_text(path).encode()[:limit]
+
+    def read_link(self, path: str) -> str:
+        entry = self._lookup(path, follow=False)
+        if not isinstance(entry, _Link):
+            raise path_error(errno.ENOENT if entry is None else errno.EINVAL, path)
+        return entry.target
+
+    def write_text(self, path: str, text: str) -> None:
+        entry = self._find(path)
+        if not (isinstance(entry, _Text) and entry.store and entry.permitted):
+            raise path_error(errno.EACCES, path)
+        with self.explaining(f"write {path}"):
+            entry.store(text)
 
     def list_dir(self, path: str) -> list[str]:
         entry = self._find(path)
+        if isinstance(entry, _Mounted):
+            return sorted(entry.mount.list_dir(entry.name))
         if not isinstance(entry, set):
-            raise _path_error(errno.ENOTDIR, path)
+            raise path_error(errno.ENOTDIR, path)
         return sorted(entry)
+
+    def create(self, path: str) -> DeviceFile:
+        mount, name = self._mounted(path)
+        return mount.create(name)
+
+    def link(self, path: str, new_path: str) -> None:
+        (mount, name), (other, new_name) = self._mounted(path), self._mounted(new_path)
+        if other is not mount:
+            raise path_error(errno.EXDEV, new_path)
+        mount.link(name, new_name)
+
+    def remove(self, path: str) -> None:
+        mount, name = self._mounted(path)
+        mount.remove(name)
+
+    def open_pin_table(self, slots: int) -> PinTable:
+        with self.explaining("io_uring_setup"):
+            return self.pin_tables(slots) if self.pin_tables else super().open_pin_table(slots)
 
     def kernel_log(self) -> list[str]:
         return self.log.lines()
@@ -95,7 +214,20 @@ class MockHost(Host):
     def allocate(self, size: int, alignment: int = PAGE_BYTES) -> Mapping:
         return self.unmaps.watch(super().allocate(size, alignment))
 
-    def _add(self, path: str, entry: _DeviceNode | Callable[[], str] | set[str]) -> None:
+    def allocate_at(self, at: CpuAddress, size: int) -> Mapping:
+        self.unmaps.announce(at, size)
+        return self.unmaps.watch(super().allocate_at(at, size))
+
+    @contextmanager
+    def explaining(self, call: str) -> Iterator[None]:
+        """Turn a Refusal into a line of the log, and the OSError that libc would raise."""
+        try:
+            yield
+        except Refusal as refusal:
+            self.log.add(f"{call}: {errno.errorcode.get(refusal.code, refusal.code)}: {refusal}")
+            raise OSError(refusal.code, os.strerror(refusal.code)) from None
+
+    def _add(self, path: str, entry: _Entry) -> None:
         folder, name = posixpath.split(path)
         self.add_folder(folder)
         names = self._entries[folder]
@@ -103,11 +235,35 @@ class MockHost(Host):
         names.add(name)
         self._entries[path] = entry
 
-    def _find(self, path: str) -> _DeviceNode | Callable[[], str] | set[str]:
-        entry = self._entries.get(posixpath.normpath(path))
+    def _find(self, path: str) -> _Entry:
+        entry = self._lookup(path)
         if entry is None:
-            raise _path_error(errno.ENOENT, path)
+            raise path_error(errno.ENOENT, path)
         return entry
+
+    def _mounted(self, path: str) -> _Mounted:
+        entry = self._lookup(path)
+        if not isinstance(entry, _Mounted):
+            raise path_error(errno.EROFS, path)
+        return entry
+
+    def _lookup(self, path: str, *, follow: bool = True) -> _Entry | None:
+        """Walk a path as Linux does. `follow` is about a link at its very end."""
+        here, parts, links = "/", path.split("/")[::-1], 0
+        while parts and links < MAX_LINKS:
+            step = posixpath.normpath(posixpath.join(here, parts.pop()))
+            entry = self._entries.get(step)
+            if entry is None:
+                return None
+            if isinstance(entry, _Mounted):
+                inside = posixpath.normpath("/".join([".", *reversed(parts)]))
+                return None if inside.startswith("..") else entry._replace(name="" if inside == "." else inside)
+            if isinstance(entry, _Link) and (parts or follow):
+                parts += entry.target.split("/")[::-1]
+                links += 1
+            else:
+                here = step
+        return None if parts or not path.startswith("/") else self._entries[here]
 
 
 class MockFile(DeviceFile):
@@ -138,15 +294,11 @@ class MockFile(DeviceFile):
 
     @contextmanager
     def system_call(self, name: str) -> Iterator[None]:
-        """Turn a Refusal into a line of the log, and the OSError that libc would raise."""
-        try:
+        with self.host.explaining(f"{self.name}: {name}"):
             if self.fd not in self.host.open_files:
                 raise Refusal(errno.EBADF, "the file is closed")
             yield
-        except Refusal as refusal:
-            self.host.log.add(f"{self.name}: {name}: {errno.errorcode.get(refusal.code, refusal.code)}: {refusal}")
-            raise OSError(refusal.code, os.strerror(refusal.code)) from None
 
 
-def _path_error(code: int, path: str) -> OSError:
+def path_error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)

@@ -1,14 +1,36 @@
 """Builds the machine that MOCKGPU and MOCKGPU_OPTIONS describe."""
 
-from baregpu.mockgpu.amd.card import build_card
+from functools import partial
+
+from baregpu.mockgpu.amd.card import VENDOR_ID, Card, build_card
 from baregpu.mockgpu.host import MockHost
 from baregpu.mockgpu.kfd.driver import KfdDriver
-from baregpu.mockgpu.spec import parse_gpus, parse_options
+from baregpu.mockgpu.pci.config import Identity
+from baregpu.mockgpu.pci.function import HIGH_WINDOW_BYTES
+from baregpu.mockgpu.pci.kernel import PciKernel, publish_held_card
+from baregpu.mockgpu.spec import Options, parse_gpus, parse_options
 
 
 def create_host(spec: str, options: str) -> MockHost:
     """A fresh machine. Each kind of device adds its own files to the host."""
-    chips, variants = parse_gpus(spec), parse_options(options)
+    gpus, variants = parse_gpus(spec), parse_options(options)
+    held, bare = (
+        {number: build_card(gpu.chip, variants) for number, gpu in enumerate(gpus) if gpu.pci == pci}
+        for pci in (False, True)
+    )
     host = MockHost()
-    KfdDriver(host, [build_card(chip, variants) for chip, pci in chips if not pci], variants).install()
+    host.add_text("/proc/sys/kernel/osrelease", f"{variants.linux}.0\n")
+    if held:
+        _load_amdgpu(host, held, variants)
+    if bare:
+        from baregpu.mockgpu.amd.pci.device import create_device
+
+        PciKernel(host, variants).install({number: partial(create_device, card) for number, card in bare.items()})
     return host
+
+
+def _load_amdgpu(host: MockHost, cards: dict[int, Card], options: Options) -> None:
+    KfdDriver(host, cards, options).install()
+    for number, card in cards.items():
+        start = (number + 1) * HIGH_WINDOW_BYTES
+        publish_held_card(host, number, Identity(VENDOR_ID, card.device_id), {0: range(start, start + card.bar_bytes)})

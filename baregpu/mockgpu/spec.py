@@ -66,7 +66,10 @@ class Options:
     firmware: str | None = None
     """One of FIRMWARE_VARIANTS, or a real folder that stands for /lib/firmware."""
     boot: str = "cold"
-    aspm: bool = False
+    aspm: str | None = None
+    """The links sleep unless that is prevented. Who turned ASPM on: "linux" or "firmware"."""
+    user: bool = False
+    """An ordinary user, who was given the cards' VFIO groups. It implies `iommu`."""
     fault: Fault | None = None
 
 
@@ -170,6 +173,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "obstacle": partial(_read_choice, OBSTACLES),
     "firmware": _read_firmware,
     "boot": partial(_read_choice, ("cold", "amdgpu")),
-    "aspm": _read_flag,
+    "aspm": lambda text: _read_choice(("linux", "firmware"), text or "linux"),
+    "user": _read_flag,
     "fault": _read_fault,
 }

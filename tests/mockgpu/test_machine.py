@@ -26,7 +26,6 @@ def test_each_gpu_has_a_node_and_a_render_file(machine, spec, count):
         ("gfx1100*x\ny", "", "cannot read"),
         ("voodoo", "", "unknown chip 'voodoo'"),
         ("sm_89", "", "no mock of sm_89 yet"),
-        ("gfx1100:pci", "", "no mock PCI card yet"),
         ("gfx1100:usb", "", "unknown transport 'usb'"),
         ("gfx1100*0", "", "from 1 to 16"),
         ("gfx1100*9,gfx1100*8", "", "from 1 to 16"),

@@ -1,10 +1,13 @@
 """Host memory that a card reads and writes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from baregpu.core.units import DmaAddress
+from baregpu.core.units import MIB, CpuAddress, DmaAddress
 from baregpu.host.memory import Mapping
+
+HUGE_PAGE_BYTES = 2 * MIB
 
 
 class DmaRun(NamedTuple):
@@ -21,10 +24,14 @@ class DmaMemory:
     a run for each.
     """
 
-    def __init__(self, mapping: Mapping, runs: Sequence[DmaRun], free: Callable[[], None]) -> None:
+    def __init__(
+        self, mapping: Mapping, runs: Sequence[DmaRun], free: Callable[[], None], file: str | None = None
+    ) -> None:
         self.mapping = mapping
         self.size = mapping.size
         self.runs = tuple(runs)
+        self.file = file
+        """Without an IOMMU, the file that keeps the pages if this process is killed."""
         self._free = [free]
 
     def address(self, offset: int = 0) -> DmaAddress:
@@ -45,3 +52,29 @@ class DmaMemory:
         """Only once the card can no longer reach it: unmapped there, and its TLBs flushed. Twice does no harm."""
         if self._free:
             self._free.pop()()
+
+
+class Grant(NamedTuple):
+    """A card's way to some pages."""
+
+    runs: Sequence[DmaRun]
+    revoke: Callable[[], None]
+    file: str | None = None
+
+
+class DmaSource(ABC):
+    """One way to get DMA memory. Sizes are whole pages, and failures are OSErrors."""
+
+    @abstractmethod
+    def allocate(self, size: int, at: CpuAddress) -> tuple[Mapping, Grant]:
+        """New memory, in a range from `Host.reserve`, which is the caller's to unmap."""
+
+    @abstractmethod
+    def share(self, memory: DmaMemory) -> Grant: ...
+
+    @abstractmethod
+    def reclaim_abandoned(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Only closes files, so a forked child may call it."""

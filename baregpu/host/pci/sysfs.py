@@ -71,7 +71,8 @@ def describe(host: Host, address: str) -> PciInfo:
     names = ("vendor", "device", "revision", "subsystem_vendor", "subsystem_device", "class")
     vendor, device, revision, subvendor, subdevice, class_code = (_number(host, address, name) for name in names)
     driver = link_name(host, f"{DEVICES}/{address}/driver")
-    return PciInfo(address, vendor, device, revision, subvendor, subdevice, class_code, driver, _bars(host, address))
+    bars = {index: bar for index, bar in _resources(host, address).items() if index < BAR_COUNT}
+    return PciInfo(address, vendor, device, revision, subvendor, subdevice, class_code, driver, bars)
 
 
 def bridges_above(host: Host, address: str) -> list[str]:
@@ -80,10 +81,9 @@ def bridges_above(host: Host, address: str) -> list[str]:
     return [name for name in reversed(parents) if _ADDRESS.fullmatch(name)]
 
 
-def siblings(host: Host, address: str) -> list[str]:
-    """The other functions of the same device, such as a graphics card's audio."""
-    slot = address.rpartition(".")[0] + "."
-    return [other for other in host.list_dir(DEVICES) if other.startswith(slot) and other != address]
+def windows(host: Host, address: str) -> list[range]:
+    """The physical addresses that a function answers to or, if it is a bridge, passes on."""
+    return [range(bar.address, bar.address + bar.size) for bar in _resources(host, address).values()]
 
 
 def link_name(host: Host, path: str) -> str | None:
@@ -106,9 +106,9 @@ def _number(host: Host, address: str, name: str) -> int:
     return int(host.read_text(f"{DEVICES}/{address}/{name}"), 16)
 
 
-def _bars(host: Host, address: str) -> dict[int, Bar]:
+def _resources(host: Host, address: str) -> dict[int, Bar]:
     bars = {}
-    for index, line in enumerate(host.read_text(f"{DEVICES}/{address}/resource").splitlines()[:BAR_COUNT]):
+    for index, line in enumerate(host.read_text(f"{DEVICES}/{address}/resource").splitlines()):
         start, end, flags = (int(word, 16) for word in line.split())
         if start and flags & IORESOURCE_MEM and not flags & IORESOURCE_UNSET:
             bars[index] = Bar(start, end - start + 1, bool(flags & IORESOURCE_PREFETCH))

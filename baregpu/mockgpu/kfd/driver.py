@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import threading
-from collections.abc import Sequence
 from functools import partial
 
 from baregpu.core.errors import Error
@@ -24,11 +23,11 @@ from baregpu.mockgpu.spec import Options
 
 
 class KfdDriver:
-    def __init__(self, host: MockHost, cards: Sequence[Card], options: Options) -> None:
+    def __init__(self, host: MockHost, cards: dict[int, Card], options: Options) -> None:
         self._host = host
-        self._gpus = [Gpu(index, card) for index, card in enumerate(cards)]
+        self._gpus = [Gpu(index, card, place) for index, (place, card) in enumerate(cards.items())]
         self._kernel = KERNELS[options.linux]
-        for card in cards:
+        for card in cards.values():
             if not self._kernel.drives(card):
                 raise Error(
                     f"MOCKGPU_OPTIONS: Linux {options.linux} does not drive {card.chip.name}; choose a later one"

@@ -61,6 +61,8 @@ KERNELS = {kernel.release: kernel for kernel in (Kernel("6.1", 11), Kernel("6.12
 class Gpu:
     index: int
     card: Card
+    place: int
+    """Its number among all GPUs of the machine, those that amdgpu does not hold included."""
 
     @property
     def gpu_id(self) -> int:
@@ -78,7 +80,7 @@ class Gpu:
 
     @property
     def pci_bus(self) -> int:
-        return 3 * (self.index + 1)
+        return 3 * (self.place + 1)
 
     @property
     def pci_address(self) -> str:

@@ -4,9 +4,11 @@ import mmap
 import os
 
 from baregpu.core.errors import Error
-from baregpu.core.units import CpuAddress, align_up
+from baregpu.core.units import MIB, CpuAddress, align_up
 from baregpu.host.memory import MAP_NORESERVE, PAGE_BYTES, PROT_READ_WRITE, Mapping, map_pages
 from baregpu.native.loader import view_of
+
+DISCARDED_BYTES = 64 * MIB
 
 
 class Memory:
@@ -37,10 +39,18 @@ class Memory:
         if not Mapping(CpuAddress(self.address + offset), size).advise(mmap.MADV_REMOVE):
             self.view()[offset : offset + size] = bytes(size)
 
+    def reopen(self) -> int:
+        """A new open file, which has a lock of its own."""
+        return os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY)
+
     def close(self) -> None:
         """Only when nothing can use `address` any more."""
+        self._mapping.unmap()
+        self.close_file()
+
+    def close_file(self) -> None:
+        """Keep `address`, but make no more mappings."""
         if self.fd >= 0:
-            self._mapping.unmap()
             os.close(self.fd)
             self.fd = -1
 
@@ -49,6 +59,7 @@ class Storage:
     def __init__(self, folder: str | None) -> None:
         self.folder = folder
         """For files of the card's own, or None without `state=DIR`."""
+        self._memories: list[Memory] = []
         if folder:
             try:
                 os.makedirs(folder, exist_ok=True)
@@ -57,7 +68,17 @@ class Storage:
 
     def memory(self, name: str, size: int) -> Memory:
         """VRAM, a register file, or any other state. Ask for each name once."""
-        size = align_up(size, PAGE_BYTES)
+        self._memories.append(self._open(name, align_up(size, PAGE_BYTES)))
+        return self._memories[-1]
+
+    def close(self) -> None:
+        """When the process has ended. What is small stays readable, for tests."""
+        for memory in self._memories:
+            if self.folder is None and memory.size >= DISCARDED_BYTES:
+                memory.discard()
+            memory.close_file()
+
+    def _open(self, name: str, size: int) -> Memory:
         if self.folder is None:
             return Memory(os.memfd_create(f"mockgpu-{name}"), size)
         path = os.path.join(self.folder, name)
