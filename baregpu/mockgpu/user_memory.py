@@ -79,9 +79,11 @@ class UnmapNotifier:
 class _WatchedMapping(Mapping):
     def __init__(self, mapping: Mapping, notifier: UnmapNotifier) -> None:
         super().__init__(mapping.address, mapping.size)
+        self._mapping = mapping
         self._notifier = notifier
 
     def unmap(self) -> None:
         if self.size:
             self._notifier.announce(self.address, self.size)
-        super().unmap()
+            self._mapping.unmap()  # Its own way: a window onto a card's memory must leave that memory alone.
+        self.size = 0
