@@ -194,10 +194,12 @@ class PciFunction:
         self._host.clock.sleep(min(max(seconds, 0), POLL_SECONDS))
         return 0
 
-    def release(self, *, stopped: bool = True) -> None:
+    def release(self, *, stopped: bool = True, keep_mapped: bool = False) -> None:
         """Turn off bus mastering, free all DMA memory, unmap the BARs and let others have the card. Twice is fine.
 
         Pass `stopped=False` if its engines may still run: unprotected memory is then left for the next owner.
+        With `keep_mapped` the CPU keeps its view of DMA memory, for a process that is ending: other threads and exit
+        handlers may still read it.
         """
         with self._lock, ExitStack() as last:
             if self._gone:
@@ -210,6 +212,8 @@ class PciFunction:
             if self._interrupts:
                 self._interrupts.stop()
             for memory, owned in list(self._memories.items()):
+                if keep_mapped:
+                    memory.mapping.size = 0  # which leaves nothing to unmap
                 if stopped or self.isolated:
                     memory.free()
                 elif owned:
