@@ -49,7 +49,7 @@ class AmdDevice(PciDevice):
         sizes = [1 << bits for bits in range(min(SMALL_BAR_BYTES, largest).bit_length() - 1, largest.bit_length())]
         bars = (
             Bar(VRAM_BAR, min(card.bar_bytes, largest), prefetchable=True, memory=self.vram.memory, sizes=sizes),
-            Bar(DOORBELL_BAR, doorbells.size, prefetchable=True, memory=doorbells),
+            Bar(DOORBELL_BAR, doorbells.size, prefetchable=True, memory=doorbells, doorbells=True),
             Bar(REGISTER_BAR, self.asic.register_bar_bytes),
         )
         identity = Identity(VENDOR_ID, card.device_id, revision=self.asic.revision, subsystem_vendor=VENDOR_ID)
