@@ -103,7 +103,7 @@ class CopySlots(QueueSlots):
 
     def _queue(self, slot: int) -> Block:
         queue, engine = divmod(slot, self.units)
-        return self._engines[engine].repeated("QUEUE{}_", queue, "RB_CNTL")
+        return self._engines[engine].within(f"QUEUE{queue}_")
 
     def _run(self, engine: Block, running: bool) -> None:
         engine.update(f"{self._core}_CNTL", HALT=not running, **{self._chip.family.sdma_core_reset: not running})

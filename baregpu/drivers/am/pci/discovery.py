@@ -15,6 +15,8 @@ from baregpu.drivers.am.pci.vram import Vram
 BOOT_STATUS = fixed_register("MP0_SMN_C2PMSG_33", 0x16061)
 BOOT_COMPLETE = 1 << 31
 BOOT_SECONDS = 2.0
+ANY_REVISION = ("NBIF", "OSSSYS", "HDP", "ATHUB")
+"""They have no firmware, and amdgpu drives all their revisions with the same code."""
 BASE_MASK = 0x3FFFFFFF
 BLOCK_NAMES = {value: name.removesuffix("_HWID") for name, value in vars(abi).items() if name.endswith("_HWID")}
 
@@ -83,7 +85,8 @@ def parse(binary: bytes) -> Discovery:
 def check_versions(found: Discovery, model: Model) -> None:
     for name, wanted in model.versions.items():
         ip = found.blocks.get(name)
-        if ip is None or ip.version != wanted:
+        parts = 2 if name in ANY_REVISION else 3
+        if ip is None or ip.version[:parts] != wanted[:parts]:
             has = f"{name} {ip.version}" if ip else f"no {name}"
             raise DeviceUnavailable(
                 f"it has {has}, but baregpu boots {model.name} only with {name} {wanted}; use it through amdgpu"

@@ -43,7 +43,7 @@ class Hub:
         self._enable_caches()
         self._enable_context()
         for number in range(INVALIDATION_ENGINES):
-            engine = self._registers.repeated("VM_INVALIDATE_ENG{}_", number, "ADDR_RANGE_LO32")
+            engine = self._registers.within(f"VM_INVALIDATE_ENG{number}_")
             engine.write_pair("ADDR_RANGE_LO32", "ADDR_RANGE_HI32", WHOLE_RANGE)
         self._chip.flush_hdp()
         self._registers.update(

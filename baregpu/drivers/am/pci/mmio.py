@@ -34,9 +34,10 @@ def halves(value: int) -> tuple[int, int]:
     return value & ALL_ONES, value >> WORD_BITS
 
 
-def describe(name: str, register: Register, value: int) -> str:
-    fields = register.describe(value).partition(" ")[2] if len(register.fields) > 1 or register.mask % ALL_ONES else ""
-    return f"{name} = {value:#010x} {fields}".rstrip()
+def describe(register: Register, value: int) -> str:
+    whole_word = len(register.fields) <= 1 and register.mask in (0, ALL_ONES)
+    fields = "" if whole_word else register.describe(value).partition(" ")[2]
+    return f"{register.name} = {value:#010x} {fields}".rstrip()
 
 
 class Mmio:
@@ -54,25 +55,25 @@ class Mmio:
         self._words = window.mapping.size // WORD_BYTES
         self._card = card
         self._tracing = settings.debugging("mmio")
-        self._history: deque[tuple[str, str, Register, int]] = deque(maxlen=HISTORY_LENGTH)
+        self._history: deque[tuple[str, Register, int]] = deque(maxlen=HISTORY_LENGTH)
         self._polled: dict[int, int] = {}
 
-    def read(self, register: Register, address: int | None = None, name: str | None = None) -> int:
+    def read(self, register: Register, address: int | None = None) -> int:
         address = register.offset if address is None else address
         value = self.peek(address)
         # A poll appears once, and again when its answer changes.
         if self._polled.get(address) != value:
             self._polled[address] = value
-            self._record("read ", name or register.name, register, value)
+            self._record("read ", register, value)
         if value == ALL_ONES:
             self.check_on_bus()
         return value
 
-    def write(self, register: Register, value: int, address: int | None = None, name: str | None = None) -> None:
+    def write(self, register: Register, value: int, address: int | None = None) -> None:
         if value >> WORD_BITS:
             raise ValueError(f"{value:#x} does not fit {register.name}")
         self._polled.clear()
-        self._record("write", name or register.name, register, value)
+        self._record("write", register, value)
         self._poke(register.offset if address is None else address, value)
 
     def peek(self, address: int) -> int:
@@ -94,7 +95,7 @@ class Mmio:
             raise DeviceUnavailable(self.lost)
 
     def history(self) -> list[str]:
-        return [f"{verb} {describe(*access)}" for verb, *access in self._history.copy()]  # type: ignore[arg-type]
+        return [f"{verb} {describe(register, value)}" for verb, register, value in self._history.copy()]
 
     def note(self, text: str) -> None:
         if self._tracing:
@@ -119,10 +120,10 @@ class Mmio:
         self.peek(index)
         return self.indirect.address("DATA")
 
-    def _record(self, verb: str, name: str, register: Register, value: int) -> None:
-        self._history.append((verb, name, register, value))
+    def _record(self, verb: str, register: Register, value: int) -> None:
+        self._history.append((verb, register, value))
         if self._tracing:
-            self.note(f"{verb} {describe(name, register, value)}")
+            self.note(f"{verb} {describe(register, value)}")
 
 
 @dataclass(frozen=True)
@@ -133,18 +134,9 @@ class Block:
     table: ModuleType
     bases: Sequence[int]
     prefix: str = ""
-    shown_prefix: str = ""
-    displacement: int = 0
 
     def within(self, prefix: str) -> Block:
-        return replace(self, prefix=self.prefix + prefix, shown_prefix=self.shown_prefix + prefix)
-
-    def repeated(self, pattern: str, number: int, anchor: str) -> Block:
-        """One of several like groups, such as "QUEUE{}_". The first two places of `anchor` give their distance."""
-        first, second = (self.within(pattern.format(n)) for n in (0, 1))
-        distance = second.address(anchor) - first.address(anchor)
-        shown = self.shown_prefix + pattern.format(number)
-        return replace(first, shown_prefix=shown, displacement=self.displacement + number * distance)
+        return replace(self, prefix=self.prefix + prefix)
 
     def __getitem__(self, name: str) -> Register:
         register: Register = getattr(self.table, self.prefix + name)
@@ -159,10 +151,10 @@ class Block:
         return value
 
     def address(self, name: str) -> int:
-        return self[name].address(self.bases) + self.displacement
+        return self[name].address(self.bases)
 
     def read(self, name: str) -> int:
-        return self.mmio.read(self[name], self.address(name), self.shown_prefix + name)
+        return self.mmio.read(self[name], self.address(name))
 
     def field(self, name: str, field: str) -> int:
         return self[name][field].decode(self.read(name))
@@ -170,7 +162,7 @@ class Block:
     def write(self, name: str, value: int = 0, /, **fields: int) -> None:
         """`value`, with these fields replaced."""
         register = self[name]
-        self.mmio.write(register, register.update(value, **fields), self.address(name), self.shown_prefix + name)
+        self.mmio.write(register, register.update(value, **fields), self.address(name))
 
     def update(self, name: str, /, **fields: int) -> None:
         """Change these fields, and keep the rest."""
@@ -192,7 +184,7 @@ class Block:
         try:
             self.mmio.clock.wait_until(passes, seconds=seconds, what=what)
         except DeviceTimeout as error:
-            raise DeviceTimeout(f"{error} ({describe(self.shown_prefix + name, self[name], value)})") from None
+            raise DeviceTimeout(f"{error} ({describe(self[name], value)})") from None
         return value
 
     def wait_for(self, name: str, what: str, seconds: float = REGISTER_SECONDS, /, **fields: int) -> None:
@@ -202,4 +194,4 @@ class Block:
     def status(self, *names: str) -> list[str]:
         """For reports, without disturbing the history. Names that this chip lacks are left out."""
         present = [name for name in names if name in self]
-        return [describe(self.shown_prefix + name, self[name], self.mmio.peek(self.address(name))) for name in present]
+        return [describe(self[name], self.mmio.peek(self.address(name))) for name in present]

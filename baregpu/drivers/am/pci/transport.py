@@ -151,8 +151,8 @@ class PciTransport(Transport):
                     self._closed = True
                     gpu.shut_down()
                     stopped = True
-            except Error:
-                pass  # there is no mark then, and the next process resets the card
+            except Error as error:
+                gpu.mmio.note(f"the shutdown failed, so the next process will reset the card: {error}")
             finally:
                 gpu.mmio.lost = gpu.mmio.lost or "the card was shut down"
-                gpu.function.release(stopped=stopped)
+                gpu.function.release(stopped=stopped, keep_mapped=True)
