@@ -1,13 +1,16 @@
 """tinygrad's AMD drivers on a mock machine. From the repository's root:
 
-    MOCKGPU=gfx1100:pci python -m tests.outside.peer
+    MOCKGPU=gfx1100:pci python -m tests.outside.peer [JOURNAL]
 
 With `:pci` its PCI driver boots the card, and without it its KFD driver opens it. MOCKGPU_OPTIONS applies.
 It prints the checks that passed, or the mock's log. AM_DEBUG=4 and DEBUG=2 are tinygrad's own traces.
+The file JOURNAL gets the PCI card's journal, as JSON.
 """
 
+import json
 import os
 import sys
+from pathlib import Path
 
 from baregpu.mockgpu.machine import create_host
 from tests.outside.peer.confine import confine
@@ -24,8 +27,11 @@ def main():
     (pci if over_pci else kfd).connect(host)
     try:
         workload.run()
+        for path in sys.argv[1:]:
+            Path(path).write_text(json.dumps(list(host.cards[0].journal)))
     finally:
-        print(*(f"mock: {line}" for line in host.kernel_log()), sep="\n", end="", file=sys.stderr)
+        for line in host.kernel_log():
+            print("mock:", line, file=sys.stderr)
 
 
 main()

@@ -43,6 +43,7 @@ class MockPciDevice:
     def __init__(self, host, _prefix, address):
         self.pcibus = address
         self.function = claim(host, sysfs.describe(host, address))
+        self.function.set_bus_master(True)  # tinygrad leaves it on when it ends, and its warm start counts on that
 
     def read_config(self, offset, size):
         return self.function.config.read(offset, size)

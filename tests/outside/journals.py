@@ -1,0 +1,95 @@
+"""Running each driver on a mock PCI card, and what differs between the journals that they leave."""
+
+import json
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from baregpu.mockgpu.amd.pci.asic import ASICS, bindings
+from baregpu.mockgpu.amd.pci.journal import JOURNAL_ENTRIES, Entry
+from tests.machines import run_command, run_python
+
+CHIPS = tuple(ASICS)
+PEER_CHECKS = ("copy", "add", "matmul", "softmax", "replay")
+OUR_PROGRAM = """
+    import json
+    import numpy as np
+    import baregpu as bg
+    from baregpu.machine import host
+
+    a, b = np.random.default_rng(0).standard_normal((2, 64, 64), dtype=np.float32)
+    product = bg.asarray(a, device="amd:0") @ bg.asarray(b, device="amd:0")
+    np.testing.assert_allclose(product.numpy(), a @ b, atol=1e-4)
+    print(json.dumps(list(host().cards[0].journal)))
+"""
+
+
+def _entries(text):
+    entries = [Entry(*entry) for entry in json.loads(text)]
+    assert len(entries) < JOURNAL_ENTRIES, "the journal has lost its start"
+    return entries
+
+
+def run_ours(chip, options):
+    """The card's journal, once baregpu has computed a right result on it."""
+    return _entries(run_python(OUR_PROGRAM, MOCKGPU=f"{chip}:pci", MOCKGPU_OPTIONS=options))
+
+
+def run_peer(machine, options, *arguments):
+    """tinygrad must compute right results, through the interface that the machine calls for."""
+    result = run_command(["-m", "tests.outside.peer", *arguments], MOCKGPU=machine, MOCKGPU_OPTIONS=options)
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr  # a failure while it shuts the card down leaves the status alone
+    chip, _, transport = machine.partition(":")
+    opened = f"{(transport or 'kfd').upper()}Iface {chip}"
+    assert result.stdout.splitlines() == [opened, *(f"{check} is right" for check in PEER_CHECKS)]
+
+
+def run_tinygrad(chip, options):
+    """The card's journal, once tinygrad has computed right results on it."""
+    with tempfile.NamedTemporaryFile() as file:
+        run_peer(f"{chip}:pci", options, file.name)
+        return _entries(Path(file.name).read_text())
+
+
+def named(journal, kind):
+    return [entry.name for entry in journal if entry.kind == kind]
+
+
+def _values(journal):
+    """All the values that went to each register or with each message; for firmware, its size."""
+    values = defaultdict(set)
+    for kind, name, value in journal:
+        values[name if kind == "write" else f"{kind} {name}"].add(value)
+    return values
+
+
+def _fields(register, values):
+    """The values of each field. Bits that the header does not name count as one more."""
+    fields = {f"{register.name}.{name}": set(map(field.decode, values)) for name, field in register.fields.items()}
+    unnamed = f"{register.name}.unnamed" if fields else register.name
+    return fields | {unnamed: {value & ~register.mask for value in values}}
+
+
+def _show(values):
+    return " ".join(f"{value:#x}" if value > 9 else str(value) for value in sorted(values))
+
+
+def differences(chip, ours, theirs):
+    """A line for each thing that only one driver uses, and for each field or argument whose values differ."""
+    modules = {block.registers for block in ASICS[chip].blocks.values() if block.registers}
+    registers = {register.name: register for module in modules for register in bindings(module).REGISTERS}
+    ours, theirs = _values(ours), _values(theirs)
+    lines = [f"only baregpu: {name}" for name in ours.keys() - theirs.keys()]
+    lines += [f"only tinygrad: {name}" for name in theirs.keys() - ours.keys()]
+    for name in ours.keys() & theirs.keys():
+        our_parts, their_parts = (
+            _fields(registers[name], values[name]) if name in registers else {name: values[name]}
+            for values in (ours, theirs)
+        )
+        lines += [
+            f"{part}: baregpu {_show(values)}, tinygrad {_show(their_parts[part])}"
+            for part, values in our_parts.items()
+            if values != their_parts[part]
+        ]
+    return sorted(lines)

@@ -1,0 +1,64 @@
+"""tinygrad's drivers work on real cards. So they must work on the mock, and ours must differ from them for a reason.
+
+Needs the extra `bench`, libLLVM 19 for tinygrad's compiler, and apt with a Debian mirror.
+"""
+
+import tomllib
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pytest
+
+from tests.outside.debian_firmware import firmware_folder
+from tests.outside.journals import CHIPS, differences, named, run_ours, run_peer, run_tinygrad
+
+EXPLANATIONS = tomllib.loads(Path(__file__).with_name("boot_differences.toml").read_text())["difference"]
+
+each_chip = pytest.mark.parametrize("chip", CHIPS)
+
+
+@each_chip
+def test_its_kfd_driver_computes(chip):
+    run_peer(chip, "")
+
+
+@each_chip
+@pytest.mark.parametrize("options", ["", "bar=small", "iommu"])
+def test_its_pci_driver_boots_a_cold_card(chip, options):
+    journal = run_tinygrad(chip, options)
+    assert "SOS" in named(journal, "firmware")
+    assert named(journal, "refusal") == []
+
+
+@each_chip
+def test_its_pci_driver_resets_a_card_that_amdgpu_left_running(chip):
+    journal = run_tinygrad(chip, "boot=amdgpu")
+    assert "mode 1" in named(journal, "reset")
+    assert named(journal, "refusal") == []
+
+
+@each_chip
+def test_the_drivers_take_turns_on_one_card(chip, tmp_path):
+    """Each starts warm after itself, and resets the card after the other."""
+    turns = [(run_ours, False), (run_tinygrad, True), (run_tinygrad, False), (run_ours, True)]
+    for number, (run, resets) in enumerate(turns):
+        journal = run(chip, f"state={tmp_path}")
+        assert ("mode 1" in named(journal, "reset")) == resets
+        assert bool(named(journal, "firmware")) == (resets or number == 0)
+        assert named(journal, "refusal") == []
+
+
+@each_chip
+def test_every_difference_between_the_boots_is_explained(chip):
+    options = f"firmware={firmware_folder()}"
+    lines = differences(chip, run_ours(chip, options), run_tinygrad(chip, options))
+    patterns = [pattern for entry in EXPLANATIONS for key in ("both", chip) for pattern in entry.get(key, [])]
+    unexplained = [line for line in lines if not any(fnmatchcase(line, pattern) for pattern in patterns)]
+    stale = [pattern for pattern in patterns if not any(fnmatchcase(line, pattern) for line in lines)]
+    assert not unexplained + stale, "\n".join(["Unexplained:", *unexplained, "Stale:", *stale])
+
+
+def test_every_explanation_has_a_reason_and_a_source():
+    for entry in EXPLANATIONS:
+        assert entry["reason"] and entry["linux"]
+        assert {"reason", "linux"} < set(entry) <= {"reason", "linux", "both", *CHIPS}
