@@ -21,6 +21,10 @@ from baregpu.mockgpu.engine.host_atomics import AtomicOperation, host_atomic
 
 ADDRESS_LIMIT = 1 << 64
 COPY_CHUNK_BYTES = 16 << 20  # An unmap waits for at most one chunk of a running copy.
+SPARSE_BYTES = 1 << 20
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)
 
 
 class Access(enum.IntFlag):
@@ -160,7 +164,9 @@ class AddressSpace:
             with self._held():
                 from_host, length = self._span(source, min(size, COPY_CHUNK_BYTES), Access.READ)
                 to_host, length = self._span(destination, length, Access.WRITE)
-                ctypes.memmove(to_host, from_host, length)
+                # Zeros over zeros would make pages resident that nobody has touched, and VRAM never gives them back.
+                if length < SPARSE_BYTES or not (_all_zeros(from_host, length) and _all_zeros(to_host, length)):
+                    ctypes.memmove(to_host, from_host, length)
             destination, source, size = destination + length, source + length, size - length
 
     def fill(self, address: int, pattern: bytes, size: int) -> None:
@@ -255,3 +261,10 @@ class AddressSpace:
         self._mappings[first:last] = mappings
         self._starts[first:last] = [mapping.start for mapping in mappings]
         self._snapshot = None
+
+
+def _all_zeros(host_address: int, size: int) -> bool:
+    """If the first word is zero and each equals the next."""
+    word = ctypes.c_uint64.from_address(host_address)
+    step = ctypes.sizeof(word)
+    return not word.value and not _memcmp(host_address, host_address + step, size - step)

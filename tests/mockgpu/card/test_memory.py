@@ -20,11 +20,13 @@ from tests.mockgpu.card.rig import (
     VALID,
     ComputeQueue,
     CopyQueue,
+    payload,
 )
-from tests.mockgpu.client import sdma_copy, sdma_fence, write_data
+from tests.mockgpu.client import halves, sdma_copy, sdma_fence, write_data
 
 HERE = 0x1234_8000_0000
 GIB = 1 << 30
+SMU, PREPARE_FOR_UNLOAD = 18, 0x2E
 ON_BUS = RWX | VALID | SYSTEM | SNOOPED
 
 
@@ -39,9 +41,9 @@ def test_pages_of_each_size(cold, chip, shift):
 def test_scattered_pages_match_a_plain_model(rig):
     chance, pages = random.Random(3), []
     while len(pages) < 1200:
-        first = chance.randrange(1 << 18) * 64 + (1 << 18)
-        pages += range(first % (1 << 22), first % (1 << 22) + chance.randrange(1, 40))
-    pages = [page + (1 << 14) for page in dict.fromkeys(pages)]
+        first = GIB // PAGE + chance.randrange(1 << 14)
+        pages += range(first, first + chance.randrange(1, 40))
+    pages = list(dict.fromkeys(pages))
     for number, page in enumerate(pages):
         rig.map(HERE + number * PAGE, page * PAGE, flush=False)
     size = len(pages) * PAGE
@@ -197,3 +199,30 @@ def test_vram_can_be_mapped_at_a_chosen_address(rig):
     rig.map(HERE, GIB, 3 * PAGE)
     ComputeQueue(rig).run(write_data(HERE + 2 * PAGE, 7))
     assert (bytes(view[PAGE : PAGE + 6]), struct.unpack_from("<I", view, 2 * PAGE)) == (b"before", (7,))
+
+
+def test_vmid_0_has_a_flat_table_and_an_agp_window(cold, chip):
+    """As amdgpu uses them for the PSP's buffers."""
+    rig = cold(chip).boot(until="smu_firmware")
+    memory, image = rig.function.allocate_dma(PAGE), payload(rig.file("smu"))
+    memory.mapping.view()[: len(image)] = image
+    gart, agp = 0x7FFF_0000_0000, 0x100_0000_0000
+    rig.put(DATA, struct.pack("<1000Q", *[0] * 999, memory.address() | ON_BUS | rig.new << 63))
+    for name, value in (("BASE", DATA | VALID), ("START", gart // PAGE), ("END", gart // PAGE + 999)):
+        rig.write_pair(f"MMVM_CONTEXT0_PAGE_TABLE_{name}_ADDR", value)
+    rig.write("MMVM_CONTEXT0_CNTL", ENABLE_CONTEXT=1)
+    rig.write("MMMC_VM_AGP_BOT", agp >> 24)
+    rig.write("MMMC_VM_AGP_TOP", 16 * agp >> 24)
+    rig.write("MMMC_VM_SYSTEM_APERTURE_HIGH_ADDR", 16 * agp >> 18)
+    assert rig.submit(6, *halves(gart + 1000 * PAGE), len(image), SMU).status and "covers only" in rig.log
+    for address in (gart + 999 * PAGE, agp + memory.address()):
+        assert rig.submit(6, *halves(address), len(image), SMU).status == 0, rig.log
+        rig.message(PREPARE_FOR_UNLOAD)
+
+
+def test_a_large_copy_of_zeros_clears_what_was_there(rig):
+    rig.map(HERE, GIB, GIB, shift=30)
+    rig.put(GIB + 9 * MIB - 1, b"x")
+    rig.put(GIB + 17 * MIB - 1, b"y")
+    CopyQueue(rig).run(sdma_copy(HERE + 8 * MIB, HERE, MIB), sdma_copy(HERE + 32 * MIB, HERE + 16 * MIB, MIB))
+    assert (rig.vram[GIB + 9 * MIB - 1], rig.vram[GIB + 33 * MIB - 1]) == (0, ord("y"))

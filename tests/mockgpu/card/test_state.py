@@ -67,7 +67,6 @@ def test_the_log_survives_compaction_and_a_torn_line(tmp_path, monkeypatch):
     for value in range(100):
         first["a"], first[f"b{value % 3}"] = value, 1 << 63
         first.commit()
-    first["a"] = 1000
     first.close()
     log = tmp_path / "registers"
     assert log.stat().st_size < 300

@@ -37,56 +37,57 @@ class Chip:
         self._smu.busy = self._graphics.busy
         self._registers.readers["GOLDEN_TSC_COUNT_LOWER"] = lambda: clock_counter() & ALL_ONES
         self._registers.readers["GOLDEN_TSC_COUNT_UPPER"] = lambda: clock_counter() >> WORD_BITS
-        with core:
-            if not core.state["powered"]:
-                self._power_on()
-                if core.slot.options.boot == "amdgpu":
-                    self._psp.pretend_booted()
-                    self._smu.pretend_booted(SMU_VERSIONS[core.asic.generation])
-                    self._graphics.pretend_booted()
-        self._fill_vram()
+        core.transact(self._take_up_state)
 
     def read(self, address: int) -> int:
         """A register, by its address in words."""
-        with self._core:
-            self._core.counters.register_reads += 1
-            if self._resetting() and self._registers.names.get(address) != DEBUG_MAILBOX[2]:
-                return ALL_ONES
-            return self._read(address)
+        return self._core.transact(self._read_from_bus, address)
 
     def write(self, address: int, value: int) -> None:
-        with self._core:
-            self._core.counters.register_writes += 1
-            if self._resetting():
-                reason = "the chip is still in reset (smu_v13_0_0_mode1_reset waits)"
-                self._core.refuse("chip", f"the write to word {address:#x} is lost: {reason}")
-            else:
-                self._write(address, value)
+        self._core.transact(self._write_from_bus, address, value)
 
     def ring(self, offset: int) -> None:
         """The doorbell at this byte was just stored to."""
         self._doorbells.announced = True
         if listener := self._doorbells.listeners.get(offset - offset % DOORBELL_BYTES):
             listener.wake()
-            return
-        with self._core:
-            if not self._interrupts.rung(offset):
-                self._core.log("doorbells", f"no queue that this process started listens at byte {offset:#x}")
+        elif not self._core.transact(self._interrupts.rung, offset):
+            self._core.log("doorbells", f"no queue that this process started listens at byte {offset:#x}")
 
     def reset(self, kind: str) -> None:
         """Back to how the boot firmware leaves the card."""
-        with self._core:
-            self._reset(kind)
+        self._core.transact(self._reset, kind)
 
     def halt(self) -> None:
-        with self._core:
-            self._graphics.halt()
+        self._core.transact(self._graphics.halt)
 
     def close(self) -> None:
         self.halt()
-        with self._core:
-            self._core.state.commit()
-            self._core.state.close()
+        self._core.transact(self._core.state.close)
+
+    def _take_up_state(self) -> None:
+        core = self._core
+        if not core.state["powered"]:
+            self._power_on()
+            if core.slot.options.boot == "amdgpu":
+                self._psp.pretend_booted()
+                self._smu.pretend_booted(SMU_VERSIONS[core.asic.generation])
+                self._graphics.pretend_booted()
+        self._fill_vram()
+
+    def _read_from_bus(self, address: int) -> int:
+        self._core.counters.register_reads += 1
+        if self._resetting() and self._registers.names.get(address) != DEBUG_MAILBOX[2]:
+            return ALL_ONES
+        return self._read(address)
+
+    def _write_from_bus(self, address: int, value: int) -> None:
+        self._core.counters.register_writes += 1
+        if self._resetting():
+            reason = "the chip is still in reset (smu_v13_0_0_mode1_reset waits)"
+            self._core.refuse("chip", f"the write to word {address:#x} is lost: {reason}")
+        else:
+            self._write(address, value)
 
     def _resetting(self) -> bool:
         if self._awake_at and time.monotonic() >= self._awake_at:
@@ -137,7 +138,8 @@ class Chip:
         self._graphics.halt()
         self._core.state.clear()
         self._power_on()
-        self._core.afterwards(self._fill_vram)
+        # In a transaction of its own, so that a process that dies before it ends leaves it to the next one.
+        self._core.afterwards(lambda: self._core.transact(self._fill_vram))
 
     def _power_on(self) -> None:
         self._core.state["powered"] = 1
@@ -145,16 +147,15 @@ class Chip:
             block.power_on()
 
     def _fill_vram(self) -> None:
-        """After the reset's own transaction, so that a process that dies here leaves the rest to the next one."""
         core = self._core
-        with core:
-            if not core.state["vram filled"]:
-                core.vram.lose_contents(keep_zeros=core.counters.resets > 0)
-                table = bytearray(discovery.build_table(core.card, core.asic))
-                if core.injected("discovery"):
-                    table[len(table.rstrip(b"\0")) // 2] ^= 1
-                core.vram.write(core.vram.size - amd_discovery.DISCOVERY_TMR_OFFSET, bytes(table))
-                core.state["vram filled"] = 1
+        if core.state["vram filled"]:
+            return
+        core.vram.lose_contents(keep_zeros=core.counters.resets > 0 and not core.injected("reset-loses-bars"))
+        table = bytearray(discovery.build_table(core.card, core.asic))
+        if core.injected("discovery"):
+            table[len(table.rstrip(b"\0")) // 2] ^= 1
+        core.vram.write(core.vram.size - amd_discovery.DISCOVERY_TMR_OFFSET, bytes(table))
+        core.state["vram filled"] = 1
 
     def _drop_translations(self) -> None:
         for hub in self._hubs:

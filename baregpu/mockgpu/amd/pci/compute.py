@@ -171,6 +171,8 @@ class Mec:
         for name in _PROGRESS:
             registers.readers[name] = partial(self._read_progress, name)
         registers.readers["CP_HQD_ACTIVE"] = self._read_active
+        # gfx_v11_0_reset_compute_pipe looks for a pipe at its start address.
+        registers.readers["CP_MEC_RS64_INSTR_PNTR"] = lambda: registers.load(START[0])
         registers.writers["CP_HQD_ACTIVE"] = self._write_active
         registers.writers["SPI_COMPUTE_QUEUE_RESET"] = self._reset_waves
         registers.writers[CONTROL] = self._write_control

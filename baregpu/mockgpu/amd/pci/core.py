@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
 
 from baregpu.mockgpu.amd.card import Card
 from baregpu.mockgpu.amd.pci.asic import Asic
@@ -14,9 +15,12 @@ from baregpu.mockgpu.amd.pci.state import State
 from baregpu.mockgpu.amd.pci.vram import Vram
 from baregpu.mockgpu.pci.device import Slot
 
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+
 
 class Core:
-    """`with core:` is one transaction. Only within one may a thread change the state."""
+    """A thread may change the state only within `transact`."""
 
     def __init__(
         self, card: Card, asic: Asic, slot: Slot, vram: Vram, counters: Counters, journal: deque[Entry]
@@ -29,17 +33,19 @@ class Core:
         self._afterwards: list[Callable[[], None]] = []
         self._last_line = ""
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            actions, self._afterwards = self._afterwards, []
-            self.state.commit()
-        finally:
-            self._lock.release()
-        for action in actions:
-            action()
+    def transact(self, action: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        """Run an action alone, and keep what it changed. It is no context manager, which Ctrl-C could leave locked."""
+        with self._lock:
+            try:
+                result = action(*arguments)
+            finally:
+                self.state.commit()
+            if not self._afterwards:
+                return result
+            later, self._afterwards = self._afterwards, []
+        for step in later:
+            step()
+        return result
 
     def afterwards(self, action: Callable[[], None]) -> None:
         """Run when the transaction has ended: for waiting on a thread that may need a transaction of its own."""

@@ -27,11 +27,11 @@ FAULTS = (
     "die",  # After the Nth register write, the process is killed.
     "psp-silent",  # From its Nth command on, the PSP does not answer.
     "smu-silent",  # From its Nth message on, the SMU does not answer.
-    "load-refused",  # The PSP refuses the Nth image.
+    "load-refused",  # The PSP refuses the Nth image, and all after it.
     "rlc-silent",  # The RLC's autoload never completes.
     "discovery",  # A bit of the discovery table is wrong.
     "stuck-queue",  # A busy compute queue survives everything short of the first mode-1 reset.
-    "reset-loses-bars",  # A mode-1 reset also loses the BARs and memory decoding.
+    "reset-loses-bars",  # A mode-1 reset loses all of config space, and even VRAM's pages of zeros.
 )
 
 

@@ -13,7 +13,8 @@ FB_BASE = 0x80_0000_0000
 WHOLE_RANGE = 0x1F_FFFF_FFFF
 _CACHES = ("L1_PTES", "L2_PTES", "L2_PDE0", "L2_PDE1", "L2_PDE2")
 _APERTURES = ("FB_LOCATION_BASE", "FB_LOCATION_TOP", "AGP_BASE", "AGP_BOT", "AGP_TOP", "MX_L1_TLB_CNTL")
-_PERMISSION_FAULTS = {"VALID": 1, "READ": 2, "WRITE": 4, "EXECUTE": 8}
+INVALID_ENTRY = 1
+_PERMISSION_FAULTS = {"READ": 2, "WRITE": 4, "EXECUTE": 8}
 
 
 class Hub:
@@ -79,12 +80,11 @@ class Hub:
         if registers.get(self._status):
             registers.update(self._status, MORE_FAULTS=1)
         else:
-            denied = _PERMISSION_FAULTS.get(kind) if kind != "VALID" else None
+            # An invalid entry also lacks the permission that was needed.
+            invalid = INVALID_ENTRY | _PERMISSION_FAULTS["WRITE" if write else "READ"]
             registers.update(
                 self._status,
-                # An invalid entry also lacks the permission that was needed.
-                PERMISSION_FAULTS=denied
-                or _PERMISSION_FAULTS["VALID"] | _PERMISSION_FAULTS["WRITE" if write else "READ"],
+                PERMISSION_FAULTS=_PERMISSION_FAULTS.get(kind, invalid),
                 MAPPING_ERROR=kind in ("RANGE", "PDE0"),
                 CID=client,
                 RW=write,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from baregpu.mockgpu.amd import failures
@@ -140,8 +139,8 @@ class Queue(ABC, Generic[Kind]):
                 watch=core.slot.host.memory_watch,
                 doorbell=self,
                 read_pointer_address=setup.read_pointer_address or 0,
-                interrupt=lambda context: self._completed(processor, context),
-                on_failure=lambda error: self._failed(processor, error),
+                interrupt=lambda context: core.transact(self._completed, processor, context),
+                on_failure=lambda error: core.transact(self._failed, processor, error),
             )
         )
         processor.position = setup.position
@@ -190,28 +189,26 @@ class Queue(ABC, Generic[Kind]):
             self._offset = None
 
     def _completed(self, processor: Kind, context: int) -> None:
-        with self._core:
-            if processor is self.processor and (source := self.completion()):
-                self._post(source, (context, 0))
+        if processor is self.processor and (source := self.completion()):
+            self._post(source, (context, 0))
 
     def _failed(self, processor: Kind, error: Exception) -> None:
         core, hub, vmid = self._core, self._links.hub, self._setup.vmid
-        with core:
-            if processor is not self.processor:
-                return
-            self.hung = True
-            core.counters.faults += 1
-            fault = failures.page_fault(error)
-            cause = hub.cause(vmid, fault) if fault else None
-            if cause and str(cause):
-                error.add_note(f"because {cause}")
-            report = partial(core.log if cause and not cause.mistake else core.refuse, self.name)
-            report(failures.describe(processor, error, core.slot.host.buffers))
-            if not fault:
-                if complaint := self.complaint(error):
-                    self._post(*complaint)
-            elif hub.latch_fault(vmid, self.client(fault), fault):
-                self._post("UTCL2_FAULT", _fault_data(fault))
+        if processor is not self.processor:
+            return
+        self.hung = True
+        core.counters.faults += 1
+        fault = failures.page_fault(error)
+        cause = hub.cause(vmid, fault) if fault else None
+        if cause and str(cause):
+            error.add_note(f"because {cause}")
+        report = core.log if cause and not cause.mistake else core.refuse
+        report(self.name, failures.describe(processor, error, core.slot.host.buffers))
+        if not fault:
+            if complaint := self.complaint(error):
+                self._post(*complaint)
+        elif hub.latch_fault(vmid, self.client(fault), fault):
+            self._post("UTCL2_FAULT", _fault_data(fault))
 
     def _post(self, source: str, data: tuple[int, int]) -> None:
         self._links.interrupts.post(Event(source, self._ring_id, self._setup.vmid, data))

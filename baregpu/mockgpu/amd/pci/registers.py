@@ -78,7 +78,8 @@ class RegisterFile:
         self._state[name + bank] = value
 
     def field(self, name: str, field: str, bank: str = "") -> int:
-        return self.layouts[name][field].decode(self._state[name + bank])
+        _, shift, width = self.layouts[name].fields[field]
+        return self._state[name + bank] >> shift & (1 << width) - 1
 
     def update(self, name: str, bank: str = "", /, **fields: int) -> None:
         self.set(name, self.layouts[name].update(self.get(name, bank), **fields), bank)

@@ -40,14 +40,17 @@ class State:
             self[key] = 0
 
     def commit(self) -> None:
+        if not self._changes:
+            return
         changes, self._changes = self._changes, {}
-        if changes and self._path:
+        if self._path:
             self._append(changes)
             if self._logged > COMPACT_BYTES:
                 self._compact(self._path)
 
     def close(self) -> None:
         """Later changes are forgotten."""
+        self.commit()
         if self._path:
             self._path = None
             os.close(self._fd)

@@ -37,7 +37,7 @@ class Vram:
     def write(self, offset: int, data: bytes) -> None:
         ctypes.memmove(self.address + offset, data, len(data))
 
-    def lose_contents(self, keep_zeros: bool = False) -> None:
+    def lose_contents(self, *, keep_zeros: bool) -> None:
         """Linux counts on nothing after a reset (amdgpu_device_check_vram_lost). But tinygrad clears its first page
         table before it resets a card, and works on real ones; so there a page of zeros stays one."""
         blank = bytes(PAGE_BYTES)
