@@ -226,3 +226,10 @@ def test_a_large_copy_of_zeros_clears_what_was_there(rig):
     rig.put(GIB + 17 * MIB - 1, b"y")
     CopyQueue(rig).run(sdma_copy(HERE + 8 * MIB, HERE, MIB), sdma_copy(HERE + 32 * MIB, HERE + 16 * MIB, MIB))
     assert (rig.vram[GIB + 9 * MIB - 1], rig.vram[GIB + 33 * MIB - 1]) == (0, ord("y"))
+
+
+@pytest.mark.parametrize(("table", "complaint"), [(FB + DATA, "beyond VRAM"), (TMR, "trusted region")])
+def test_a_table_must_lie_in_the_drivers_vram(rig, table, complaint):
+    rig.put(rig.entry_offset(HERE, 21), struct.pack("<Q", table | VALID))
+    rig.flush_hdp()
+    assert complaint in ComputeQueue(rig).fails(write_data(HERE, 1))

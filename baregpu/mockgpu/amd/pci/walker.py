@@ -189,16 +189,17 @@ class Translator(AddressSpace):
             page, position, count = 0, (offset >> shift) % ENTRIES, ENTRIES
 
     def _read_table(self, table: int, count: int, position: int, on_bus: int) -> Entries:
-        size, vram = count * ENTRY_BYTES, self._core.vram
+        size = count * ENTRY_BYTES
         if on_bus:
             try:
                 data = self._core.slot.bus.read(table, size)
             except DmaFault as fault:
                 raise Miss("PDE0", f"a page table is out of reach: {fault}") from None
-        elif table + size <= vram.size:
-            data = ctypes.string_at(vram.address + table, size)
         else:
-            raise Miss("PDE0", f"the table at {table:#x} is beyond VRAM: entries hold offsets (amdgpu_gmc_vram_mc2pa)")
+            reach = self._in_vram(0, table, 0, size, Access.READ)
+            if reach.end < size:
+                raise Miss("PDE0", f"the table at {table:#x} runs into VRAM that is not the driver's")
+            data = ctypes.string_at(reach.host_address, size)
         entries = np.frombuffer(data, np.int64)
         if (entries == GARBAGE_ENTRY).any():
             raise Miss("PDE0", f"the table at {table:#x} still holds garbage: it was not cleared (amdgpu_vm_pt_clear)")
@@ -254,7 +255,7 @@ class Translator(AddressSpace):
         below, above = min(below, physical), min(above, vram.size - physical)
         for start, end, owner in (
             (state["tmr start"], state["tmr end"], "the PSP's trusted region (psp_tmr_init)"),
-            (state["reserved start"], vram.size, "what the boot firmware reserves (amdgpu_ttm_reserve_tmr)"),
+            (state["reserved start"], vram.size, "what the boot firmware reserves (amdgpu_ttm_init_fw_resv_region)"),
         ):
             if physical >= end:
                 below = min(below, physical - end)
