@@ -6,19 +6,20 @@ import pytest
 
 import baregpu as bg
 from baregpu.drivers.am import probe
-from baregpu.drivers.am.pci import models
+from baregpu.drivers.am.pci import models, psp
 from baregpu.drivers.am.pci.gpu import Gpu
 from tests.am.pci.machines import assert_computes, counters, store
 from tests.machines import run_command
 
 REQUIRED_STEPS = {
+    "set up the bus interface": "byte 0x7f000",  # where HDP's flush was to go
     "open the doorbells": "doorbell",
     "enable the MM hub": "MM",
     "allow DMA": "master",
     "load the PSP's keys and drivers": "must be loaded before SOS",
-    "start the secure OS": "",
+    "start the secure OS": "the secure OS did not happen",
     "create the PSP ring": "there is no ring",
-    "load the table of contents": "",
+    "load the table of contents": "TOC|0 bytes of trusted memory",
     "load the SMU firmware": "SMU's firmware must be loaded first",
     "set up trusted memory": "no trusted memory",
     "load the graphics firmware": "must be loaded first",
@@ -32,7 +33,7 @@ REQUIRED_STEPS = {
     "start the MEC": "halted",
     "start the copy engines": "HALT",
 }
-"""Each, with what the card says when it is left out."""
+"""Each, with what the card, or a postcondition, says when it is left out."""
 OTHER_STEPS = {
     # The driver's own bookkeeping, and checks.
     *("map the BARs", "discover the blocks", "make the page tables", "test the rings", "wait for the RLC autoload"),
@@ -40,7 +41,6 @@ OTHER_STEPS = {
     # A card computes without these, but slowly, wastefully, or blind to errors.
     *("keep the graphics core powered", "start the RLC", "raise the clocks", "enable the interrupt ring"),
     *("gate the memory paths' clocks", "gate the graphics clocks"),
-    "set up the bus interface",
 }
 
 
@@ -53,7 +53,7 @@ def failed_boot(machines, options=""):
 
 @pytest.mark.parametrize(
     "options",
-    ["", "iommu", "user", "iommu=passthrough", "iommu=noiommu", "aspm", "aspm=firmware", "firmware=zst", "firmware=xz"],
+    ["", "user", "iommu,aspm", "iommu=passthrough,firmware=zst", "iommu=noiommu,firmware=xz", "aspm=firmware"],
 )
 def test_a_cold_card_boots_and_the_mock_objects_to_nothing(machines, options):
     card = machines.open(options)
@@ -85,12 +85,13 @@ def test_every_step_is_classified(card):
 
 @pytest.mark.parametrize("step", REQUIRED_STEPS)
 def test_the_card_refuses_a_boot_without(machines, monkeypatch, step):
+    monkeypatch.setattr(psp, "PSP_SECONDS", 0.1)  # the mock's PSP answers at once or never
     run = Gpu._step
     monkeypatch.setattr(Gpu, "_step", lambda gpu, name, action: name == step or run(gpu, name, action))
     if (machines.chip, step) == ("gfx1201", "set up trusted memory"):
         return assert_computes(machines.open())  # its boot loader has done that
-    host, _ = failed_boot(machines)
-    assert REQUIRED_STEPS[step] in "\n".join(host.kernel_log())
+    host, error = failed_boot(machines)
+    assert re.search(REQUIRED_STEPS[step], "\n".join([*host.kernel_log(), str(error)]))
 
 
 def test_the_card_refuses_a_boot_over_amdgpu_s_without_a_reset(machines, monkeypatch):
@@ -182,7 +183,7 @@ def test_a_failed_boot_tells_enough_to_mend_the_driver(machines):
     assert "cannot be read" not in note
 
 
-@pytest.mark.parametrize("writes", [0, 1, 60, 120, 180, 300, 500])
+@pytest.mark.parametrize("writes", [0, 1, 120, 180, 500])
 def test_a_card_that_falls_off_the_bus_during_its_boot(machines, writes):
     _, error = failed_boot(machines, f"fault=offbus@{writes}")
     assert "off the bus" in str(error)

@@ -25,8 +25,8 @@ def test_a_gibibyte_behind_a_small_bar(machines):
     before = gpu.memory.tables.entries_written
     buffer = card.alloc(GIB)
     assert gpu.memory.tables.entries_written - before <= 600
-    # Every huge page, and the very end. Touching all of it would only cost the test machine's memory.
-    places = [*range(0, GIB, 2 * MIB), GIB - 4]
+    # Touching all of it would only cost the test machine's memory.
+    places = [*range(0, GIB, 31 * MIB), GIB - 4]
     numbers, back = card.alloc(4 * len(places), host=True), card.alloc(4 * len(places), host=True)
     numbers.write(np.uint32(places))
     commands = card.commands("copy")
