@@ -8,9 +8,9 @@ from pathlib import Path
 from baregpu.mockgpu.amd.pci.asic import ASICS, bindings
 from baregpu.mockgpu.amd.pci.journal import JOURNAL_ENTRIES, Entry
 from tests.machines import run_command, run_python
+from tests.outside.peer.__main__ import RESULT_CHECKS
 
 CHIPS = tuple(ASICS)
-PEER_CHECKS = ("copy", "add", "matmul", "softmax", "replay")
 OUR_PROGRAM = """
     import json
     import numpy as np
@@ -35,20 +35,20 @@ def run_ours(chip, options):
     return _entries(run_python(OUR_PROGRAM, MOCKGPU=f"{chip}:pci", MOCKGPU_OPTIONS=options))
 
 
-def run_peer(machine, options, *arguments):
+def run_peer(machine, options, checks=RESULT_CHECKS, flags=()):
     """tinygrad must compute right results, through the interface that the machine calls for."""
-    result = run_command(["-m", "tests.outside.peer", *arguments], MOCKGPU=machine, MOCKGPU_OPTIONS=options)
+    result = run_command(["-m", "tests.outside.peer", *checks, *flags], MOCKGPU=machine, MOCKGPU_OPTIONS=options)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr  # a failure while it shuts the card down leaves the status alone
     chip, _, transport = machine.partition(":")
     opened = f"{(transport or 'kfd').upper()}Iface {chip}"
-    assert result.stdout.splitlines() == [opened, *(f"{check} is right" for check in PEER_CHECKS)]
+    assert result.stdout.splitlines() == [opened, *(f"{check} is right" for check in checks)]
 
 
 def run_tinygrad(chip, options):
     """The card's journal, once tinygrad has computed right results on it."""
     with tempfile.NamedTemporaryFile() as file:
-        run_peer(f"{chip}:pci", options, file.name)
+        run_peer(f"{chip}:pci", options, flags=["--journal", file.name])
         return _entries(Path(file.name).read_text())
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.machines import run_command
 from tests.outside.debian_firmware import firmware_folder
 from tests.outside.journals import CHIPS, differences, named, run_ours, run_peer, run_tinygrad
 
@@ -38,6 +39,11 @@ def test_its_pci_driver_resets_a_card_that_amdgpu_left_running(chip):
 
 
 @each_chip
+def test_its_pci_driver_decodes_a_page_fault_and_recovers(chip):
+    run_peer(f"{chip}:pci", "", ["fault"])
+
+
+@each_chip
 def test_the_drivers_take_turns_on_one_card(chip, tmp_path):
     """Each starts warm after itself, and resets the card after the other."""
     turns = [(run_ours, False), (run_tinygrad, True), (run_tinygrad, False), (run_ours, True)]
@@ -56,6 +62,12 @@ def test_every_difference_between_the_boots_is_explained(chip):
     unexplained = [line for line in lines if not any(fnmatchcase(line, pattern) for pattern in patterns)]
     stale = [pattern for pattern in patterns if not any(fnmatchcase(line, pattern) for line in lines)]
     assert not unexplained + stale, "\n".join(["Unexplained:", *unexplained, "Stale:", *stale])
+
+
+@pytest.mark.parametrize("attempt", ["os.system('true')", "urllib.request.urlopen('data:,text')"])
+def test_the_harness_allows_no_command_and_no_download(attempt):
+    program = f"import os, urllib.request; from tests.outside.peer.confine import confine; confine('PCI'); {attempt}"
+    assert "would reach the real machine" in run_command(["-c", program]).stderr
 
 
 def test_every_explanation_has_a_reason_and_a_source():

@@ -1,12 +1,12 @@
 """tinygrad's AMD drivers on a mock machine. From the repository's root:
 
-    MOCKGPU=gfx1100:pci python -m tests.outside.peer [JOURNAL]
+    MOCKGPU=gfx1100:pci python -m tests.outside.peer
 
 With `:pci` its PCI driver boots the card, and without it its KFD driver opens it. MOCKGPU_OPTIONS applies.
 It prints the checks that passed, or the mock's log. AM_DEBUG=4 and DEBUG=2 are tinygrad's own traces.
-The file JOURNAL gets the PCI card's journal, as JSON.
 """
 
+import argparse
 import json
 import os
 import sys
@@ -15,8 +15,14 @@ from pathlib import Path
 from baregpu.mockgpu.machine import create_host
 from tests.outside.peer.confine import confine
 
+RESULT_CHECKS = ("copy", "add", "matmul", "softmax", "replay")
+
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checks", nargs="*", default=RESULT_CHECKS, help="those of workload.py")
+    parser.add_argument("--journal", type=Path, help="a file for the PCI card's journal, as JSON")
+    arguments = parser.parse_args()
     spec = os.environ["MOCKGPU"]
     over_pci = spec.endswith(":pci")
     host = create_host(spec, os.environ.get("MOCKGPU_OPTIONS", ""))
@@ -26,12 +32,13 @@ def main():
 
     (pci if over_pci else kfd).connect(host)
     try:
-        workload.run()
-        for path in sys.argv[1:]:
-            Path(path).write_text(json.dumps(list(host.cards[0].journal)))
+        workload.run(arguments.checks)
+        if arguments.journal:
+            arguments.journal.write_text(json.dumps(list(host.cards[0].journal)))
     finally:
         for line in host.kernel_log():
             print("mock:", line, file=sys.stderr)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,12 @@
 """What tinygrad computes on the mock, against NumPy."""
 
+import contextlib
+import io
+
 import numpy as np
+import pytest
 from tinygrad import Device, Tensor, TinyJit
+from tinygrad.helpers import wait_cond
 
 random = np.random.default_rng(0)
 
@@ -38,9 +43,29 @@ def replay():
         np.testing.assert_allclose(step(Tensor(x).realize()).numpy(), (x * 2 + 1).sum(1), atol=1e-4)
 
 
-def run():
+def fault():
+    """Over PCI only: tinygrad's own decoding of the interrupt and the hub's status must find the page."""
+    device, x = Device["AMD"], Tensor(normal(1024)).realize()
+    device.synchronize()
+    driver, page = device.iface.dev_impl, x.uop.buffer._buf.va_addr
+    driver.mm.unmap_range(page, 4096)
+    driver.mm.on_range_mapped()  # its TLB flush
+    (x + 1).realize()
+    # Its handler drops an interrupt that arrives while it runs, so that must come first.
+    wait_cond(lambda: driver.regIH_RB_WPTR.read() != driver.regIH_RB_RPTR.read(), timeout_ms=30_000)
+    with contextlib.redirect_stdout(io.StringIO()) as report, pytest.raises(RuntimeError, match="hang"):
+        device.synchronize()
+    for expected in ("src=UTCL2_FAULT", "'rw': 0", f"}} {page:#x}"):
+        assert expected in report.getvalue(), report.getvalue()
+    matmul()  # after its reset of the MEC
+
+
+CHECKS = {check.__name__: check for check in (copy, add, matmul, softmax, replay, fault)}
+
+
+def run(names):
     device = Device["AMD"]
     print(type(device.iface).__name__, device.arch)
-    for check in (copy, add, matmul, softmax, replay):
-        check()
-        print(check.__name__, "is right")
+    for name in names:
+        CHECKS[name]()
+        print(name, "is right")
