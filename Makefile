@@ -1,6 +1,6 @@
 # Each target makes its own virtual environment under .venv, with the extras that it needs.
 PYTHON ?= python3
-MOCKGPU ?= 1
+MOCKGPU ?= gfx1100:pci
 PROMPT ?= Hello, I'm a language model,
 
 .PHONY: run test test-outside lint bench clean

@@ -20,6 +20,7 @@ WEIGHT_BYTES = 124_439_808 * 4
 def first_token_seconds(cache: str) -> float:
     start = time.perf_counter()
     command, environment = ["make", "--silent", "run", f"PROMPT={PROMPT}"], {**os.environ, "BAREGPU_CACHE": cache}
+    environment.pop("MOCKGPU", None)  # the Makefile's own machine
     with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
         assert run.stdout is not None
         run.stdout.read(len(PROMPT) + 1)

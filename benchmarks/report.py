@@ -9,7 +9,7 @@ class Result(NamedTuple):
     measure: str
     detail: str
     value: float
-    least: float = 0
+    least: float = -math.inf
     most: float = math.inf
 
     @property
@@ -19,6 +19,6 @@ class Result(NamedTuple):
 
 def report(*results: Result) -> NoReturn:
     for result in results:
-        target = f">= {result.least:g}" if result.least else f"<= {result.most:g}"
+        target = f">= {result.least:g}" if result.most == math.inf else f"<= {result.most:g}"
         print(f"{'ok  ' if result.met else 'MISS'} {result.measure}: {result.value:.3g} ({target}); {result.detail}")
     sys.exit(not all(result.met for result in results))

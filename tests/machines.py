@@ -8,9 +8,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 
-MOCK_MACHINE = "gfx1100"
-DEVICES = {"cpu": "cpu", "amd:0": "gfx1100"}
-"""Each device of MOCK_MACHINE, and its label in test ids. A new chip or transport is one more entry."""
+CARDS = ["gfx1100", "gfx1201", "gfx1100:pci", "gfx1201:pci"]
+MOCK_MACHINE = ",".join(CARDS)
+DEVICES = {"cpu": "cpu"} | {f"amd:{number}": card for number, card in enumerate(CARDS)}
+"""Each device of MOCK_MACHINE, and its label in test ids. A new chip or transport is one more card."""
 GPUS = [name for name in DEVICES if name != "cpu"]
 
 

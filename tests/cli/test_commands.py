@@ -3,7 +3,7 @@ import json
 import pytest
 
 from baregpu.cli import bench, selftest
-from tests.machines import DEVICES, run_command
+from tests.machines import DEVICES, GPUS, run_command
 
 
 def baregpu(*arguments, **variables):
@@ -66,6 +66,32 @@ def test_bench_labels_figures_from_a_mock(cli, monkeypatch, name, figure):
     assert [(each["device"], each["mock"]) for each in results] == [("cpu", False), ("amd:0", True)]
     assert all(each[figure] > 0 for each in results)
     assert "not the speeds of a GPU" in cli.output("bench", name, "--device", "amd:0")
+
+
+def test_smi_reads_every_card_through_either_transport(cli):
+    cards = cli.json("smi")
+    assert [card["name"] for card in cards] == GPUS
+    for card in cards:
+        assert card["mock"]
+        assert min(card["core_mhz"], card["memory_mhz"], card["temperature_c"], card["power_w"]) > 0
+        assert 0 <= card["memory_used_bytes"] < card["memory_total_bytes"]
+    assert len(cli.output("smi").splitlines()) == 1 + len(GPUS)
+
+
+def test_smi_shows_the_other_cards_when_one_cannot_be_read():
+    result = baregpu("smi", MOCKGPU="gfx1100,gfx1100:pci", MOCKGPU_OPTIONS="firmware=missing")
+    assert result.returncode == 1
+    assert ["MHz" in line for line in result.stdout.splitlines()[1:]] == [True, False]
+    assert result.stderr.startswith("baregpu: cannot read amd:1: ")
+
+
+def test_a_failed_selftest_prints_the_drivers_report():
+    result = baregpu("selftest", MOCKGPU="gfx1100:pci", MOCKGPU_OPTIONS="fault=offbus@100")
+    assert result.returncode == 1
+    assert "failed at 'open the device'" in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+    assert "BAR 0: 32.0 GiB" in result.stdout
+    assert "Python 3" in result.stdout
 
 
 def test_usage_errors_get_one_line(cli):

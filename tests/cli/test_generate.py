@@ -2,14 +2,23 @@ import json
 
 import pytest
 
-from tests.machines import ROOT
+from tests.machines import DEVICES, ROOT
 from tests.models import tiny
 
 RECORDED = json.loads((ROOT / "tests/models/greedy_tokens.json").read_text())
 """What transformers generates; tests/outside/test_transformers.py checks that it still does."""
 
 
-@pytest.mark.parametrize("case", RECORDED, ids=lambda case: f"{case['model']}-{len(case['prompt'])}")
+# Every device gets GPT-2's long prompt. The other cases differ only above the drivers.
+@pytest.mark.parametrize(
+    ("device", "case"),
+    [
+        pytest.param(name, case, id=f"{label}-{case['model']}-{len(case['prompt'])}")
+        for name, label in DEVICES.items()
+        for case in (RECORDED if name in ("cpu", "amd:0") else RECORDED[1:2])
+    ],
+    indirect=["device"],
+)
 def test_real_models_give_transformers_tokens(cli, device, case):
     result = cli.json("generate", "--model", case["model"], "--device", device, "--max-tokens", 12, case["prompt"])
     assert (result["tokens"], result["text"]) == (case["tokens"], case["text"])

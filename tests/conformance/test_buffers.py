@@ -7,6 +7,7 @@ import baregpu as bg
 from baregpu.core.units import GIB, KIB, MIB
 from baregpu.host.interface import BufferNotes
 from tests.conformance.kernels import WORDS, add, assert_works, filled, holding, launch, words
+from tests.machines import run_python
 
 
 @pytest.mark.parametrize("host", [False, True])
@@ -173,3 +174,15 @@ def test_the_host_is_told_of_planned_temporaries(device, notes):
     assert name == device.name
     assert [(each.size, each.first_command, each.last_command) for each in temporaries] == [(256, 0, 1), (256, 1, 2)]
     assert all(each.offset + each.size <= arena_bytes for each in temporaries)
+
+
+def test_cards_without_peer_access_copy_through_the_host():
+    source = """
+        import numpy as np, baregpu as bg
+        data = np.arange(3_000_000, dtype=np.int32)
+        x = bg.asarray(data, device="amd:0")
+        for number in range(1, 6):
+            x = x.to_device(f"amd:{number}") + 1
+        assert x.device.name == "amd:5" and np.array_equal(x.numpy(), data + 5)
+    """
+    run_python(source, MOCKGPU="gfx1100:pci*6", MOCKGPU_OPTIONS="bar=small")

@@ -29,7 +29,7 @@ def test_generate_after_installing(tmp_path, source):
     subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
     subprocess.run([programs / "pip", "install", "--quiet", source(tmp_path)], check=True)
     environment = {**os.environ, "PATH": str(programs), "PYTHONPATH": "", "BAREGPU_CACHE": str(tmp_path / "cache")}
-    for device in ("cpu", "amd:0"):
+    for device in ("cpu", "amd:0", "amd:3"):
         command = ["baregpu", "generate", f"--device={device}", "--max-tokens=12", "--json", CASE["prompt"]]
         output = subprocess.run(command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE).stdout
         assert json.loads(output)["tokens"] == CASE["tokens"]
