@@ -191,6 +191,8 @@ class die_info(ctypes.Structure):
         ("die_offset", ctypes.c_uint16),
     )
 
+_die_info = die_info
+
 
 class ip_discovery_header_anonymous0_anonymous0(ctypes.Structure):
     base_addr_64_bit = StructBits(0, 1)
@@ -227,7 +229,7 @@ class ip_discovery_header(ctypes.Structure):
     size: int
     id: int
     num_dies: int
-    die_info: ctypes.Array[die_info]
+    die_info: ctypes.Array[_die_info]
     padding: ctypes.Array[ctypes.c_uint16]
     base_addr_64_bit = StructBits(624, 1)
     reserved = StructBits(625, 7)
@@ -242,7 +244,7 @@ class ip_discovery_header(ctypes.Structure):
         ("size", ctypes.c_uint16),
         ("id", ctypes.c_uint32),
         ("num_dies", ctypes.c_uint16),
-        ("die_info", die_info * 16),
+        ("die_info", _die_info * 16),
         ("_anonymous0", ip_discovery_header_anonymous0),
     )
 

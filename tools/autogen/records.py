@@ -121,6 +121,12 @@ class _Writer:
                 if nameless:
                     self.anonymous.add(id(member.type))
             ctype = self.ctype(member.type)
+            if ctype.expression.split()[0] == label:  # to a type checker, the member would hide its own type
+                self.classes[f"_{label}"] = f"_{label} = {label}\n"
+                expression, annotation = (
+                    text.replace(label, f"_{label}") for text in (ctype.expression, ctype.annotation)
+                )
+                ctype = CType(expression, annotation, ctype.size)
             pad_to(member.offset // 8)
             fields.append((label, ctype.expression))
             end = max(end, member.offset // 8 + ctype.size)
