@@ -246,3 +246,11 @@ def test_the_card_falls_off_the_bus(cold):
 def test_an_unknown_fault_is_refused(machine):
     with pytest.raises(Error, match="unknown fault 'nope'; choose from offbus, die"):
         machine("gfx1100:pci", "fault=nope")
+
+
+def test_a_damaged_discovery_table_fails_its_checksum(cold):
+    rig = cold(options="fault=discovery")
+    table = rig.vram[rig.card.vram.size - amd_discovery.DISCOVERY_TMR_OFFSET :]
+    header = amd_discovery.binary_header.from_buffer_copy(table)
+    assert header.binary_signature == amd_discovery.BINARY_SIGNATURE
+    assert header.binary_checksum != sum(table[10 : header.binary_size]) & 0xFFFF
