@@ -176,7 +176,7 @@ def test_a_failed_boot_tells_enough_to_mend_the_driver(machines):
         r"enable the SMU's features, wait for the RLC autoload\n",
         r"write MP1_SMN_C2PMSG_66 = ",
         r"IH_RB_CNTL = 0x\w+ RB_ENABLE=0x1",
-        r"CP_MEC_RS64_CNTL = .*MEC_HALT=0x1",
+        r"graphics core:\n  RLC_RLCS_BOOTLOAD_STATUS = 0x00000000",
         r"link status",
     ):
         assert re.search(wanted, note), wanted

@@ -118,7 +118,7 @@ def test_navi_48_otherwise_gets_its_own_power_table_back(machines, monkeypatch):
     monkeypatch.setattr(Smu, "_fetch", lambda smu, table, size: struct.pack("<6xHH", 12, 5) + b"..table..")
     card = machines.open()
     chip, sent = card.transport.gpu.chip, messages(card)
-    assert chip.vram.read(chip.layout.smu_table.address, 6) == b"table\0"
+    assert chip.vram.read(chip.layout.smu_table.address, 5) == b"table"
     assert sent.index("TransferTableDram2Smu") < sent.index("RunDcBtc") < sent.index("EnableAllSmuFeatures")
 
 

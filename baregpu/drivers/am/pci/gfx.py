@@ -130,9 +130,13 @@ class Gfx:
         return count
 
     def report(self) -> list[str]:
-        return self._gc.status(
-            *("RLC_RLCS_BOOTLOAD_STATUS", "RLC_CNTL", "RLC_STAT", "RLC_GPM_STAT", "GFX_IMU_GFX_RESET_CTRL"),
-            *("GRBM_STATUS", "GRBM_STATUS2", "CP_STAT", "CP_CPC_STATUS", "CP_CPC_BUSY_STAT", "CP_CPC_STALLED_STAT1"),
+        """Until the core is up, only what amdgpu reads then too: anything else might hang the bus."""
+        lines = self._gc.status("RLC_RLCS_BOOTLOAD_STATUS", "CP_STAT", "GFX_IMU_GFX_RESET_CTRL")
+        if not self.powered:
+            return lines
+        return lines + self._gc.status(
+            *("RLC_CNTL", "RLC_STAT", "RLC_GPM_STAT"),
+            *("GRBM_STATUS", "GRBM_STATUS2", "CP_CPC_STATUS", "CP_CPC_BUSY_STAT", "CP_CPC_STALLED_STAT1"),
             *("CP_CPF_STATUS", "CP_CPF_STALLED_STAT1", "CP_MEC_RS64_CNTL", "CP_MEC_RS64_INSTR_PNTR", "CP_PQ_STATUS"),
         )
 

@@ -174,7 +174,7 @@ class Gpu:
 
     def _enable_interrupts(self) -> None:
         self.nbio.prepare_interrupts(self._dummy_page)
-        self.interrupts.enable(signalled=self.function.enable_interrupts())
+        self.interrupts.enable(self.function.enable_interrupts())
 
     def _reserve(self, reservations: list[Run]) -> None:
         self._reservations = reservations

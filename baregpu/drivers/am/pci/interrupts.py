@@ -40,6 +40,8 @@ REMEMBERED = 16
 
 class InterruptRing:
     def __init__(self, chip: Chip) -> None:
+        self.signalled = False
+        """Whether the host takes MSIs."""
         self._chip = chip
         self._registers = chip.block("OSSSYS").within("IH_")
         self._ring = chip.layout.interrupt_ring
@@ -53,8 +55,9 @@ class InterruptRing:
         self._unusual: deque[str] = deque(maxlen=REMEMBERED)
 
     def enable(self, signalled: bool) -> None:
-        """ih_v6_0_irq_init, with one ring. `signalled` says whether the host takes MSIs."""
+        """ih_v6_0_irq_init, with one ring."""
         chip, registers = self._chip, self._registers
+        self.signalled = signalled
         self.disable()
         chip.vram.store(self._pointer)
         chip.flush_hdp()

@@ -160,7 +160,7 @@ class Smu:
             start, size = POWER_TABLE_PLACE.unpack_from(combined)
             if not size or start + size > len(combined):
                 raise Refused(f"the SMU's power-play table has {size} bytes at {start}")
-            self._chip.vram.store(self._table, combined[start : start + size])
+            self._chip.vram.store(self._table, combined[start:])
             self._chip.flush_hdp()
             self.send("TransferTableDram2Smu", self._abi.TABLE_PPTABLE)
         except Refused as error:

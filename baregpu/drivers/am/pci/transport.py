@@ -16,6 +16,7 @@ from baregpu.drivers.am.transport import PRIVATE_APERTURE, SHARED_APERTURE, Card
 from baregpu.hcq.allocator import Region
 from baregpu.hcq.queue import QueueKind
 from baregpu.hcq.sensors import Sensors
+from baregpu.host.clock import FIRST_PAUSE_SECONDS
 from baregpu.host.interface import Host
 from baregpu.host.limits import available_memory
 from baregpu.host.pci.claim import claim
@@ -103,6 +104,7 @@ class PciTransport(Transport):
         """True if a fault cut it short. All queues share one interrupt."""
         function, clock = self.gpu.function, self._host.clock
         deadline = clock.now() + seconds
+        pause = seconds if self.gpu.interrupts.signalled else FIRST_PAUSE_SECONDS
         while not done():
             seen = function.interrupt_count
             try:
@@ -112,7 +114,8 @@ class PciTransport(Transport):
                 return True  # the device asks again, and then gives up
             if done() or (left := deadline - clock.now()) <= 0:
                 break
-            function.wait_for_interrupt(seen, left)
+            function.wait_for_interrupt(seen, min(left, pause))
+            pause = min(2 * pause, seconds)
         return False
 
     def recover(self) -> None:
