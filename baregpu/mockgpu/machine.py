@@ -2,12 +2,14 @@
 
 from functools import partial
 
+from baregpu.core.errors import Error
 from baregpu.mockgpu.amd.card import VENDOR_ID, Card, build_card
 from baregpu.mockgpu.host import MockHost
 from baregpu.mockgpu.kfd.driver import KfdDriver
 from baregpu.mockgpu.pci.config import Identity
 from baregpu.mockgpu.pci.function import HIGH_WINDOW_BYTES
 from baregpu.mockgpu.pci.kernel import PciKernel, publish_held_card
+from baregpu.mockgpu.pci.storage import exclusive
 from baregpu.mockgpu.spec import Options, parse_gpus, parse_options
 
 
@@ -18,6 +20,8 @@ def create_host(spec: str, options: str) -> MockHost:
         {number: build_card(gpu.chip, variants) for number, gpu in enumerate(gpus) if gpu.pci == pci}
         for pci in (False, True)
     )
+    if not bare and (variants.fault or variants.obstacle):
+        raise Error(f"MOCKGPU_OPTIONS: `fault` and `obstacle` need a bare card; write MOCKGPU={gpus[0].chip}:pci")
     host = MockHost()
     host.add_text("/proc/sys/kernel/osrelease", f"{variants.linux}.0\n")
     if held:
@@ -25,7 +29,8 @@ def create_host(spec: str, options: str) -> MockHost:
     if bare:
         from baregpu.mockgpu.amd.pci.device import create_device
 
-        PciKernel(host, variants).install({number: partial(create_device, card) for number, card in bare.items()})
+        with exclusive(variants.state):
+            PciKernel(host, variants).install({number: partial(create_device, card) for number, card in bare.items()})
     return host
 
 

@@ -34,11 +34,15 @@ class _Kept(ctypes.Structure):
 
 class Function:
     def __init__(self, address: str, config: ConfigSpace, storage: Storage, parent: Function | None) -> None:
+        if config.stored(pci.PCI_VENDOR_ID, 4) != config.identity.device << 16 | config.identity.vendor:
+            raise storage.unfit("config")
         self.address = address
         self.config = config
         self.parent = parent
         self.driver: str | None = None
         self.memory = storage.memory("linux", ctypes.sizeof(_Kept))
+        if not self.memory.fresh:
+            storage.check_none_lost()
         self.kept = _Kept.from_address(self.memory.address)
         self.folder: str = f"{parent.folder if parent else '/sys/devices/pci0000:00'}/{address}"
 
@@ -97,6 +101,10 @@ class CardFunction(Function):
                 shrunk = bar.sizes and slot.options.bar == "resizable"
                 self.kept.bar_sizes[index] = min(bar.sizes) if shrunk else bar.size
             self.place_bars()
+        for index, bar in self.config.bars.items():
+            possible = bar.sizes if bar.sizes and slot.options.bar != "small" else [bar.size]
+            if self.kept.bar_sizes[index] not in possible:
+                raise slot.storage.unfit("linux")
         self._assign()
         device.bus.connect(self.config)
         device.bus.own_windows = lambda: self._resources.values()

@@ -1,7 +1,10 @@
 """What a card keeps when the process ends. With `state=DIR` it lies in files there; otherwise it is forgotten."""
 
+import fcntl
 import mmap
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from baregpu.core.errors import Error
 from baregpu.core.units import MIB, CpuAddress, align_up
@@ -59,21 +62,33 @@ class Storage:
     def __init__(self, folder: str | None) -> None:
         self.folder = folder
         """For files of the card's own, or None without `state=DIR`."""
-        self._memories: list[Memory] = []
+        self._memories: dict[str, Memory] = {}
         if folder:
-            try:
+            with _keeping_state_in(folder):
                 os.makedirs(folder, exist_ok=True)
-            except OSError as error:
-                raise Error(f"MOCKGPU_OPTIONS: cannot keep state in {folder}: {error.strerror}") from None
+
+    def unfit(self, name: str) -> Error:
+        path = os.path.join(self.folder or "", name)
+        return Error(
+            f"MOCKGPU_OPTIONS: {path} is damaged, or was left by another kind of machine; use an empty state folder"
+        )
 
     def memory(self, name: str, size: int) -> Memory:
         """VRAM, a register file, or any other state. Ask for each name once."""
-        self._memories.append(self._open(name, align_up(size, PAGE_BYTES)))
-        return self._memories[-1]
+        self._memories[name] = self._open(name, align_up(size, PAGE_BYTES))
+        return self._memories[name]
+
+    def check_none_lost(self) -> None:
+        """For a folder that has been used before, where no memory so far should be new."""
+        lost = [name for name, memory in self._memories.items() if memory.fresh]
+        if self.folder and lost:
+            for name in lost:
+                os.unlink(os.path.join(self.folder, name))  # Or the next process would take it for sound.
+            raise self.unfit(lost[0])
 
     def close(self) -> None:
         """When the process has ended. What is small stays readable, for tests."""
-        for memory in self._memories:
+        for memory in self._memories.values():
             if self.folder is None and memory.size >= DISCARDED_BYTES:
                 memory.discard()
             memory.close_file()
@@ -82,11 +97,38 @@ class Storage:
         if self.folder is None:
             return Memory(os.memfd_create(f"mockgpu-{name}"), size)
         path = os.path.join(self.folder, name)
-        try:
-            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
-        except OSError as error:
-            raise Error(f"MOCKGPU_OPTIONS: cannot keep state in {path}: {error.strerror}") from None
-        if os.fstat(fd).st_size not in (0, size):
-            os.close(fd)
-            raise Error(f"MOCKGPU_OPTIONS: {path} was left by another kind of machine; use an empty state folder")
-        return Memory(fd, size)
+        with _keeping_state_in(path):
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            try:
+                if os.fstat(fd).st_size not in (0, size):
+                    raise self.unfit(name)
+                return Memory(fd, size)
+            except BaseException:
+                os.close(fd)
+                raise
+
+
+@contextmanager
+def exclusive(folder: str | None) -> Iterator[None]:
+    """Held while a machine is built, so that no process meets files that another has made but not yet filled."""
+    if folder is None:
+        yield
+        return
+    with _keeping_state_in(folder):
+        os.makedirs(folder, exist_ok=True)
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def _keeping_state_in(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"MOCKGPU_OPTIONS: cannot keep state in {path}: {error.strerror}; name a folder that you can write to"
+        ) from None
