@@ -10,6 +10,7 @@ import numpy as np
 
 import baregpu as bg
 from baregpu import machine
+from baregpu.cli.devices import open_device
 from baregpu.core.errors import Error
 from baregpu.hcq.device import Device
 
@@ -89,7 +90,7 @@ MEASURES = {"launch": launch, "matmul": matmul}
 
 
 def run(options: argparse.Namespace) -> None:
-    devices = [machine.device(name) for name in (options.device.split(",") if options.device is not None else [None])]
+    devices = [open_device(name) for name in (options.device.split(",") if options.device is not None else [None])]
     results = []
     for device in devices:
         figures, mock = MEASURES[options.name](device), machine.is_mock(device.name)

@@ -1,10 +1,24 @@
-"""`baregpu devices`."""
+"""`baregpu devices`, and the other commands' choice of one."""
 
 import argparse
 import json
+import sys
 
 from baregpu import machine
+from baregpu.core import settings
+from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
+
+
+def open_device(name: str | None) -> Device:
+    """Says why if the default falls to cpu beside a GPU: a passed selftest would seem to speak for that GPU."""
+    device = machine.device(name)
+    if name is None and device.name == "cpu" and not settings.default_device():
+        for candidate in REGISTRY.candidates():
+            if candidate.problem:
+                print(f"baregpu: using cpu, as {candidate.name} cannot be used: {candidate.problem}", file=sys.stderr)
+                break
+    return device
 
 
 def run(options: argparse.Namespace) -> None:

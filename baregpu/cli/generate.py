@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 
 from baregpu import machine
+from baregpu.cli.devices import open_device
 from baregpu.core.dtypes import as_dtype
 from baregpu.core.errors import Error
 from baregpu.tensor.program import compile_listener
@@ -30,7 +31,7 @@ except ModuleNotFoundError as missing:
 def run(options: argparse.Namespace) -> None:
     if "," in (options.device or ""):
         raise Error("generate runs on one device; name only one with --device")
-    device = machine.device(options.device)
+    device = open_device(options.device)
     # The hub's client warns of each retry, and the error that follows says it all.
     hub_logging.set_verbosity(logging.ERROR)
     generator = Generator(options.model)
@@ -50,13 +51,18 @@ def run(options: argparse.Namespace) -> None:
     if not options.json:
         print(options.prompt, end="")
     tokens, times, shown = [], [], ""
-    for token, moment in itertools.chain(first, timed):
-        tokens.append(token)
-        times.append(moment)
+    try:
+        for token, moment in itertools.chain(first, timed):
+            tokens.append(token)
+            times.append(moment)
+            if not options.json:
+                text = generator.tokenizer.decode_complete(tokens)
+                print(text[len(shown) :], end="", flush=True)
+                shown = text
+    except (Error, KeyboardInterrupt):
         if not options.json:
-            text = generator.tokenizer.decode_complete(tokens)
-            print(text[len(shown) :], end="", flush=True)
-            shown = text
+            print(flush=True)  # The failure gets a line of its own.
+        raise
 
     text, rate = generator.tokenizer.decode(tokens), _decode_rate(times)
     if options.json:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from baregpu.core import settings
 from baregpu.core.errors import Error
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -52,9 +53,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _open_closed_streams() -> None:
+    """After `>&-`, a card's file would otherwise get that descriptor, and with it whatever a library prints."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    _open_closed_streams()
     options = _parser().parse_args(arguments)
     try:
+        settings.debug_topics()  # A bad one would otherwise show as the failure of whichever step asks first.
         # Only now, so that one command's extras are not needed by another.
         importlib.import_module(f"baregpu.cli.{options.command}").run(options)
         sys.stdout.flush()

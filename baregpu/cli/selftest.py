@@ -12,6 +12,7 @@ import numpy as np
 
 import baregpu as bg
 from baregpu import machine
+from baregpu.cli.devices import open_device
 from baregpu.compiler.pipeline import compile_tile
 from baregpu.compiler.tile.expr import index_value
 from baregpu.compiler.tile.program import TileKernel
@@ -144,7 +145,7 @@ def run(options: argparse.Namespace) -> None:
     for rung, climb in RUNGS.items():
         start = time.perf_counter()
         try:
-            device = machine.device(options.device)
+            device = device or open_device(options.device)
             climb(device)
         except Exception as error:  # on unknown hardware, a driver's own bug is as likely as a refusal
             failure, report = " ".join(str(error).splitlines()), evidence(error, device)

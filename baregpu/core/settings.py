@@ -31,14 +31,18 @@ def cache_folder() -> Path:
 
 def debugging(topic: str) -> bool:
     """Whether BAREGPU_DEBUG names `topic`. Hot paths ask once and keep the answer."""
+    return topic in debug_topics()
+
+
+def debug_topics() -> list[str]:
     value = os.environ.get("BAREGPU_DEBUG")
     if not value:
-        return False
+        return []
     topics = [word.strip() for word in value.split(",") if word.strip()]
     for word in topics:
         if word not in DEBUG_TOPICS:
             raise Error(f"BAREGPU_DEBUG names the unknown topic {word!r}; choose from {', '.join(DEBUG_TOPICS)}")
-    return topic in topics
+    return topics
 
 
 def log(topic: str, text: str) -> None:

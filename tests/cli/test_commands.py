@@ -1,9 +1,11 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
 from baregpu.cli import bench, selftest
-from tests.machines import DEVICES, GPUS, run_command
+from tests.machines import DEVICES, GPUS, ROOT, run_command
 
 
 def baregpu(*arguments, **variables):
@@ -19,7 +21,11 @@ def test_devices_gives_the_remedy_and_the_default_passes_over_that_device():
     listing = baregpu("devices", MOCKGPU="1", MOCKGPU_OPTIONS="deny=kfd").stdout
     assert "unusable" in listing
     assert "usermod" in listing
-    assert json.loads(baregpu("selftest", "--json", MOCKGPU="1", MOCKGPU_OPTIONS="deny=kfd").stdout)["device"] == "cpu"
+    result = baregpu("selftest", "--json", MOCKGPU="1", MOCKGPU_OPTIONS="deny=kfd")
+    assert json.loads(result.stdout)["device"] == "cpu"
+    assert result.stderr.startswith("baregpu: using cpu, as amd:0 cannot be used: ")
+    assert len(result.stderr.splitlines()) == 1
+    assert baregpu("selftest", "--device", "cpu", MOCKGPU="1", MOCKGPU_OPTIONS="deny=kfd").stderr == ""
 
 
 def test_the_default_device_follows_the_environment():
@@ -34,7 +40,8 @@ def test_the_default_device_follows_the_environment():
         ({"MOCKGPU": "gfx1100*0"}, "MOCKGPU"),
         ({"MOCKGPU_OPTIONS": "turbo"}, "turbo"),
         ({"BAREGPU_DEVICE": "gpu"}, "'gpu' is not a device name"),
-        ({"BAREGPU_DEBUG": "everything"}, "unknown topic 'everything'"),
+        ({"BAREGPU_DEBUG": "everything"}, "baregpu: BAREGPU_DEBUG names the unknown topic 'everything'"),
+        ({"MOCKGPU": "1", "MOCKGPU_OPTIONS": "fault=offbus"}, "write MOCKGPU=gfx1100:pci"),
     ],
 )
 def test_bad_variables_get_one_line(variables, cause):
@@ -97,3 +104,8 @@ def test_a_failed_selftest_prints_the_drivers_report():
 def test_usage_errors_get_one_line(cli):
     assert "invalid choice" in cli.error("bench", "everything")
     assert "COMMAND" in cli.error()
+
+
+def test_closed_standard_streams_are_no_failure():
+    script = 'exec "$0" -m baregpu selftest --device cpu <&- >&- 2>&-'
+    assert subprocess.run(["sh", "-c", script, sys.executable], cwd=ROOT, timeout=120).returncode == 0

@@ -44,6 +44,18 @@ def test_streamed_text_is_the_prompt_and_the_decoded_tokens(cli, model):
     assert cli.output(*arguments) == "né" + cli.json(*arguments)["text"] + "\n"
 
 
+def test_an_interruption_ends_the_line_of_text(cli, model, monkeypatch):
+    def generate(*_):
+        yield from tiny.greedy("abc", 3)
+        raise KeyboardInterrupt
+
+    arguments = ("generate", "--model", model, "--device", "cpu", "abc")
+    monkeypatch.setattr("baregpu.models.generation.Generator.generate", generate)
+    status, out, err = cli.run(*arguments)
+    assert (status, out[:3], out[-1]) == (130, "abc", "\n")
+    assert err.endswith("baregpu: interrupted\n")
+
+
 def test_no_tokens_and_one_token(cli, model):
     for count in (0, 1):
         result = cli.json("generate", "--model", model, "--device", "cpu", "--max-tokens", count, "abc")
