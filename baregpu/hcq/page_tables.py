@@ -112,8 +112,11 @@ class PageTables(Generic[Attributes]):
         written = self._spans[virtual] = []
         try:
             for span in self._split(virtual, merged):
-                self._write_span(span, attributes)
+                table = self._table_for(span)
+                # Noted first, so that a write which is interrupted is undone too.
+                table.pages += span.pages
                 written.append(span)
+                self._write(table, span.depth, span.virtual, self._page_entries(span, attributes))
         except BaseException:
             self.unmap(virtual)
             raise
@@ -154,15 +157,12 @@ class PageTables(Generic[Attributes]):
                 taken = 1 << fragment_shift
                 virtual, physical, size = virtual + taken, physical + taken, size - taken
 
-    def _write_span(self, span: _Span, attributes: Attributes) -> None:
+    def _page_entries(self, span: _Span, attributes: Attributes) -> list[int]:
         shift = self._levels[span.depth].shift
-        entries = [
+        return [
             self._format.page_entry(span.depth, span.physical + (number << shift), span.fragment_shift, attributes)
             for number in range(span.pages)
         ]
-        table = self._table_for(span)
-        self._write(table, span.depth, span.virtual, entries)
-        table.pages += span.pages
 
     def _table_for(self, span: _Span) -> _Table:
         table = self._root

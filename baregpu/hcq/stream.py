@@ -37,12 +37,6 @@ class Section:
         self.content = bytearray()
         self.relocations: list[Relocation] = []
 
-    def put32(self, *words: int) -> None:
-        self.content += struct.pack(f"<{len(words)}I", *words)
-
-    def put64(self, value: Operand) -> None:
-        self.place(self.reserve(8), value, 8)
-
     def reserve(self, size: int, alignment: int = 1) -> int:
         """Append zeros, and return their offset."""
         self.content += bytes(-len(self.content) % alignment + size)

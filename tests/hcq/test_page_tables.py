@@ -153,6 +153,22 @@ def test_a_map_that_runs_out_of_tables_leaves_nothing():
     machine.tables.map(0, [(0, 16 * MIB)], 0)
 
 
+def test_a_map_that_is_interrupted_after_a_write_leaves_nothing():
+    machine = Machine()
+    machine.tables.map(0, [(0, PAGE)], 0)
+
+    def write_then_interrupt(address, entries):
+        del machine.memory.write
+        machine.memory.write(address, entries)
+        raise KeyboardInterrupt
+
+    machine.memory.write = write_then_interrupt
+    with pytest.raises(KeyboardInterrupt):
+        machine.tables.map(PAGE, [(MIB, PAGE)], 0)
+    assert machine.walk(0) is not None
+    assert machine.walk(PAGE) is None
+
+
 @pytest.mark.parametrize(
     ("virtual", "runs"),
     [(1, [(0, PAGE)]), (0, [(1, PAGE)]), (0, [(0, 1)]), (0, []), (-PAGE, [(0, PAGE)]), (1 << 48, [(0, PAGE)])],

@@ -11,7 +11,6 @@ DEVICES = "/sys/bus/pci/devices"
 DRIVERS = "/sys/bus/pci/drivers"
 VFIO_DRIVER = "vfio-pci"
 BAR_COUNT = 6
-BRIDGE_CLASS = 0x0604
 
 # include/linux/ioport.h
 IORESOURCE_MEM = 0x200
@@ -48,10 +47,6 @@ class PciInfo(NamedTuple):
     @property
     def folder(self) -> str:
         return f"{DEVICES}/{self.address}"
-
-    @property
-    def is_bridge(self) -> bool:
-        return self.class_code >> 8 == BRIDGE_CLASS
 
 
 def scan(host: Host, vendor: int | None = None) -> list[PciInfo]:
