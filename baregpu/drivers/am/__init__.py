@@ -57,6 +57,8 @@ def _candidate_without_kfd(host: Host, info: sysfs.PciInfo, name: str) -> Candid
             "amdgpu drives it, but KFD does not offer it to this process; in a container, pass "
             "`--device /dev/kfd --device /dev/dri`, and otherwise see why with `sudo dmesg | grep -i kfd`"
         )
+        if model:
+            problem += f"; or free it for bare PCIe with `echo {info.address} | sudo tee {info.folder}/driver/unbind`"
     elif model is None:
         known = " and ".join(known.name for known in models.MODELS.values())
         problem = f"without amdgpu, baregpu drives only Radeon {known} cards, not device {info.device:#06x}; "

@@ -58,7 +58,6 @@ _STORE_AND_INTERRUPT = _release(
     pm4.PACKET3_RELEASE_MEM__DATA_SEL__SEND_64_BIT_DATA,
     pm4.PACKET3_RELEASE_MEM__INT_SEL__SEND_INTERRUPT_AFTER_WRITE_CONFIRM,
 )
-_INTERRUPT = _release(pm4.PACKET3_RELEASE_MEM__DATA_SEL__NONE, pm4.PACKET3_RELEASE_MEM__INT_SEL__SEND_INTERRUPT_ONLY)
 _WAIT_FIELDS = {
     "function": pm4.PACKET3_WAIT_REG_MEM__FUNCTION__GREATER_THAN_OR_EQUAL_REFERENCE_VALUE,
     "mem_space": pm4.PACKET3_WAIT_REG_MEM__MEM_SPACE__MEMORY_SPACE,
@@ -113,8 +112,6 @@ def write_word(address: int, value: int) -> bytes:
 
 
 def wake_host(interrupt: Interrupt) -> bytes:
-    if interrupt.mailbox is None:
-        return _INTERRUPT(0, 0, interrupt.context)
     return _STORE_AND_INTERRUPT(interrupt.mailbox, interrupt.context, interrupt.context)
 
 

@@ -61,8 +61,7 @@ class Fences:
         return packets
 
     def wake_host(self, interrupt: Interrupt) -> bytes:
-        mail = b"" if interrupt.mailbox is None else self.write_word(interrupt.mailbox, interrupt.context)
-        return mail + sdma.TRAP.pack(int_context=interrupt.context)
+        return self.write_word(interrupt.mailbox, interrupt.context) + sdma.TRAP.pack(int_context=interrupt.context)
 
 
 def wait(address: int, value: int) -> bytes:

@@ -31,10 +31,10 @@ class Card:
 
 @dataclass(frozen=True)
 class Interrupt:
-    """To wake the host, a queue stores `context` at `mailbox`, if any, and raises an interrupt that carries it."""
+    """To wake the host, a queue stores `context` at `mailbox` and raises an interrupt that carries it."""
 
     context: int
-    mailbox: GpuAddress | None
+    mailbox: GpuAddress
 
 
 class Channel(ABC):

@@ -2,12 +2,19 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import baregpu as bg
 from baregpu.drivers.am import probe
-from baregpu.drivers.am.pci import models, psp
+from baregpu.drivers.am.pci import engines, gfx, models, psp, smu, transport
+from baregpu.drivers.am.pci.copy_engines import CopySlots
 from baregpu.drivers.am.pci.gpu import Gpu
+from baregpu.drivers.am.pci.vram import TMR_BYTES
+from baregpu.hcq.commands import CommandBuffer
+from baregpu.mockgpu.amd.pci.compute import ComputeQueue
+from baregpu.mockgpu.amd.pci.graphics import Graphics
+from baregpu.mockgpu.amd.pci.sdma import CopyQueue
 from tests.am.pci.machines import assert_computes, counters, store
 from tests.machines import run_command
 
@@ -17,15 +24,16 @@ REQUIRED_STEPS = {
     "enable the MM hub": "MM",
     "allow DMA": "master",
     "load the PSP's keys and drivers": "must be loaded before SOS",
-    "start the secure OS": "the secure OS did not happen",
+    "start the secure OS": "the secure OS is not running",
     "create the PSP ring": "there is no ring",
-    "load the table of contents": "TOC|0 bytes of trusted memory",
+    "load the table of contents": "TOC.* must be loaded first",
     "load the SMU firmware": "SMU's firmware must be loaded first",
     "set up trusted memory": "no trusted memory",
     "load the graphics firmware": "must be loaded first",
     "start the RLC autoload": "has not started the RLC's autoload",
     "connect to the SMU": "SetDriverDramAddrHigh",
     "enable the SMU's features": "EnableAllSmuFeatures",
+    "wait for the RLC autoload": "nobody waited for the RLC's autoload",
     "point the processors at their firmware": "firmware's entry",
     "enable the GFX hub": "GC",
     "set the graphics constants": "SH_MEM_CONFIG",
@@ -33,15 +41,25 @@ REQUIRED_STEPS = {
     "start the MEC": "halted",
     "start the copy engines": "HALT",
 }
-"""Each, with what the card, or a postcondition, says when it is left out."""
-OTHER_STEPS = {
-    # The driver's own bookkeeping, and checks.
-    *("map the BARs", "discover the blocks", "make the page tables", "test the rings", "wait for the RLC autoload"),
-    "learn what VRAM the firmware keeps",
-    # A card computes without these, but slowly, wastefully, or blind to errors.
-    *("keep the graphics core powered", "start the RLC", "raise the clocks", "enable the interrupt ring"),
-    *("gate the memory paths' clocks", "gate the graphics clocks"),
-}
+"""Each, with what the card says when it is left out."""
+OPTIONAL_STEPS = (
+    "learn what VRAM the firmware keeps",  # only newer firmware tells, and the driver stays clear of the top anyway
+    "keep the graphics core powered",  # GFXOFF is off until a driver allows it (amdgpu_gfx_off_ctrl)
+    "start the RLC",  # the autoload has: gfx_v11_0_rlc_resume adds only what power gating needs
+    "enable the interrupt ring",  # engines write their fences without it (amdgpu_fence_fallback)
+    "raise the clocks",  # amdgpu leaves them to the SMU by default
+    "gate the memory paths' clocks",  # amdgpu runs with cg_mask=0
+    "gate the graphics clocks",
+    "test the rings",
+)
+"""A card computes without these, but slowly, wastefully, or blind to errors."""
+BOOKKEEPING = ("map the BARs", "discover the blocks", "make the page tables")
+"""Without these the driver has nothing to tell the card."""
+
+
+def leave_out(monkeypatch, step):
+    run = Gpu._step
+    monkeypatch.setattr(Gpu, "_step", lambda gpu, name, action: name == step or run(gpu, name, action))
 
 
 def failed_boot(machines, options=""):
@@ -80,18 +98,72 @@ def test_harvested_compute_units_are_not_counted(machines):
 
 
 def test_every_step_is_classified(card):
-    assert set(card.transport.gpu.steps) == {*REQUIRED_STEPS, *OTHER_STEPS}
+    assert set(card.transport.gpu.steps) == {*REQUIRED_STEPS, *OPTIONAL_STEPS, *BOOKKEEPING}
 
 
 @pytest.mark.parametrize("step", REQUIRED_STEPS)
 def test_the_card_refuses_a_boot_without(machines, monkeypatch, step):
     monkeypatch.setattr(psp, "PSP_SECONDS", 0.1)  # the mock's PSP answers at once or never
-    run = Gpu._step
-    monkeypatch.setattr(Gpu, "_step", lambda gpu, name, action: name == step or run(gpu, name, action))
+    leave_out(monkeypatch, step)
+    if step == "load the table of contents":  # the driver would miss the size that it tells, before the card objects
+        monkeypatch.setattr(psp.Psp, "reservations", lambda psp: setattr(psp, "_tmr_bytes", TMR_BYTES) or [])
     if (machines.chip, step) == ("gfx1201", "set up trusted memory"):
         return assert_computes(machines.open())  # its boot loader has done that
-    host, error = failed_boot(machines)
-    assert re.search(REQUIRED_STEPS[step], "\n".join([*host.kernel_log(), str(error)]))
+    host = machines.host(doomed=True)
+    logged = []  # before the driver's report, whose reads the card might also object to
+    monkeypatch.setattr(transport, "report", lambda gpu: logged.extend(host.kernel_log()) or [])
+    with pytest.raises(bg.DeviceUnavailable):
+        machines.open_on(host)
+    assert re.search(REQUIRED_STEPS[step], "\n".join(logged))
+
+
+@pytest.mark.parametrize("step", OPTIONAL_STEPS)
+def test_the_card_computes_without(machines, monkeypatch, step):
+    leave_out(monkeypatch, step)
+    assert_computes(machines.open())
+
+
+def test_a_card_whose_smu_answers_is_reset_whatever_its_flag_says(machines, monkeypatch):
+    running = smu.Smu.is_running
+    host = machines.host("boot=amdgpu")
+    monkeypatch.setattr(smu.Smu, "is_running", lambda smu: host.cards[0].counters.resets and running(smu))
+    assert_computes(machines.open_on(host))
+
+
+def test_a_core_that_runs_need_not_call_its_autoload_complete(machines, monkeypatch):
+    monkeypatch.setattr(gfx, "AUTOLOAD_SECONDS", 0.01)
+    monkeypatch.setattr(Graphics, "_read_boot_status", lambda graphics: 0)
+    card = machines.open()
+    assert_computes(card)
+    assert "the RLC's autoload did not happen" in "\n".join(card.report())
+
+
+@pytest.mark.parametrize(("kind", "queue"), [("compute", ComputeQueue), ("copy", CopyQueue)])
+def test_a_second_pipe_or_engine_that_fails_is_left_unused(machines, monkeypatch, kind, queue):
+    stalled, dead = queue.stalled, re.compile(r"compute queue 1\.1\.|SDMA1")
+    monkeypatch.setattr(queue, "stalled", lambda queue: "it is dead" if dead.match(queue.name) else stalled(queue))
+    monkeypatch.setattr(engines, "TEST_SECONDS", 0.5)
+    card = machines.open()
+    assert re.search(rf"the test of {kind} queue 1 did not happen.*stays unused", "\n".join(card.report()))
+    for extra in [card.create_queue(kind, 4096) for _ in range(3)]:
+        card.submit(CommandBuffer(extra).signal(card.signal(), 1)).wait(30)
+    with pytest.raises(bg.DeviceFault):
+        store(card, np.uint64(0x123456000)).wait(30)
+    assert_computes(card)
+
+
+def test_a_slot_that_takes_a_second_ring_only_after_a_reset(machines, monkeypatch):
+    monkeypatch.setattr(engines, "TEST_SECONDS", 0.5)
+    unload = CopySlots.unload
+
+    def unload_and_halt(slots, slot):
+        unload(slots, slot)
+        slots._engines[slot].update(f"{slots._core}_CNTL", HALT=1)
+
+    monkeypatch.setattr(CopySlots, "unload", unload_and_halt)
+    card = machines.open()
+    assert_computes(card)
+    assert "reset between rings" in "\n".join(card.report())
 
 
 def test_the_card_refuses_a_boot_over_amdgpu_s_without_a_reset(machines, monkeypatch):
@@ -104,7 +176,7 @@ def test_the_card_refuses_a_boot_over_amdgpu_s_without_a_reset(machines, monkeyp
     ("obstacle", "remedy"),
     [
         ("permission", "no permission.*sudo"),
-        ("driver", "amdgpu"),
+        ("driver", "amdgpu.*bare PCIe with `echo [0-9a-f:.]+ . sudo tee /sys/.*/driver/unbind`"),
         ("busy", "another process"),
         ("capability", "CAP_SYS_ADMIN"),
         ("memlock", "RLIMIT_MEMLOCK.*ulimit"),

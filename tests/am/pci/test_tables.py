@@ -13,10 +13,10 @@ from baregpu.drivers.am.pci import discovery, psp
 from baregpu.drivers.am.pci.family import FAMILIES
 from baregpu.drivers.am.pci.firmware import Firmware
 from baregpu.drivers.am.pci.models import firmware_files
-from baregpu.drivers.am.pci.smu import Smu
 from baregpu.hcq.ranges import Run
 from baregpu.host import firmware
 from baregpu.host.pci import sysfs
+from baregpu.mockgpu.amd.pci.psp import Psp as MockPsp
 from tests.am.pci.machines import assert_computes
 
 
@@ -96,30 +96,15 @@ def test_the_7900_gre_has_its_own_rlc_firmware():
     assert firmware_files(info)["rlc"].name == "amdgpu/gc_11_0_0_rlc_1.bin"
 
 
-def messages(card):
-    return [entry.name for entry in card.host.cards[0].journal if entry.kind == "smu"]
-
-
-def test_the_power_table_is_left_alone_where_the_psp_owns_it(machines):
-    host = machines.host("bar=small")
-    mock = host.cards[0]
-    mock.attach()
-    entries = struct.pack("<IHHIHH", 5, 0x400, 8, 6, 0x408, 4)
-    database = (struct.pack("<HHHxx", 0xED5, 0x100, 2) + entries).ljust(0x408, b"\0") + struct.pack("<I", 1)
-    mock.vram.write(mock.vram.size - MIB, database)
-    card = machines.open_on(host)
-    assert not [name for name in messages(card) if name.startswith(("TransferTable", "SetAllowed"))]
-    assert "power-play table from the PSP" in "\n".join(card.report())
-
-
 @pytest.mark.parametrize("chip", ["gfx1201"])
-def test_navi_48_otherwise_gets_its_own_power_table_back(machines, monkeypatch):
-    monkeypatch.setattr(psp.Psp, "owns_power_table", lambda psp: False)
-    monkeypatch.setattr(Smu, "_fetch", lambda smu, table, size: struct.pack("<6xHH", 12, 5) + b"..table..")
+def test_a_reserve_that_does_not_end_with_vram_is_ignored(machines, monkeypatch):
+    def report(mock, command):
+        command.resp.uresp.fw_reserve_info.reserve_size = 128 * MIB  # from 0, over the driver's own
+
+    monkeypatch.setattr(MockPsp, "_report_reserve", report)
     card = machines.open()
-    chip, sent = card.transport.gpu.chip, messages(card)
-    assert chip.vram.read(chip.layout.smu_table.address, 5) == b"table"
-    assert sent.index("TransferTableDram2Smu") < sent.index("RunDcBtc") < sent.index("EnableAllSmuFeatures")
+    assert_computes(card)
+    assert "does not end with VRAM" in "\n".join(card.report())
 
 
 def test_vram_that_the_firmware_keeps_stays_out_of_use_in_the_next_process_too(machines, monkeypatch, tmp_path):

@@ -48,8 +48,8 @@ BOOT_COMMANDS = {
 }
 STEPS = (
     "doorbell_aperture", "mm_hub", "interrupt_ring", "boot_loader", "psp_ring", "toc", "smu_firmware", "tmr",
-    "graphics_firmware", "autoload", "smu_table", "smu_features", "gc_hub", "page_tables", "invalidation_ranges",
-    "shader_memory", "doorbell_ports", "doorbell_range", "mec_entry", "mec_run", "sdma_run",
+    "graphics_firmware", "autoload", "smu_table", "smu_features", "autoload_wait", "gc_hub", "page_tables",
+    "invalidation_ranges", "shader_memory", "doorbell_ports", "doorbell_range", "mec_entry", "mec_run", "sdma_run",
 )  # fmt: skip
 
 
@@ -236,6 +236,9 @@ class Rig:
         self.write(f"{hub}MC_VM_SYSTEM_APERTURE_HIGH_ADDR", FB + self.card.vram.size - 1 >> 18)
         self.update(f"{hub}MC_VM_MX_L1_TLB_CNTL", ENABLE_L1_TLB=1, SYSTEM_ACCESS_MODE=3)
         self.update(f"{hub}VM_L2_CNTL", ENABLE_L2_CACHE=1)
+
+    def autoload_wait(self):
+        self.read("RLC_RLCS_BOOTLOAD_STATUS")
 
     def gc_hub(self):
         self.mm_hub("GC")

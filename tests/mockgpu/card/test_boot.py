@@ -35,6 +35,7 @@ COMPLAINTS = {
     "autoload": "has not started the RLC's autoload",
     "smu_table": "SetDriverDramAddrHigh and Low must come first",
     "smu_features": "has not had EnableAllSmuFeatures",
+    "autoload_wait": "nobody waited for the RLC's autoload",
     "gc_hub": "GCMC_VM_MX_L1_TLB_CNTL needs",
     "page_tables": "ENABLE_CONTEXT is clear",
     "shader_memory": "SH_MEM_CONFIG is not set for VMID 1",

@@ -9,7 +9,7 @@ from baregpu.drivers.am.pci.queues import BASE_SHIFT, QueueSlots, RingPlace
 
 QUEUES_PER_ENGINE = 8
 WATCHDOG_TENTHS_OF_SECONDS = 100
-RESET_SECONDS = 100e-6
+RESET_SECONDS = 0.01
 READ_WITHOUT_ALLOCATING = 2
 WRITE_PAST_L2 = 3
 CONTEXT_QUANTUM = 32
@@ -36,27 +36,19 @@ class CopySlots(QueueSlots):
             engine.update("WATCHDOG_CNTL", QUEUE_HANG_COUNT=WATCHDOG_TENTHS_OF_SECONDS)
             engine.update("UTCL1_CNTL", RESP_MODE=3, REDO_DELAY=9)
             engine.update("UTCL1_PAGE", **policy)
-            self._run(engine, True)
+            engine.update(f"{self._core}_CNTL", HALT=0, **{self._chip.family.sdma_core_reset: 0})
             engine.update("CNTL", TRAP_ENABLE=1)
-            engine.wait_for(f"{self._core}_CNTL", "the copy engine's start", HALT=0)
 
     def reset_engines(self) -> None:
-        """Abandon whatever they do, and leave them halted (sdma_v6_0_soft_reset)."""
-        gc, clock = self._chip.gc, self._chip.clock
+        """Abandon whatever they do. Unlike sdma_v6_0_soft_reset, this leaves the firmware's own core alone."""
+        gc = self._chip.gc
         for slot in range(self.count):
             self._disable(self._queue(slot))
-        for number, engine in enumerate(self._engines):
-            if self._core == "F32":
-                engine.update("FREEZE", FREEZE=1)
-            self._run(engine, False)
-            engine.write("QUEUE0_PREEMPT", 0)
-            for level in (1, 0):
-                clock.sleep(RESET_SECONDS)
-                gc.write("GRBM_SOFT_RESET", **{f"SOFT_RESET_SDMA{number}": level})
-                gc.read("GRBM_SOFT_RESET")
-            clock.sleep(RESET_SECONDS)
-            if self._core == "F32":
-                engine.update("FREEZE", FREEZE=0)
+        gc.write("GRBM_SOFT_RESET", **{f"SOFT_RESET_SDMA{number}": 1 for number in range(self.units)})
+        gc.read("GRBM_SOFT_RESET")
+        self._chip.clock.sleep(RESET_SECONDS)
+        gc.write("GRBM_SOFT_RESET", 0)
+        gc.read("GRBM_SOFT_RESET")
 
     def doorbell(self, slot: int) -> int:
         queue, engine = divmod(slot, self.units)
@@ -104,9 +96,6 @@ class CopySlots(QueueSlots):
     def _queue(self, slot: int) -> Block:
         queue, engine = divmod(slot, self.units)
         return self._engines[engine].within(f"QUEUE{queue}_")
-
-    def _run(self, engine: Block, running: bool) -> None:
-        engine.update(f"{self._core}_CNTL", HALT=not running, **{self._chip.family.sdma_core_reset: not running})
 
     def _disable(self, queue: Block) -> None:
         if queue.field("RB_CNTL", "RB_ENABLE"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from baregpu.core.errors import DeviceFault, DeviceUnavailable, Error
+from baregpu.core.errors import DeviceFault, DeviceTimeout, DeviceUnavailable, Error
 from baregpu.drivers.am import pm4, sdma
 from baregpu.drivers.am.pci.chip import Chip
 from baregpu.drivers.am.pci.copy_engines import CopySlots
@@ -22,6 +22,7 @@ from baregpu.host.memory import Registers
 WRITE_POINTER = 0
 READ_POINTER = 64
 TEST_WORD = 128
+MAILBOX = 192
 TEST_VALUE = 0xDEADBEEF
 TEST_SECONDS = 5.0
 
@@ -73,37 +74,34 @@ class Engines:
         self._doorbells = doorbells
         self._slots: Mapping[QueueKind, QueueSlots] = {"compute": self.compute, "copy": self.copy}
         self._rings: Mapping[QueueKind, list[HardwareRing]] = {"compute": [], "copy": []}
+        self._usable = {kind: list(range(slots.count)) for kind, slots in self._slots.items()}
         self._test_ring: HardwareRing | None = None
         self._fault: DeviceFault | None = None
 
     def open_ring(self, kind: QueueKind, size: int) -> HardwareRing:
-        slots, rings = self._slots[kind], self._rings[kind]
         with self._chip.mmio.lock:
-            if len(rings) == slots.count:
-                raise Error(f"all {slots.count} {kind} queues of the card are in use; share one of them")
+            usable, rings = self._usable[kind], self._rings[kind]
+            if len(rings) == len(usable):
+                raise Error(f"all {len(usable)} {kind} queues of the card are in use; share one of them")
             ring = HardwareRing(self._memory, self._doorbells, size)
-            ring.load(slots, len(rings))
+            ring.load(self._slots[kind], usable[len(rings)])
             rings.append(ring)
             return ring
 
     def test(self) -> None:
-        """Each pipe and engine must write a word to host memory (amdgpu_ring_test_helper). No ring may be loaded."""
-        ring = self._test_ring = self._test_ring or HardwareRing(self._memory, self._doorbells, GPU_PAGE_BYTES)
-        target, fences = ring.words_address + TEST_WORD, sdma.Fences(self._chip.family.generation)
+        """Each pipe and engine should write a word to host memory (amdgpu_ring_test_helper). No ring may be loaded.
 
-        def written() -> bool:
-            if fault := self.poll_fault():
-                raise DeviceUnavailable(f"a ring test met {fault}")
-            return ring.word(TEST_WORD) == TEST_VALUE
-
+        Only the first of each kind must. Another that fails is left unused.
+        """
         for kind, slots in self._slots.items():
-            packet = (pm4.write_word if kind == "compute" else fences.write_word)(target, TEST_VALUE)
-            for slot in range(slots.units):
-                ring.load(slots, slot)
-                ring.commands[: len(packet)] = packet
-                ring.publish(len(packet))
-                self._chip.clock.wait_until(written, seconds=TEST_SECONDS, what=f"the test of {kind} queue {slot}")
-                slots.unload(slot)
+            self._test_slot(kind, 0)
+            # Real rings will reuse the tested slots. If that takes a reset on this card, `_passes` finds out.
+            reusable = self._passes(kind, 0, "so its engine is reset between rings")
+            for unit in range(1, slots.units):
+                if unit in self._usable[kind] and not self._passes(kind, unit, "so that pipe or engine stays unused"):
+                    self._usable[kind] = [slot for slot in self._usable[kind] if slot % slots.units != unit]
+            if not reusable:
+                self.reset()
 
     def poll_fault(self) -> DeviceFault | None:
         """The first one since the last reset. The hub knows more about a memory fault than its interrupt tells."""
@@ -145,12 +143,45 @@ class Engines:
         self.reset()
         self.test()
         for kind, rings in self._rings.items():
-            for slot, ring in enumerate(rings):
+            if len(rings) > len(self._usable[kind]):
+                raise DeviceUnavailable(f"only {len(self._usable[kind])} of its {kind} queues still work")
+            for slot, ring in zip(self._usable[kind], rings, strict=False):
                 ring.load(self._slots[kind], slot)
 
     def report(self) -> list[str]:
         lines = self.copy.report_engines()
         for kind, slots in self._slots.items():
-            for slot in range(max(len(self._rings[kind]), slots.units)):
+            for slot in sorted({*range(slots.units), *self._usable[kind][: len(self._rings[kind])]}):
                 lines += slots.report(slot)
         return lines
+
+    def _test_slot(self, kind: QueueKind, slot: int) -> None:
+        ring = self._test_ring = self._test_ring or HardwareRing(self._memory, self._doorbells, GPU_PAGE_BYTES)
+        write_word = pm4.write_word if kind == "compute" else sdma.Fences(self._chip.family.generation).write_word
+        packet = write_word(ring.words_address + TEST_WORD, TEST_VALUE)
+
+        def written() -> bool:
+            if fault := self.poll_fault():
+                raise DeviceUnavailable(f"the test of {kind} queue {slot} met {fault}")
+            return ring.word(TEST_WORD) == TEST_VALUE
+
+        ring.load(self._slots[kind], slot)
+        ring.commands[: len(packet)] = packet
+        ring.publish(len(packet))
+        self._chip.clock.wait_until(written, seconds=TEST_SECONDS, what=f"the test of {kind} queue {slot}")
+        try:
+            self._slots[kind].unload(slot)
+        except DeviceTimeout as error:
+            self._chip.notes.append(f"{error}, so the engines were reset")
+            self.reset()
+
+    def _passes(self, kind: QueueKind, slot: int, otherwise: str) -> bool:
+        """A test that may fail. The engines are then reset, and the report tells."""
+        try:
+            self._test_slot(kind, slot)
+        except (DeviceTimeout, DeviceUnavailable) as error:
+            self._chip.mmio.check_on_bus()
+            self._chip.notes += [f"{error}, {otherwise}", *self._slots[kind].report(slot)]
+            self.reset()
+            return False
+        return True

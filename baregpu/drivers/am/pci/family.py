@@ -25,8 +25,6 @@ class Family:
     """The boot loader has already set aside the PSP's trusted memory."""
     reservations_since: int | None
     """The secure OS version from which it tells what VRAM it keeps (psp_update_fw_reservation)."""
-    board_table_in_vbios: bool
-    """Whether a power-play table from the driver must be completed from the video BIOS."""
     reset_seconds: float
 
     doorbell_prefix: str
@@ -79,7 +77,6 @@ def rdna3() -> Family:
         spl_is_key_database=True,
         boot_time_tmr=False,
         reservations_since=None,
-        board_table_in_vbios=True,
         reset_seconds=smu_13_0_0.SMU13_MODE1_RESET_WAIT_TIME_IN_MS / 1000,
         doorbell_prefix="",
         fault_status="VM_L2_PROTECTION_FAULT_STATUS",
@@ -128,7 +125,6 @@ def rdna4() -> Family:
         spl_is_key_database=False,
         boot_time_tmr=True,
         reservations_since=0x3A0E14,
-        board_table_in_vbios=False,
         reset_seconds=1.0,
         doorbell_prefix="GDC_S2A0_",
         fault_status="VM_L2_PROTECTION_FAULT_STATUS_LO32",

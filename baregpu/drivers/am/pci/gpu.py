@@ -64,7 +64,7 @@ class Gpu:
         step("start the RLC autoload", psp.start_autoload)
 
         step("connect to the SMU", self.smu.connect)
-        step("enable the SMU's features", lambda: self.smu.enable_features(psp.owns_power_table()))
+        step("enable the SMU's features", self.smu.enable_features)
 
         step("wait for the RLC autoload", self.gfx.wait_for_autoload)
         step("keep the graphics core powered", self.smu.keep_graphics_powered)
@@ -83,7 +83,7 @@ class Gpu:
         step = self._step
         self._prepare_memory()
         self._reserve(reservations)
-        step("wait for the RLC autoload", self.gfx.wait_for_autoload)
+        self.gfx.powered = True  # the mark was read from one of its registers
         step("enable the GFX hub", lambda: self.gfx_hub.enable(self.memory.tables.root, self._dummy_page))
         step("reset the engines", self.engines.reset)
         self._finish()
@@ -152,7 +152,7 @@ class Gpu:
 
     def _reset(self) -> None:
         """amdgpu_device_mode1_reset. Like amdgpu, go on without it if the boot before never got as far as the SMU."""
-        if not self.smu.is_running():
+        if not self.smu.can_reset():
             return
         config = self.function.config
         self.function.set_bus_master(False)

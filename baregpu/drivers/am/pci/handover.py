@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from baregpu.drivers.am.pci.chip import Chip
 from baregpu.hcq.ranges import Run
 
-REVISION = 1
+REVISION = 2
 """Raise it whenever a cold boot comes to leave the card in another state."""
 MARK = "SCRATCH_REG7"
 MAX_RESERVATIONS = 2

@@ -45,7 +45,7 @@ class InterruptRing:
         self._chip = chip
         self._registers = chip.block("OSSSYS").within("IH_")
         self._ring = chip.layout.interrupt_ring
-        self._pointer = chip.layout.interrupt_pointer
+        self._write_pointer = self._registers.address("RB_WPTR")
         self._position = 0
         self._sources = {
             value: name.partition("__SRCID__")[2]
@@ -59,8 +59,6 @@ class InterruptRing:
         chip, registers = self._chip, self._registers
         self.signalled = signalled
         self.disable()
-        chip.vram.store(self._pointer)
-        chip.flush_hdp()
         registers.write_pair("RB_BASE", "RB_BASE_HI", chip.mc_address(self._ring.address) >> 8)
         registers.update(
             "RB_CNTL",
@@ -70,10 +68,11 @@ class InterruptRing:
             MC_RO=0,
             RB_SIZE=(self._ring.size // WORD_BYTES).bit_length() - 1,
             WPTR_OVERFLOW_ENABLE=1,
-            WPTR_WRITEBACK_ENABLE=1,
+            WPTR_WRITEBACK_ENABLE=0,
             RPTR_REARM=signalled,
         )
-        registers.write_pair("RB_WPTR_ADDR_LO", "RB_WPTR_ADDR_HI", chip.mc_address(self._pointer.address))
+        unused = chip.mc_address(chip.layout.interrupt_pointer.address)  # `drain` reads the register
+        registers.write_pair("RB_WPTR_ADDR_LO", "RB_WPTR_ADDR_HI", unused)
         registers.write("RB_WPTR", 0)
         registers.write("RB_RPTR", 0)
         self._position = 0
@@ -91,11 +90,10 @@ class InterruptRing:
     def drain(self) -> DeviceFault | None:
         """Take the new entries, which allows the next MSI, and return the first fault among them."""
         size = self._ring.size
-        word = self._chip.vram.word(self._pointer.address)
-        if word == ALL_ONES:
+        # Polls stay out of the history.
+        if (word := self._chip.mmio.peek(self._write_pointer)) == ALL_ONES:
             self._chip.mmio.check_on_bus()
-        overflow = self._registers["RB_WPTR"]["RB_OVERFLOW"]
-        overflowed = overflow.decode(word) and overflow.decode(word := self._registers.read("RB_WPTR"))
+        overflowed = self._registers["RB_WPTR"]["RB_OVERFLOW"].decode(word)
         end = word % size // ENTRY.size * ENTRY.size
         if overflowed:
             # Nobody had to wait for a long time. The oldest entry that survives follows the newest (ih_v6_0_get_wptr).

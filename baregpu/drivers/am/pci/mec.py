@@ -54,7 +54,7 @@ class ComputeSlots(QueueSlots):
         return amd_doorbell.AMDGPU_NAVI10_DOORBELL_MEC_RING0 + slot
 
     def load(self, slot: int, ring: RingPlace) -> None:
-        """hqd_load_v11, and the doorbell switch of gfx_v11_0_kiq_init_register."""
+        """gfx_v11_0_kiq_init_register, with the registers copied as in hqd_load_v11."""
         chip, gc = self._chip, self._gc
         place = Run(chip.layout.queue_descriptors.address + slot * GPU_PAGE_BYTES, GPU_PAGE_BYTES)
         descriptor = bytes(self._descriptor(slot, ring, chip.mc_address(place.address)))
@@ -65,7 +65,6 @@ class ComputeSlots(QueueSlots):
             gc.update("CP_PQ_WPTR_POLL_CNTL", EN=0)
             for number, register in enumerate(self._image):
                 chip.mmio.write(register, words[number], gc.address("CP_MQD_BASE_ADDR") + number)
-            gc.write("CP_HQD_EOP_RPTR", INIT_FETCHER=1)
             gc.write("CP_HQD_ACTIVE", ACTIVE=1)
             gc.update("CP_PQ_STATUS", DOORBELL_ENABLE=1)
             gc.wait_for("CP_HQD_ACTIVE", f"the start of compute queue {slot}", ACTIVE=1)

@@ -1,7 +1,7 @@
 """The security processor, which checks and places all other firmware (amdgpu_psp.c, psp_v13_0.c, psp_v14_0.c)."""
 
 import ctypes
-import struct
+import re
 
 from baregpu.autogen import amd_psp as abi
 from baregpu.core.errors import DeviceUnavailable
@@ -37,14 +37,8 @@ RING_TYPE_SHIFT = 16
 HANDSHAKE_SECONDS = 0.02
 """amdgpu leaves a mailbox alone for this long after a command to the secure OS."""
 PSP_SECONDS = 5.0
-
-# The database that the boot loader leaves near the end of VRAM (amdgpu_psp.h).
-DATABASE_OFFSET = MIB
-DATABASE_HEADER = struct.Struct("<HHHxx")
-DATABASE_ENTRY = struct.Struct("<IHH")
-DATABASE_COOKIE = 0x0ED5
-DATABASE_MAX_ENTRIES = 0x40
-POWER_TABLE_ENTRY = 6
+DISPENSABLE = re.compile(r"RLC_RESTORE_LIST_\w+|RS64_(PFP|ME)(_\w+)?|RS64_MEC_P[1-3]_STACK")
+"""For power gating, graphics and further pipes. As in amdgpu, a refusal of these does not end the boot."""
 
 
 class Psp:
@@ -58,18 +52,6 @@ class Psp:
 
     def secure_os_is_alive(self) -> bool:
         return self._mailboxes.read(SIGN_OF_LIFE) != 0
-
-    def owns_power_table(self) -> bool:
-        """Whether the PSP gives the SMU its power-play table, which amdgpu calls SCPM (psp_get_runtime_db_entry)."""
-        vram = self._chip.vram
-        start = vram.size - DATABASE_OFFSET
-        cookie, _, count = DATABASE_HEADER.unpack(vram.read(start, DATABASE_HEADER.size))
-        if cookie == DATABASE_COOKIE and count < DATABASE_MAX_ENTRIES:
-            entries = vram.read(start + DATABASE_HEADER.size, count * DATABASE_ENTRY.size)
-            for kind, offset, size in DATABASE_ENTRY.iter_unpack(entries):
-                if kind == POWER_TABLE_ENTRY and size >= WORD_BYTES:
-                    return any(vram.read(start + offset, WORD_BYTES))
-        return False
 
     def wait_for_boot_loader(self, what: str = "the PSP boot loader's start") -> None:
         value = self._mailboxes.wait(LOADER_COMMAND, lambda value: value & abi.MBOX_READY_FLAG, what, PSP_SECONDS)
@@ -116,6 +98,10 @@ class Psp:
                 info = response.uresp.fw_reserve_info
                 if not response.status and info.reserve_size:
                     start = info.reserve_base_address_hi << 32 | info.reserve_base_address_lo
+                    at_top = start + info.reserve_size == self._chip.vram.size
+                    if command == abi.GFX_CMD_ID_FB_FW_RESERV_ADDR and not at_top:
+                        self._chip.notes.append(f"the PSP's reserve at {start:#x} does not end with VRAM; ignored")
+                        return []
                     found.append(Run(start, align_up(info.reserve_size, MIB)))
         return sorted(found)
 
@@ -151,8 +137,7 @@ class Psp:
     def load_graphics_firmware(self) -> None:
         """psp_load_non_psp_fw."""
         for image in self._firmware.graphics:
-            # Some firmware turns down the restore lists, which serve power gating, and amdgpu goes on.
-            self._load(image, needed=not image.kind.startswith("RLC_RESTORE_LIST"))
+            self._load(image, needed=not DISPENSABLE.fullmatch(image.kind))
 
     def start_autoload(self) -> None:
         """Let the RLC fetch each engine's firmware once the SMU powers it (psp_rlc_autoload_start, psp_rl_load)."""

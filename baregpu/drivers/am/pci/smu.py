@@ -1,13 +1,12 @@
 """The power manager: features, clocks, sensors and resets (amdgpu_smu.c, smu_v13_0_0_ppt.c, smu_v14_0_2_ppt.c)."""
 
 import ctypes
-import struct
 from dataclasses import replace
 
-from baregpu.core.errors import DeviceUnavailable
+from baregpu.core.errors import DeviceTimeout, DeviceUnavailable
 from baregpu.core.registers import WORD_BYTES
 from baregpu.drivers.am.pci.chip import Chip
-from baregpu.drivers.am.pci.mmio import ALL_ONES, fixed_register, halves
+from baregpu.drivers.am.pci.mmio import fixed_register, halves
 from baregpu.hcq.sensors import Sensors
 
 # The mailboxes.
@@ -21,12 +20,11 @@ DEBUG_RESPONSE = "C2PMSG_54"
 DEBUG_MODE1_RESET = 2
 INTERRUPTS_ENABLED = 1
 SMU_SECONDS = 5.0
+PROBE_SECONDS = 0.1
 CLOCKS = ("GFXCLK", "SOCCLK", "UCLK", "FCLK")
 CLOCK_SHIFT = 16
 COUNT_LEVELS = 0xFF
 NO_LIMIT = 0xFFFF
-POWER_TABLE_PLACE = struct.Struct("<6xHH")
-"""pmfw_pptable_start_offset and pmfw_pptable_size, in smu_14_0_2_powerplay_table."""
 
 
 class Refused(DeviceUnavailable):
@@ -47,6 +45,17 @@ class Smu:
         """smu_v13_0_check_fw_status."""
         return bool(self._chip.mmio.read(self._flags) & INTERRUPTS_ENABLED)
 
+    def can_reset(self) -> bool:
+        """No source says that the flag outlives amdgpu's unload, so an answer counts too."""
+        if self.is_running():
+            return True
+        self._post("GetSmuVersion", 0)
+        try:
+            self._mailboxes.wait(RESPONSE, bool, "the SMU's answer", PROBE_SECONDS)
+        except DeviceTimeout:
+            return False
+        return True
+
     def reset_card(self) -> None:
         """A mode-1 reset, of all but the bus interface. No access is allowed meanwhile (smu_v13_0_0_mode1_reset)."""
         # amdgpu clears the response last. Here that comes first, so that no write can meet the reset.
@@ -66,16 +75,8 @@ class Smu:
             self.send(f"Set{name}DramAddrHigh", high)
             self.send(f"Set{name}DramAddrLow", low)
 
-    def enable_features(self, psp_owns_power_table: bool) -> None:
-        """This also powers the graphics core (smu_smc_hw_setup)."""
-        self._facts.append(f"power-play table from the {'PSP' if psp_owns_power_table else 'driver or the flash'}")
-        # Where the PSP has done it, amdgpu is not permitted to touch the table or the mask.
-        if not psp_owns_power_table and not self._chip.family.board_table_in_vbios:
-            self._confirm_power_table()
-        self._request("RunDcBtc")
-        if not psp_owns_power_table:
-            self._request("SetAllowedFeaturesMaskHigh", ALL_ONES)
-            self._request("SetAllowedFeaturesMaskLow", ALL_ONES)
+    def enable_features(self) -> None:
+        """This also powers the graphics core (smu_smc_hw_setup). The power-play table stays the one it booted with."""
         self.send("EnableAllSmuFeatures")
         if not self._running_features():
             raise DeviceUnavailable("the SMU runs none of its features")
@@ -110,12 +111,9 @@ class Smu:
         """Returns the SMU's result (smu_cmn.c)."""
         mailboxes, abi = self._mailboxes, self._abi
         with self._chip.mmio.lock:
-            self._chip.mmio.note(f"SMU message {message}({argument:#x})")
             if self._unanswered:
                 mailboxes.wait(RESPONSE, bool, "the SMU's answer to an earlier message", SMU_SECONDS)
-            mailboxes.write(RESPONSE, 0)
-            mailboxes.write(ARGUMENT, argument)
-            mailboxes.write(MESSAGE, getattr(abi, f"PPSMC_MSG_{message}"))
+            self._post(message, argument)
             self._unanswered = True
             response = mailboxes.wait(RESPONSE, bool, f"the SMU's answer to {message}", SMU_SECONDS)
             self._unanswered = False
@@ -126,6 +124,12 @@ class Smu:
 
     def report(self) -> list[str]:
         return [*self._facts, *self._mailboxes.status(MESSAGE, ARGUMENT, RESPONSE, DEBUG_RESPONSE)]
+
+    def _post(self, message: str, argument: int) -> None:
+        self._chip.mmio.note(f"SMU message {message}({argument:#x})")
+        self._mailboxes.write(RESPONSE, 0)
+        self._mailboxes.write(ARGUMENT, argument)
+        self._mailboxes.write(MESSAGE, getattr(self._abi, f"PPSMC_MSG_{message}"))
 
     def _request(self, message: str, argument: int = 0) -> int:
         """A message without which the card still computes correctly. A refusal is noted, and gives 0."""
@@ -152,16 +156,3 @@ class Smu:
         with self._chip.mmio.lock:
             self.send("TransferTableSmu2Dram", table)
             return self._chip.vram.read(self._table.address, size)
-
-    def _confirm_power_table(self) -> None:
-        """Hand back the table that the SMU read from the card's flash (smu_v14_0_2_setup_pptable)."""
-        try:
-            combined = self._fetch(self._abi.TABLE_COMBO_PPTABLE, self._table.size)
-            start, size = POWER_TABLE_PLACE.unpack_from(combined)
-            if not size or start + size > len(combined):
-                raise Refused(f"the SMU's power-play table has {size} bytes at {start}")
-            self._chip.vram.store(self._table, combined[start:])
-            self._chip.flush_hdp()
-            self.send("TransferTableDram2Smu", self._abi.TABLE_PPTABLE)
-        except Refused as error:
-            self._chip.notes.append(str(error))

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from baregpu.core.errors import DeviceFault, DeviceUnavailable, Error
-from baregpu.drivers.am.pci.engines import READ_POINTER, HardwareRing
+from baregpu.core.units import GpuAddress
+from baregpu.drivers.am.pci.engines import MAILBOX, READ_POINTER, HardwareRing
 from baregpu.drivers.am.pci.family import FAMILIES
 from baregpu.drivers.am.pci.firmware import Firmware
 from baregpu.drivers.am.pci.gpu import Gpu
@@ -24,10 +25,10 @@ from baregpu.host.pci.sysfs import PciInfo
 
 
 class PciChannel(Channel):
-    interrupt = Interrupt(context=0, mailbox=None)
-
     def __init__(self, transport: "PciTransport", ring: HardwareRing) -> None:
         self.ring = ring.commands
+        # Nobody reads the mailbox. It makes the packets those that KFD's queues are known to run.
+        self.interrupt = Interrupt(context=0, mailbox=GpuAddress(ring.words_address + MAILBOX))
         self._transport = transport
         self._ring = ring
 

@@ -26,7 +26,7 @@ class Graphics:
         registers = self._registers
         registers.readers[BOOT_STATUS] = self._read_boot_status
         registers.readers["GFX_IMU_GFX_RESET_CTRL"] = lambda: 0 if self._unbooted() else _IMU_RUNNING
-        registers.readers["CP_STAT"] = partial(self._read_busy, "CP_STAT", "CP_BUSY")
+        registers.readers["CP_STAT"] = self._read_processor_status
         registers.readers["GRBM_STATUS"] = partial(self._read_busy, "GRBM_STATUS", "GUI_ACTIVE")
         registers.readers["CC_GC_SHADER_ARRAY_CONFIG"] = self._read_inactive_processors
         registers.writers["GRBM_SOFT_RESET"] = self._soft_reset
@@ -45,7 +45,7 @@ class Graphics:
 
     def pretend_booted(self) -> None:
         """As amdgpu leaves it."""
-        self._core.state["amdgpu's queues"] = 1
+        self._core.state["amdgpu's queues"] = self._core.state["autoload awaited"] = 1
         self._registers.set("CP_HQD_ACTIVE", 1, next(iter(self._mec.queues)))
         self._registers.update("SDMA0_QUEUE0_RB_CNTL", RB_ENABLE=1)
         self._registers.set("SCRATCH_REG0", 0xDEADBEEF)  # From gfx_v11_0_ring_test_ring.
@@ -61,7 +61,7 @@ class Graphics:
     def check_access(self, name: str, *, write: bool) -> None:
         if self._smu.graphics_asleep:
             raise Refused(f"{name} is out of reach: after AllowGfxOff, an idle core is off (amdgpu_gfx_off_ctrl)")
-        if write and not name.startswith(_ALWAYS_ON) and (reason := self._unbooted()):
+        if write and not name.startswith(_ALWAYS_ON) and (reason := self._unbooted() or self._unawaited()):
             raise Refused(f"the write to {name} is lost, as the core is not up: {reason}")
 
     def _unbooted(self) -> str:
@@ -73,11 +73,23 @@ class Graphics:
             return "the RLC never finishes, as fault=rlc-silent asks"
         return ""
 
+    def _unawaited(self) -> str:
+        """The autoload takes time. Here it lasts until the driver looks at one of the two registers that tell."""
+        if self._core.state["autoload awaited"]:
+            return ""
+        return "nobody waited for the RLC's autoload (gfx_v11_0_wait_for_rlc_autoload_complete)"
+
+    def _read_processor_status(self) -> int:
+        if not self._unbooted():
+            self._core.state["autoload awaited"] = 1
+        return self._read_busy("CP_STAT", "CP_BUSY")
+
     def _read_boot_status(self) -> int:
         if reason := self._unbooted():
             if self._core.state["psp ring bytes"]:  # Before that, a driver only wants to know if the card is cold.
                 self._core.log("RLC", f"not booted: {reason}")
             return 0
+        self._core.state["autoload awaited"] = 1
         steps = ("GFX_INIT_DONE", "RLC_GPM_IRAM_LOADED", "RLC_GPM_IRAM_DONE", "BOOTLOAD_COMPLETE")
         return self._registers.layouts[BOOT_STATUS].encode(**dict.fromkeys(steps, 1))
 

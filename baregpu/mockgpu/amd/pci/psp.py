@@ -61,6 +61,7 @@ _TRUSTED_APPLICATIONS = (
     psp.GFX_CMD_ID_LOAD_ASD,
     psp.GFX_CMD_ID_BOOT_CFG,
 )
+NO_SECURE_OS = "the secure OS is not running (psp_v13_0_bootloader_load_sos)"
 
 Command = psp.psp_gfx_cmd_resp
 
@@ -85,6 +86,7 @@ class Psp:
         writers[self._name(BOOT_COMMAND)] = partial(self._mailbox, BOOT_COMMAND, self._boot_step)
         writers[self._name(RING_COMMAND)] = partial(self._mailbox, RING_COMMAND, self._control_ring)
         writers[self._name(RING_WRITE)] = self._run_ring
+        core.registers.readers[self._name(RING_COMMAND)] = self._read_ring_mailbox
         core.registers.read_only(self._name(SIGN_OF_LIFE), self._name(BOOT_DONE))
 
     def power_on(self) -> None:
@@ -118,11 +120,16 @@ class Psp:
             self._core.log("PSP", "no answer, as fault=psp-silent asks")
         return not silent
 
+    def _read_ring_mailbox(self) -> int:
+        if not self._get(SIGN_OF_LIFE):
+            self._core.log("PSP", f"no ring mailbox: {NO_SECURE_OS}")
+        return self._get(RING_COMMAND)
+
     def _mailbox(self, number: int, handler: Callable[[int], None], command: int) -> None:
         """The answer replaces the command: the ready flag, and a status below it."""
         self._set(number, command & ~READY)
         if number == RING_COMMAND and not self._get(SIGN_OF_LIFE):
-            raise Refused("no answer: the secure OS is not running (psp_v13_0_bootloader_load_sos)")
+            raise Refused(f"no answer: {NO_SECURE_OS}")
         if number == BOOT_COMMAND and self._get(SIGN_OF_LIFE):
             raise Refused(f"no answer: the boot loader has made way for the secure OS, and {NEEDS_RESET}")
         if not self._hears():
