@@ -130,12 +130,11 @@ def test_a_card_whose_smu_answers_is_reset_whatever_its_flag_says(machines, monk
     assert_computes(machines.open_on(host))
 
 
-def test_a_core_that_runs_need_not_call_its_autoload_complete(machines, monkeypatch):
+def test_an_idle_core_is_not_enough_without_a_complete_autoload(machines, monkeypatch):
     monkeypatch.setattr(gfx, "AUTOLOAD_SECONDS", 0.01)
     monkeypatch.setattr(Graphics, "_read_boot_status", lambda graphics: 0)
-    card = machines.open()
-    assert_computes(card)
-    assert "the RLC's autoload did not happen" in "\n".join(card.report())
+    with pytest.raises(bg.DeviceUnavailable, match="the RLC's autoload did not happen"):
+        machines.open()
 
 
 @pytest.mark.parametrize(("kind", "queue"), [("compute", ComputeQueue), ("copy", CopyQueue)])

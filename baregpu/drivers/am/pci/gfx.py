@@ -4,14 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 from baregpu.autogen import amd_doorbell
-from baregpu.core.errors import DeviceTimeout
 from baregpu.drivers.am.pci.chip import Chip
 from baregpu.drivers.am.pci.nbio import DOORBELL_BYTES
 from baregpu.drivers.am.transport import PRIVATE_APERTURE, SHARED_APERTURE
 
 AUTOLOAD_SECONDS = 5.0
-OUT_OF_RESET = 0x1F
-"""imu_v11_0_wait_for_reset_status."""
 SETTLE_SECONDS = 0.05
 """For the MEC's reset and start. amdgpu pauses less, but then starts MES before it loads a queue."""
 APERTURE_SHIFT = 48
@@ -55,13 +52,7 @@ class Gfx:
 
     def wait_for_autoload(self) -> None:
         """gfx_v11_0_wait_for_rlc_autoload_complete."""
-        try:
-            self._gc.wait_for("RLC_RLCS_BOOTLOAD_STATUS", "the RLC's autoload", AUTOLOAD_SECONDS, BOOTLOAD_COMPLETE=1)
-        except DeviceTimeout as error:
-            # Only amdgpu counts on this bit, and it also loads MES. If the core is out of reset, the ring tests decide.
-            if self._gc.read("GFX_IMU_GFX_RESET_CTRL") & OUT_OF_RESET != OUT_OF_RESET:
-                raise
-            self._chip.notes.append(str(error))
+        self._gc.wait_for("RLC_RLCS_BOOTLOAD_STATUS", "the RLC's autoload", AUTOLOAD_SECONDS, BOOTLOAD_COMPLETE=1)
         self._gc.wait("CP_STAT", lambda busy: not busy, "an idle command processor", AUTOLOAD_SECONDS)
         self.powered = True
 
