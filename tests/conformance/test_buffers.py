@@ -125,6 +125,8 @@ def test_caches_are_dropped_before_memory_runs_out(device, in_process):
         """
         from baregpu.hcq import allocator
         allocator.CACHE_LIMIT = 1 << 60
+        if device.name == "cpu":
+            device._limit = 1 << 29  # as in a container: what the machine has free moves with other processes
         free = device.free_bytes(host=False)
         device.alloc(free * 6 // 10)
         assert device.device_memory.cached_bytes() > free // 2
