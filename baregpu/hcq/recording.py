@@ -177,11 +177,15 @@ class Instance:
         self._values = ffi.new("uint64_t[]", 1 + recording.parameters)
         self._values_address = address_of(ffi.buffer(self._values))
         self._values[DATA_SLOT] = self.buffer.address + recording.data_offset
-        self.patch(recording.fixed_relocations, [])
+        # Unlike every value, so that the first patch leaves nothing out.
+        self._applied = ffi.new("uint64_t[]", [value ^ 1 for value in self._values])
+        self._applied_address = address_of(ffi.buffer(self._applied))
+        self._relocations = recording.relocations
+        self.patch([])
 
-    def patch(self, table: RelocationTable, values: list[int]) -> None:
+    def patch(self, values: list[int]) -> None:
         self._values[1 : 1 + len(values)] = values
-        table.apply(self._cpu_address, self._values_address)
+        self._relocations.apply(self._cpu_address, self._values_address, self._applied_address)
 
 
 class Recording:
@@ -206,8 +210,7 @@ class Recording:
         relocations = [
             (base + at, width, shift, value) for s, base in sections for at, width, shift, value in s.relocations
         ]
-        self.fixed_relocations = RelocationTable([r for r in relocations if r[-1].slot == DATA_SLOT])
-        self._parameter_relocations = RelocationTable([r for r in relocations if r[-1].slot != DATA_SLOT])
+        self.relocations = RelocationTable(relocations)
         self._instances = [Instance(self)]
         self.frees_seen = -1
 
@@ -225,7 +228,7 @@ class Recording:
             return self._instances[0]
         instance = self._idle_instance()
         values = [value if isinstance(value, int) else value.address for value in bindings]
-        instance.patch(self._parameter_relocations, values)
+        instance.patch(values)
         return instance
 
     def _idle_instance(self) -> Instance:

@@ -71,41 +71,55 @@ class Stream:
         return Late(DATA_SLOT, offset)
 
 
-_ENTRY = struct.Struct("<QqIHH")
+_ENTRY = struct.Struct("<QqIIII")
+"""Offset, addend, slot, width, shift, and the row at which the next slot's rows begin."""
 
 _PATCH_IR = """
-%Entry = type { i64, i64, i32, i16, i16 }
+%Entry = type { i64, i64, i32, i32, i32, i32 }
 
-define i64 @patch(ptr %image, ptr %table, i64 %count, ptr %values) {
+define i64 @patch(ptr %image, ptr %table, i64 %count, ptr %values, ptr %applied) {
 entry:
   br label %check
 check:
-  %i = phi i64 [0, %entry], [%next, %narrow], [%next, %wide]
+  %i = phi i64 [0, %entry], [%end, %compare], [%next, %stored], [%next, %note]
   %more = icmp ult i64 %i, %count
-  br i1 %more, label %apply, label %done
-apply:
-  %next = add i64 %i, 1
+  br i1 %more, label %compare, label %done
+compare:
   %row = getelementptr %Entry, ptr %table, i64 %i
   %fields = load %Entry, ptr %row, align 1
+  %slot = extractvalue %Entry %fields, 2
+  %end.narrow = extractvalue %Entry %fields, 5
+  %end = zext i32 %end.narrow to i64
+  %source = getelementptr i64, ptr %values, i32 %slot
+  %record = getelementptr i64, ptr %applied, i32 %slot
+  %base = load i64, ptr %source
+  %before = load i64, ptr %record
+  %same = icmp eq i64 %base, %before
+  br i1 %same, label %check, label %apply
+apply:
   %offset = extractvalue %Entry %fields, 0
   %addend = extractvalue %Entry %fields, 1
-  %slot = extractvalue %Entry %fields, 2
   %width = extractvalue %Entry %fields, 3
   %shift = extractvalue %Entry %fields, 4
-  %source = getelementptr i64, ptr %values, i32 %slot
-  %base = load i64, ptr %source
   %sum = add i64 %base, %addend
-  %bits = zext i16 %shift to i64
+  %bits = zext i32 %shift to i64
   %value = lshr i64 %sum, %bits
   %target = getelementptr i8, ptr %image, i64 %offset
-  %is.wide = icmp eq i16 %width, 8
+  %is.wide = icmp eq i32 %width, 8
   br i1 %is.wide, label %wide, label %narrow
 wide:
   store i64 %value, ptr %target, align 1
-  br label %check
+  br label %stored
 narrow:
   %low = trunc i64 %value to i32
   store i32 %low, ptr %target, align 1
+  br label %stored
+stored:
+  %next = add i64 %i, 1
+  %last = icmp eq i64 %next, %end
+  br i1 %last, label %note, label %check
+note:
+  store i64 %base, ptr %record
   br label %check
 done:
   ret i64 0
@@ -115,20 +129,28 @@ done:
 
 @functools.cache
 def _patcher() -> Callable[..., int]:
-    return load_ir(_PATCH_IR, ["patch"]).function("patch", 4)
+    return load_ir(_PATCH_IR, ["patch"]).function("patch", 5)
 
 
 class RelocationTable:
     """Relocations in a flat form that one native call applies."""
 
     def __init__(self, relocations: Sequence[Relocation]) -> None:
-        self.count = len(relocations)
+        ordered = sorted(relocations, key=lambda relocation: relocation[-1].slot)
+        ends = {relocation[-1].slot: row for row, relocation in enumerate(ordered, 1)}
+        self.count = len(ordered)
         self._rows = b"".join(
-            [_ENTRY.pack(offset, addend, slot, width, shift) for offset, width, shift, (slot, addend) in relocations]
+            [
+                _ENTRY.pack(offset, addend, slot, width, shift, ends[slot])
+                for offset, width, shift, (slot, addend) in ordered
+            ]
         )
         self._address = address_of(self._rows)
         self._patch = _patcher()
 
-    def apply(self, image: int, values: int) -> None:
-        """`image` and `values` are CPU addresses."""
-        self._patch(image, self._address, self.count, values)
+    def apply(self, image: int, values: int, applied: int) -> None:
+        """All are CPU addresses. `applied` holds the values that the image has now, and is brought up to date.
+
+        A slot whose value is unchanged costs nothing. That is usual for the temporaries, which every kernel names.
+        """
+        self._patch(image, self._address, self.count, values, applied)

@@ -37,5 +37,9 @@ def test_patching_late_equals_placing_at_once(seed):
             section.place(section.reserve(width), value, width, shift)
             section.content += gap
     assert late.content != early.content
-    RelocationTable(late.relocations).apply(address_of(late.content), address_of(values))
-    assert late.content == early.content
+    table, applied = RelocationTable(late.relocations), ~values
+    others = np.where([True, False, False, True, False, True], values + np.uint64(1 << 33), values)
+    for current in (others, values):
+        table.apply(address_of(late.content), address_of(current), address_of(applied))
+        assert np.array_equal(applied, current)
+        assert (late.content == early.content) == (current is values)
