@@ -88,6 +88,11 @@ def test_a_card_that_amdgpu_left_running_is_reset(machines, options):
     assert (counters(card).resets, counters(card).refusals) == (1, 0)
 
 
+def test_too_little_vram_is_not_blamed_on_the_bar(machines):
+    with pytest.raises(bg.DeviceUnavailable, match="MiB of VRAM leave no room"):
+        machines.open("vram=64M")
+
+
 def test_a_resizable_bar_grows(machines):
     vram = machines.open("bar=resizable").transport.gpu.chip.vram
     assert vram.visible == vram.size

@@ -1,6 +1,7 @@
 """The graphics core: its manager (RLC), its constants, and the command processors (gfx_v11_0.c, gfx_v12_0.c)."""
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 
 from baregpu.autogen import amd_doorbell
@@ -23,7 +24,7 @@ PIPES = {"PFP": 2, "ME": 2, "MEC": 4}
 CUS_PER_WGP = 2
 
 
-class Gfx:
+class Gfx(ABC):
     def __init__(self, chip: Chip, entry_points: Mapping[str, int]) -> None:
         self.powered = False
         self._chip = chip
@@ -140,10 +141,10 @@ class Gfx:
             *("CP_CPF_STATUS", "CP_CPF_STALLED_STAT1", "CP_MEC_RS64_CNTL", "CP_MEC_RS64_INSTR_PNTR", "CP_PQ_STATUS"),
         )
 
-    def _apply_golden_settings(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _apply_golden_settings(self) -> None: ...
 
-    def _reset_command_processor(self) -> None:
+    def _reset_command_processor(self) -> None:  # noqa: B027
         """Whatever the chip needs beyond a reset of the pipes."""
 
     def _set_bits(self, name: str, mask: int, bits: int) -> None:

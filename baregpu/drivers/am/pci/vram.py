@@ -118,7 +118,9 @@ def lay_out(vram: Vram, own_tmr: bool) -> Layout:
         heap=Run(start := align_up(tables.end, 2 * MIB), tmr.address - start),
         tmr=tmr,
     )
-    if tables.end > vram.visible or layout.heap.size <= 0:
+    if layout.heap.size <= 0:
+        raise DeviceUnavailable(f"its {format_bytes(vram.size)} of VRAM leave no room beside what the firmware keeps")
+    if tables.end > vram.visible:
         raise DeviceUnavailable(
             f"its BAR shows {format_bytes(vram.visible)} of {format_bytes(vram.size)} of VRAM, but the driver needs "
             f"{format_bytes(tables.end)}; enable Above 4G Decoding in the BIOS"
