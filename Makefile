@@ -28,9 +28,9 @@ bench: .venv/bench/ready
 clean:
 	rm -rf .venv
 
-EXTRAS_run = models
+EXTRAS_run = models,nv
 EXTRAS_test = test
-EXTRAS_outside = test,autogen,bench
+EXTRAS_outside = outside
 EXTRAS_bench = bench
 
 .venv/%/ready: pyproject.toml

@@ -22,6 +22,11 @@ class Chip:
 CPU = Chip("cpu", "cpu", wave_size=1, max_block_threads=1024, max_shared_bytes=0)
 GFX1100 = Chip("gfx1100", "amd", wave_size=32, max_block_threads=1024, max_shared_bytes=64 * KIB)
 GFX1201 = replace(GFX1100, name="gfx1201", max_groups_yz=1 << 16)  # Those two ids share a register.
+# Compute capabilities, as the CUDA programming guide lists them. Beyond 48 KiB, shared memory must be dynamic.
+SM_86 = Chip("sm_86", "nv", wave_size=32, max_block_threads=1024, max_shared_bytes=99 * KIB, max_groups_yz=65535)
+SM_89 = replace(SM_86, name="sm_89")
+SM_90 = replace(SM_86, name="sm_90", max_shared_bytes=227 * KIB)
+SM_120 = replace(SM_86, name="sm_120")
 
-CHIPS = {chip.name: chip for chip in (CPU, GFX1100, GFX1201)}
+CHIPS = {chip.name: chip for chip in (CPU, GFX1100, GFX1201, SM_86, SM_89, SM_90, SM_120)}
 """The chips that the whole stack supports."""
