@@ -5,7 +5,7 @@ import msgpack
 from baregpu.compiler.graph.node import Node, format_graph
 from baregpu.compiler.ssa.ir import format_ssa, verify_ssa
 from baregpu.compiler.ssa.lower import lower_tile
-from baregpu.compiler.ssa.targets import PRINTERS, host_vector_bytes, llvm_target
+from baregpu.compiler.ssa.targets import PRINTERS, host_vector_bytes, llvm_target, machine_code, toolchain_key
 from baregpu.compiler.tile.fused import Fused
 from baregpu.compiler.tile.loops import build_loops
 from baregpu.compiler.tile.matmul import build_matmul
@@ -30,7 +30,7 @@ def compile_kernel(kernel: Node, chip: Chip) -> KernelImage:
     graph = format_graph([kernel])
     if settings.debugging("ir"):
         settings.log("ir", f"tensor graph\n{graph}")
-    key = f"{source_digest('compiler', 'core', 'native')} {llvm_target(chip).cache_key}\n{graph}"
+    key = f"{source_digest('compiler', 'core', 'native')} {toolchain_key(chip)}\n{graph}"
     entry = build() if settings.debugging("ir") or settings.debugging("asm") else cached("kernels", key, build)
     return KernelImage(*msgpack.unpackb(entry, use_list=False))
 
@@ -53,4 +53,4 @@ def compile_tile(kernel: TileKernel, chip: Chip) -> KernelImage:
         settings.log("ir", f"SSA\n{format_ssa(function)}")
     if settings.debugging("asm"):
         settings.log("asm", llvm.compile_assembly(ir, llvm_target(chip)))
-    return KernelImage(kernel.name, llvm.compile_object(ir, llvm_target(chip)), kernel.grid, kernel.block)
+    return KernelImage(kernel.name, machine_code(ir, chip), kernel.grid, kernel.block)

@@ -17,13 +17,27 @@ class Chip:
     """Per workgroup."""
     max_groups_yz: int = 1 << 32
     """Workgroups of a grid along y, and along z."""
+    max_groups_x: int = 1 << 32
+    max_block_z: int = 1024
+    max_static_shared_bytes: int | None = None
+    """The part that a kernel may declare itself, if that is less."""
 
 
 CPU = Chip("cpu", "cpu", wave_size=1, max_block_threads=1024, max_shared_bytes=0)
 GFX1100 = Chip("gfx1100", "amd", wave_size=32, max_block_threads=1024, max_shared_bytes=64 * KIB)
 GFX1201 = replace(GFX1100, name="gfx1201", max_groups_yz=1 << 16)  # Those two ids share a register.
-# Compute capabilities, as the CUDA programming guide lists them. Beyond 48 KiB, shared memory must be dynamic.
-SM_86 = Chip("sm_86", "nv", wave_size=32, max_block_threads=1024, max_shared_bytes=99 * KIB, max_groups_yz=65535)
+# Compute capabilities, as the CUDA programming guide lists them.
+SM_86 = Chip(
+    "sm_86",
+    "nv",
+    wave_size=32,
+    max_block_threads=1024,
+    max_shared_bytes=99 * KIB,
+    max_groups_yz=65535,
+    max_groups_x=(1 << 31) - 1,
+    max_block_z=64,
+    max_static_shared_bytes=48 * KIB,
+)
 SM_89 = replace(SM_86, name="sm_89")
 SM_90 = replace(SM_86, name="sm_90", max_shared_bytes=227 * KIB)
 SM_120 = replace(SM_86, name="sm_120")

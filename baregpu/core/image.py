@@ -23,6 +23,12 @@ class ArgKind(enum.Enum):
     """A pointer that the kernel may read and write through."""
 
 
+CUBIN_ARGS_PREFIX = "baregpu_args_"
+CUBIN_ARG_LETTERS = {ArgKind.VALUE: "v", ArgKind.READ: "r", ArgKind.WRITE: "w"}
+"""A cubin does not say what its parameters are, so ours hold a global, named by the prefix and the kernel's name,
+with one of these letters for each."""
+
+
 @dataclass(frozen=True, slots=True)
 class ArgSlot:
     offset: int

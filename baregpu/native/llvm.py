@@ -50,6 +50,11 @@ def amdgpu_target(chip: str) -> Target:
     return Target("amdgcn-amd-amdhsa", chip)
 
 
+def nvptx_target(chip: str) -> Target:
+    """For `compile_assembly` only, which gives PTX."""
+    return Target("nvptx64-nvidia-cuda", chip)
+
+
 def compile_object(ir: str, target: Target, effort: Effort = DEFAULT_EFFORT) -> bytes:
     """A position-independent, relocatable ELF object."""
     with LOCK:

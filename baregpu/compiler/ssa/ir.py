@@ -10,7 +10,7 @@ from baregpu.compiler.ops import Op, type_problem
 from baregpu.compiler.tile.expr import Array
 from baregpu.core.dtypes import DType, bool_
 from baregpu.core.errors import CompileError
-from baregpu.core.image import Dim3
+from baregpu.core.image import ArgKind, Dim3
 
 
 class Code(enum.StrEnum):
@@ -71,6 +71,13 @@ class Function:
     shared: list[Array]
     block: Dim3
     body: Body
+
+    @property
+    def argument_kinds(self) -> list[ArgKind]:
+        return [
+            ArgKind.VALUE if each is None else ArgKind.WRITE if each.writable else ArgKind.READ
+            for each in self.parameters
+        ]
 
 
 def format_ssa(function: Function) -> str:

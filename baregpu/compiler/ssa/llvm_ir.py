@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from baregpu.compiler.ops import COMPARISONS, Op
 from baregpu.compiler.ssa.ir import Access, Body, Code, Function, Value
-from baregpu.compiler.tile.expr import Space
+from baregpu.compiler.tile.expr import Array, Space
 from baregpu.core.dtypes import DType, bool_, float16, float32, float64, int64
 
 _FLOAT_TYPES = {float16: "half", float32: "float", float64: "double"}
@@ -51,6 +51,17 @@ def type_of(value: Value) -> str:
     return scalar_type(value.dtype) if value.width == 1 else f"<{value.width} x {scalar_type(value.dtype)}>"
 
 
+def declaration(number: int, parameter: Array | None, pointer: str) -> str:
+    if parameter is None:
+        return f"i64 %argument{number}"
+    return f"{pointer} noalias {'' if parameter.writable else 'readonly '}%argument{number}"
+
+
+def _shared_name(array: Array) -> str:
+    """It shares its scope with the kernel's name, which holds no dollar sign."""
+    return f"@{array.name}$"
+
+
 def _literal(dtype: DType, bits: int) -> str:
     if dtype is float32:
         # LLVM spells a float as the double with the same value.
@@ -72,11 +83,19 @@ class LlvmPrinter(ABC):
 
     @abstractmethod
     def module(self) -> str:
-        """The whole text. Parameter `n` is `%argument{n}`, and a shared array is the global of its name."""
+        """The whole text. Parameter `n` is `%argument{n}`."""
 
     @abstractmethod
     def special(self, value: Value) -> str:
         """Ids, shuffles and barriers."""
+
+    def shared_globals(self) -> list[str]:
+        """Both GPU targets number this address space 3."""
+        return [
+            f"{_shared_name(array)} = internal addrspace(3) global [{array.size * array.dtype.itemsize} x i8] poison, "
+            f"align {array.alignment}"
+            for array in self.function.shared
+        ]
 
     def code(self) -> str:
         self.body(self.function.body)
@@ -214,7 +233,7 @@ class LlvmPrinter(ABC):
         array, offset, kind = access.array, value.operands[0], type_of(value)
         pointer = self.pointer_types[array.space]
         shared = array.space is Space.SHARED
-        address = f"@{array.name}" if shared else f"%argument{self.function.parameters.index(array)}"
+        address = _shared_name(array) if shared else f"%argument{self.function.parameters.index(array)}"
         moved = self.typed(offset)
         if not shared and offset.dtype is not int64:
             moved = "i64 " + self.assign(f"{'sext' if access.signed else 'zext'} {moved} to i64")

@@ -6,20 +6,15 @@ from typing import ClassVar
 import msgpack
 
 from baregpu.compiler.ssa.ir import Code, Value
-from baregpu.compiler.ssa.llvm_ir import LlvmPrinter
-from baregpu.compiler.tile.expr import Array, Space
+from baregpu.compiler.ssa.llvm_ir import LlvmPrinter, declaration
+from baregpu.compiler.ssa.nvptx import NvptxPrinter
+from baregpu.compiler.tile.expr import Space
 from baregpu.core.chips import Chip
-from baregpu.core.image import CPU_LAYOUT_SECTION, ArgKind
-from baregpu.native import llvm
+from baregpu.core.image import CPU_LAYOUT_SECTION
+from baregpu.native import llvm, nvjitlink
 
 ARGUMENT_BYTES = 8
 """Pointers and integers alike."""
-
-
-def _declaration(number: int, parameter: Array | None, pointer: str) -> str:
-    if parameter is None:
-        return f"i64 %argument{number}"
-    return f"{pointer} noalias {'' if parameter.writable else 'readonly '}%argument{number}"
 
 
 class AmdgpuPrinter(LlvmPrinter):
@@ -33,16 +28,11 @@ class AmdgpuPrinter(LlvmPrinter):
     def module(self) -> str:
         function = self.function
         pointer, threads = self.pointer_types[Space.GLOBAL], math.prod(function.block)
-        parameters = ", ".join(_declaration(n, each, pointer) for n, each in enumerate(function.parameters))
-        shared = [
-            f"@{array.name} = internal addrspace(3) global [{array.size * array.dtype.itemsize} x i8] poison, "
-            f"align {array.alignment}"
-            for array in function.shared
-        ]
+        parameters = ", ".join(declaration(n, each, pointer) for n, each in enumerate(function.parameters))
         attributes = " ".join(f'"amdgpu-no-{name}"' for name in self.UNUSED_INPUTS)
         return "\n".join(
             [
-                *shared,
+                *self.shared_globals(),
                 f"define amdgpu_kernel void @{function.name}({parameters}) #0 !reqd_work_group_size !0 {{",
                 "entry:",
                 self.code(),
@@ -78,15 +68,14 @@ class CpuPrinter(LlvmPrinter):
         function = self.function
         symbol = f"kernel.{function.name}"  # never the name of something in libc
         ids = ["i32 %group0", "i32 %group1", "i32 %group2"]
-        parameters = [_declaration(n, each, "ptr") for n, each in enumerate(function.parameters)]
+        parameters = [declaration(n, each, "ptr") for n, each in enumerate(function.parameters)]
         loads, arguments, slots = [], [], []
         for number, parameter in enumerate(function.parameters):
             kind, offset = "i64" if parameter is None else "ptr", number * ARGUMENT_BYTES
             loads.append(f"  %slot{number} = getelementptr i8, ptr %arguments, i64 {offset}")
             loads.append(f"  %argument{number} = load {kind}, ptr %slot{number}")
             arguments.append(f"{kind} %argument{number}")
-            access = ArgKind.VALUE if parameter is None else ArgKind.WRITE if parameter.writable else ArgKind.READ
-            slots.append((offset, ARGUMENT_BYTES, access.value))
+            slots.append((offset, ARGUMENT_BYTES, function.argument_kinds[number].value))
         entry = {"symbol": symbol, "block": function.block, "args": slots}
         layout = msgpack.packb({"machine": llvm.host_target().cache_key, "kernels": {function.name: entry}})
         escaped = "".join(f"\\{byte:02X}" for byte in layout)
@@ -117,7 +106,22 @@ def host_vector_bytes() -> int:
 
 
 def llvm_target(chip: Chip) -> llvm.Target:
-    return llvm.host_target() if chip.vendor == "cpu" else llvm.amdgpu_target(chip.name)
+    if chip.vendor == "cpu":
+        return llvm.host_target()
+    return llvm.nvptx_target(chip.name) if chip.vendor == "nv" else llvm.amdgpu_target(chip.name)
 
 
-PRINTERS: dict[str, type[LlvmPrinter]] = {"cpu": CpuPrinter, "amd": AmdgpuPrinter}
+def toolchain_key(chip: Chip) -> str:
+    """All that `machine_code` depends on, beside the IR."""
+    key = llvm_target(chip).cache_key
+    return f"{key} nvJitLink {nvjitlink.version()}" if chip.vendor == "nv" else key
+
+
+def machine_code(ir: str, chip: Chip) -> bytes:
+    """A file in the vendor's format."""
+    if chip.vendor == "nv":
+        return nvjitlink.link(llvm.compile_assembly(ir, llvm_target(chip)), chip.name)
+    return llvm.compile_object(ir, llvm_target(chip))
+
+
+PRINTERS: dict[str, type[LlvmPrinter]] = {"cpu": CpuPrinter, "amd": AmdgpuPrinter, "nv": NvptxPrinter}

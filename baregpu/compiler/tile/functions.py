@@ -151,7 +151,7 @@ def _round_to_odd(x: Expr) -> Expr:
 
 
 def shuffle(x: Expr, distance: int) -> Expr:
-    """`x` in the thread whose place in the wave is ours xor `distance`. Both threads must get here together."""
+    """`x` in the thread whose place in the wave is ours xor `distance`. The whole wave must get here together."""
 
     def word(value: Expr) -> Expr:
         return Expr(Form.SHUFFLE, uint32, (value.cast(uint32),), distance)

@@ -34,6 +34,7 @@ class _Loops:
             self.seat, self.member = unflatten(self.kernel.thread(), (schedule.items_per_group, schedule.team))
         else:
             self.member, self.seat = unflatten(self.kernel.thread(), (schedule.team, schedule.items_per_group))
+        self.wave_size = chip.wave_size
         self.shuffled = min(schedule.team, chip.wave_size) if self.along_rows else 1
         """So many members of a team combine their parts by shuffles; the rest is done in shared memory."""
 
@@ -46,12 +47,14 @@ class _Loops:
             if self.fused.reduction is None:
                 with kernel.when(wanted):
                     self.elements.finish(self.indices(corner, (0,) * len(corner)))
-            elif schedule.team == self.shuffled:
+            elif schedule.team == self.shuffled and self.shuffled in (1, self.wave_size):
                 with kernel.when(wanted):
                     self.finish(corner, self.reduce(corner, TRUE))
             else:
-                # Threads with nothing to do must still reach the barriers.
-                totals = self.combine_in_shared(self.reduce(corner, wanted))
+                # Threads with nothing to do must still reach their wave's shuffles, and the barriers.
+                totals = self.reduce(corner, wanted)
+                if schedule.team > self.shuffled:
+                    totals = self.combine_in_shared(totals)
                 with kernel.when(wanted):
                     self.finish(corner, totals)
         return kernel

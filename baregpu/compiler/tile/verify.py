@@ -1,6 +1,7 @@
 """The tile IR's verifier. It refuses what a chip cannot do, since LLVM would abort the process instead."""
 
 import math
+import operator
 import re
 
 from baregpu.compiler.index import Var, variables
@@ -10,6 +11,7 @@ from baregpu.compiler.tile.program import Barrier, If, Loop, Statement, Store, T
 from baregpu.core.chips import Chip
 from baregpu.core.dtypes import bool_
 from baregpu.core.errors import CompileError
+from baregpu.core.units import align_up
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
 
@@ -34,8 +36,12 @@ class _Verifier:
         self.require(_NAME.fullmatch(kernel.name), "a name has 1 to 200 letters, digits and underscores")
         threads = math.prod(kernel.block)
         self.require(1 <= threads <= chip.max_block_threads, f"a block has 1 to {chip.max_block_threads} threads")
-        shared = sum(array.size * array.dtype.itemsize for array in kernel.shared_arrays)
-        self.require(shared <= chip.max_shared_bytes, f"{shared} bytes of shared memory exceed {chip.max_shared_bytes}")
+        self.require(kernel.block[2] <= chip.max_block_z, f"a block has at most {chip.max_block_z} threads along z")
+        largest = (chip.max_groups_x, chip.max_groups_yz, chip.max_groups_yz)
+        self.require(all(map(operator.le, kernel.grid, largest)), f"the grid {kernel.grid} exceeds {largest}")
+        shared = sum(align_up(array.size * array.dtype.itemsize, array.alignment) for array in kernel.shared_arrays)
+        room = chip.max_static_shared_bytes or chip.max_shared_bytes
+        self.require(shared <= room, f"{shared} bytes of shared memory exceed {room}")
         scalars = [parameter for parameter in kernel.parameters if isinstance(parameter, Var)]
         self.body(kernel.body, {*kernel.group_ids, *kernel.thread_ids, *scalars})
 

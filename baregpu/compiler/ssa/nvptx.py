@@ -1,0 +1,49 @@
+"""NVIDIA's target: LLVM IR that becomes PTX."""
+
+import math
+from typing import ClassVar
+
+from baregpu.compiler.ssa.ir import Code, Value
+from baregpu.compiler.ssa.llvm_ir import LlvmPrinter, declaration
+from baregpu.compiler.tile.expr import Space
+from baregpu.core.image import CUBIN_ARG_LETTERS, CUBIN_ARGS_PREFIX
+
+WARP_SIZE = 32
+LAST_LANE = WARP_SIZE - 1
+
+
+class NvptxPrinter(LlvmPrinter):
+    """No attribute relaxes arithmetic, so denormals are kept, and division and square roots round as IEEE says."""
+
+    pointer_types: ClassVar = {Space.GLOBAL: "ptr addrspace(1)", Space.SHARED: "ptr addrspace(3)"}
+
+    def module(self) -> str:
+        function = self.function
+        pointer = self.pointer_types[Space.GLOBAL]
+        parameters = ", ".join(declaration(n, each, pointer) for n, each in enumerate(function.parameters))
+        letters = "".join(CUBIN_ARG_LETTERS[kind] for kind in function.argument_kinds)
+        kinds = f'@{CUBIN_ARGS_PREFIX}{function.name} = addrspace(1) constant [{len(letters)} x i8] c"{letters}"'
+        return "\n".join(
+            [
+                *([kinds] if letters else []),
+                *self.shared_globals(),
+                f"define ptx_kernel void @{function.name}({parameters}) #0 {{",
+                "entry:",
+                self.code(),
+                "}",
+                f'attributes #0 = {{ convergent nounwind "nvvm.reqntid"="{",".join(map(str, function.block))}" }}',
+            ]
+        )
+
+    def special(self, value: Value) -> str:
+        if value.op is Code.BARRIER:
+            # It also orders the workgroup's accesses to memory.
+            self.lines.append("  call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+            return ""
+        if value.op is Code.SHUFFLE:
+            # Every lane that the mask names must arrive, and a small workgroup has fewer.
+            members = (1 << min(math.prod(self.function.block), WARP_SIZE)) - 1
+            operands = f"i32 {members}, {self.typed(value.operands[0])}, i32 {value.arg}"
+            return self.assign(f"call i32 @llvm.nvvm.shfl.sync.bfly.i32({operands}, i32 {LAST_LANE})")
+        register = "ctaid" if value.op is Code.GROUP_ID else "tid"
+        return self.assign(f"call i32 @llvm.nvvm.read.ptx.sreg.{register}.{'xyz'[value.arg]}()")
