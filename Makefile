@@ -3,7 +3,7 @@ PYTHON ?= python3
 MOCKGPU ?= gfx1100:pci
 PROMPT ?= Hello, I'm a language model,
 
-.PHONY: run test test-outside lint bench clean
+.PHONY: run test test-outside lint bench hardware clean
 
 # The prompt travels in the environment, unexpanded, so that neither make nor the shell reads it as code.
 run: override export TEXT := $(value PROMPT)
@@ -25,6 +25,12 @@ lint: .venv/test/ready
 bench: .venv/bench/ready
 	.venv/bench/bin/python -m benchmarks $(ONLY)
 
+# It must work offline, so it makes an environment only if PYTHON lacks a package. That one sees PYTHON's PyTorch.
+hardware:
+	@if $(PYTHON) -m tools.hardware.needs; then python='$(PYTHON)'; \
+	else $(MAKE) .venv/hardware/ready && python=.venv/hardware/bin/python; fi && \
+	$$python -m tools.hardware $(addprefix --device=,$(DEVICE))
+
 clean:
 	rm -rf .venv
 
@@ -32,9 +38,11 @@ EXTRAS_run = models,nv
 EXTRAS_test = test
 EXTRAS_outside = outside
 EXTRAS_bench = bench
+EXTRAS_hardware = test
+OPTIONS_hardware = --system-site-packages
 
 .venv/%/ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "baregpu needs Python 3.11 or later; name one with PYTHON=")'
-	$(PYTHON) -m venv .venv/$*
+	$(PYTHON) -m venv $(OPTIONS_$*) .venv/$*
 	.venv/$*/bin/python -m pip install --quiet --editable '.[$(EXTRAS_$*)]'
 	@touch $@

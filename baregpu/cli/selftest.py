@@ -17,6 +17,7 @@ from baregpu.compiler.pipeline import compile_tile
 from baregpu.compiler.tile.expr import index_value
 from baregpu.compiler.tile.program import TileKernel
 from baregpu.core.errors import Error
+from baregpu.core.image import KernelImage
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device
 
@@ -85,11 +86,16 @@ def read_timestamps(device: Device) -> None:
             raise Error(f"on the {queue} queue, a fill of 1 MiB ran from {before.seconds} s to {after.seconds} s")
 
 
-def run_kernel(device: Device) -> None:
-    kernel = TileKernel("count", grid=(PATTERN.size // 64, 1, 1), block=(64, 1, 1))
+def counting_kernel(device: Device, count: int) -> KernelImage:
+    """Writes 0, 1, 2... to its one argument. `count` is a multiple of 64."""
+    kernel = TileKernel("count", grid=(count // 64, 1, 1), block=(64, 1, 1))
     position = kernel.group() * 64 + kernel.thread()
-    kernel.store(kernel.pointer(bg.uint32, PATTERN.size, writable=True), position, index_value(position, bg.uint32))
-    image, result = compile_tile(kernel, device.chip), host_buffer(device, 0)
+    kernel.store(kernel.pointer(bg.uint32, count, writable=True), position, index_value(position, bg.uint32))
+    return compile_tile(kernel, device.chip)
+
+
+def run_kernel(device: Device) -> None:
+    image, result = counting_kernel(device, PATTERN.size), host_buffer(device, 0)
     commands = device.commands().dispatch(device.load(image.code, image.name), [result], image.grid, image.block)
     device.submit(commands).wait(TIMEOUT_SECONDS)
     expect(words(result), PATTERN)

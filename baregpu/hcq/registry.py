@@ -27,6 +27,8 @@ class Candidate:
     """Why it cannot be opened, and the command that mends that."""
     sensors: Callable[[], Sensors] | None = None
     """Reads them without opening the device. Where that cannot be done, leave it out and offer `Device.sensors`."""
+    bare: bool = False
+    """No kernel driver holds the card, so opening it boots it, and may reset it."""
 
 
 class Registry:

@@ -74,7 +74,7 @@ def _candidate_without_kfd(host: Host, info: sysfs.PciInfo, name: str) -> Candid
 
         return PciDevice(host, name, info)
 
-    return Candidate(name, model.chip if model else "unknown", description, open_device, problem)
+    return Candidate(name, model.chip if model else "unknown", description, open_device, problem, bare=True)
 
 
 def _way_to_amdgpu(host: Host, info: sysfs.PciInfo) -> str:

@@ -1,0 +1,33 @@
+"""Runs the conformance suite on one device of this machine, in place of the suite's own mock machine."""
+
+import importlib
+import os
+import sys
+
+import pytest
+
+from baregpu.core import settings
+
+
+class Selection:
+    """A pytest plug-in. Tests that take no device build mock machines of their own, and say nothing about this one."""
+
+    def __init__(self, provoking: bool) -> None:
+        self.provoking = provoking
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = [
+            item
+            for item in items
+            if {"device", "gpu"} & set(getattr(item, "fixturenames", ()))
+            and bool(item.get_closest_marker("provokes")) == self.provoking
+        ]
+
+
+def run(name: str, *, provoking: bool) -> None:
+    machines = importlib.import_module("tests.machines")
+    vars(machines).update(DEVICES={name: name}, GPUS=[name] * (name != "cpu"), MOCK_MACHINE=settings.mock_machine())
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Whatever else is installed here has no say.
+    options = ["-v", "--tb=short", "--no-header", "--disable-warnings", "-p", "no:cacheprovider"]
+    if status := pytest.main(["tests/conformance", *options], [Selection(provoking)]):
+        sys.exit(int(status))

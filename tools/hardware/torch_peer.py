@@ -1,0 +1,54 @@
+"""The same benchmarks in PyTorch."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from baregpu.cli import bench
+from tools.hardware import measures
+
+
+def measure(device: str) -> measures.Figures:
+    """Empty if this build of PyTorch cannot use the device."""
+    if device != "cpu" and not torch.cuda.is_available():
+        return {}
+    on_gpu = device != "cpu"
+    torch.set_float32_matmul_precision("highest")
+
+    def finish() -> None:
+        if on_gpu:
+            torch.cuda.synchronize(device)
+
+    def seconds(action: Callable[[], object]) -> float:
+        def act_and_wait() -> None:
+            action()
+            finish()
+
+        return bench.median_seconds(act_and_wait)
+
+    def launch_seconds() -> float:
+        start = time.perf_counter()
+        for _ in range(measures.BURST):
+            small.zero_()
+        spent = time.perf_counter() - start
+        finish()
+        return spent / measures.BURST
+
+    def copy_rate(dst: "torch.Tensor", src: "torch.Tensor") -> float:
+        return measures.COPY_BYTES / 1e9 / seconds(lambda: dst.copy_(src, non_blocking=True))
+
+    small = torch.empty(64, device=device)
+    host = torch.zeros(measures.COPY_BYTES, dtype=torch.uint8, pin_memory=on_gpu)
+    first, second = torch.zeros_like(host, device=device), torch.zeros_like(host, device=device)
+    a, b = torch.randn(2, bench.MATMUL_SIZE, bench.MATMUL_SIZE, device=device)
+    result = measures.network(torch, *torch.from_numpy(measures.network_inputs()).to(device))
+    return {
+        measures.LAUNCH: bench.median_of(launch_seconds) * 1e6,
+        measures.ROUND_TRIP: seconds(small.zero_) * 1e6,
+        measures.UPLOAD: copy_rate(first, host),
+        measures.LOCAL: copy_rate(second, first),
+        measures.DOWNLOAD: copy_rate(host, second),
+        measures.MATMUL: 2 * bench.MATMUL_SIZE**3 / 1e9 / seconds(lambda: a @ b),
+        measures.ERROR: measures.network_error(result.cpu().numpy()),
+    }
