@@ -103,7 +103,7 @@ def test_a_misspelt_struct_member_raises():
         kfd.kfd_ioctl_acquire_vm_args(gpu=1)
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", [name for name in MODULES if name != "nv_abi"])  # which only chooses among them
 def test_each_module_names_its_source(name):
     head = Path(importlib.import_module(f"baregpu.autogen.{name}").__file__).read_text().splitlines()[:3]
     assert f"./autogen_stubs.sh {name}`" in head[0]

@@ -9,13 +9,17 @@ import pkgutil
 import re
 import subprocess
 import types
+from dataclasses import replace
 
 import pytest
 
 from baregpu import autogen
+from baregpu.autogen import nv_abi
+from baregpu.core.nvidia_bits import Method, NamedBits
 from baregpu.core.registers import BitFields, Packet, Register, StructBits
 from tools.autogen.debian import Package, unpack
 from tools.autogen.packets import MacroBits, Pm4Packets, SdmaPackets, Word
+from tools.autogen.ranges import Methods, Qmd, Words
 from tools.autogen.records import Records
 from tools.autogen.target import Target
 from tools.autogen.targets import TARGETS
@@ -86,8 +90,34 @@ def sdma_claims(part, module, headers):
             yield f"__builtin_popcount({stem}_mask)", int(high) - int(low) + 1 if high else packet[key].width
 
 
+def range_claims(stem, word, headers):
+    """NVIDIA writes a field as `high:low`, which gives either end as the arms of a conditional."""
+    if isinstance(word, Method):
+        yield stem, word.offset
+    for key, field in word.fields.items():
+        macro = text = f"{stem}_{key}"
+        if macro not in headers.defines:
+            macro, _, index = macro.rpartition("_")
+            text = f"{macro}({index})"
+        yield f"0 ? {text}", field.shift
+        yield f"1 ? {text}", field.shift + field.width - 1
+        for name, value in word.values.get(key, {}).items():
+            yield f"(unsigned)({macro}_{name})", value
+
+
+def nvidia_claims(target, module, headers):
+    for name, word in vars(module).items():
+        if isinstance(word, NamedBits):
+            kinds = Methods if isinstance(word, Method) else Words | Qmd
+            (part,) = (p for p in target.parts if isinstance(p, kinds) and name in getattr(p, "names", name).split())
+            yield from range_claims(part.prefix[:-1] if name == "QMD" else part.prefix + name, word, headers)
+    if hasattr(module, "QMD"):
+        assert max(field.shift + field.width for field in module.QMD.fields.values()) <= 8 * module.SIZE
+
+
 def claims(target, module, headers):
-    tables = set()
+    yield from nvidia_claims(target, module, headers)
+    tables = {"SIZE"} if hasattr(module, "QMD") else set()
     for part in target.parts:
         if isinstance(part, Pm4Packets):
             yield from pm4_claims(part, module, headers)
@@ -98,6 +128,8 @@ def claims(target, module, headers):
             yield from word_claims(part.word, getattr(module, part.name), 0, headers)
             tables.add(part.name)
     for name, value in vars(module).items():
+        if name in tables or isinstance(value, NamedBits):
+            continue
         if isinstance(value, int):
             yield (name if value < 0 or value >> 32 else f"(unsigned)({name})"), value % 2**64
         elif isinstance(value, type) and issubclass(value, ctypes.Structure | ctypes.Union) and value.__doc__:
@@ -110,7 +142,7 @@ def claims(target, module, headers):
                 yield f"{name}__{key}_MASK", field.mask
                 if f"{name}__{key}__SHIFT" in headers.defines:  # a few fields have only a mask
                     yield f"{name}__{key}__SHIFT", field.shift
-        elif isinstance(value, BitFields) and not isinstance(value, Packet) and name not in tables:
+        elif isinstance(value, BitFields) and not isinstance(value, Packet):
             for key, field in value.fields.items():
                 yield f"(unsigned){name}_{key}", field.mask
 
@@ -121,17 +153,34 @@ def disagreements(target, module, root, folder):
     assert len(ours) > 10
     source, program = folder / "check.c", folder / "check"
     source.write_text(PRELUDE + headers.source + "int main(void) {\n" + "".join(f"SHOW({e});\n" for e in ours) + "}\n")
-    includes = [f"-I{root / path}" for path in target.include]
+    includes = [f"-I{target.tree(root) / path}" for path in target.include]
     subprocess.run(["gcc", "-w", *target.flags, *includes, source, "-o", program], check=True)
     theirs = map(int, subprocess.check_output([program]).split())
     return {text: (ours[text], value) for text, value in zip(ours, theirs, strict=True) if ours[text] != value}
 
 
 def test_every_module_has_a_target():
-    assert {module.name for module in pkgutil.iter_modules(autogen.__path__)} == set(TARGETS)
+    assert {module.name for module in pkgutil.iter_modules(autogen.__path__)} == {*TARGETS, "nv_abi"}
 
 
-@pytest.mark.parametrize("name", TARGETS)
+BRANCH_TARGETS = [f"nv_{branch}" for branch in nv_abi.BRANCHES]
+
+
+def branch_view(branch, name):
+    """What a branch of NVIDIA's driver makes of one interface: the common module, and its own structs of it."""
+    common, own = (vars(importlib.import_module(f"baregpu.autogen.{each}")) for each in (name, f"nv_{branch}"))
+    mine = {key: value for key, value in own.items() if key.lower().startswith(("uvm", "nvuuid")) == (name == "nv_uvm")}
+    return types.SimpleNamespace(**common | mine)
+
+
+@pytest.mark.parametrize("name", ["nv_rm", "nv_uvm"])
+@pytest.mark.parametrize("branch", nv_abi.BRANCHES)
+def test_gcc_agrees_on_each_branch_of_nvidias_driver(branch, name, tmp_path):
+    target = replace(TARGETS[name], branch=branch)
+    assert disagreements(target, branch_view(branch, name), unpack(target.package, or_newer=True), tmp_path) == {}
+
+
+@pytest.mark.parametrize("name", [name for name in TARGETS if name not in BRANCH_TARGETS])
 def test_gcc_agrees(name, tmp_path):
     target, module = TARGETS[name], importlib.import_module(f"baregpu.autogen.{name}")
     assert disagreements(target, module, unpack(target.package, or_newer=True), tmp_path) == {}

@@ -28,6 +28,7 @@ class Package:
     inner_tarball: bool = False  # the files are in a source tarball inside the package
     successors: str = ""  # a regular expression, if later releases go by other names
     component: str = "main"
+    source: bool = False  # a source package, whose upstream tarball has the files and the checksum
 
 
 def cache_folder() -> Path:
@@ -54,12 +55,14 @@ def system_mirror() -> str:
 class Suite:
     """A private apt that knows one component of one Debian suite."""
 
-    def __init__(self, name: str, component: str) -> None:
-        folder = cache_folder() / "apt" / f"{name}-{component}"
+    def __init__(self, name: str, component: str, source: bool = False) -> None:
+        self.source = source
+        kind = "deb-src" if source else "deb"
+        folder = cache_folder() / "apt" / f"{name}-{component}-{kind}"
         for part in ("lists/partial", "cache/archives/partial"):
             (folder / part).mkdir(parents=True, exist_ok=True)
         sources = folder / "sources.list"
-        sources.write_text(f"deb [arch=amd64 signed-by={KEYRING}] {system_mirror()} {name} {component}\n")
+        sources.write_text(f"{kind} [arch=amd64 signed-by={KEYRING}] {system_mirror()} {name} {component}\n")
         self.options = [
             f"-oDir::Etc::sourcelist={sources}",
             "-oDir::Etc::sourceparts=-",
@@ -73,7 +76,10 @@ class Suite:
     def versions(self, name: str) -> list[str]:
         """The versions on offer, newest first."""
         rows = run("apt-cache", *self.options, "madison", name).splitlines()
-        return [row.split("|")[1].strip() for row in rows]
+        versions = [row.split("|")[1].strip() for row in rows]
+        if self.source:  # apt sorts only binary packages
+            versions.sort(key=lambda version: [int(n) for n in re.findall(r"\d+", version)], reverse=True)
+        return versions
 
     def newest(self, package: Package) -> tuple[str, str]:
         """The name and version of the package's latest release."""
@@ -88,6 +94,9 @@ class Suite:
         raise AutogenError(f"Debian {package.suite} has no {package.name}")
 
     def download(self, name: str, version: str, folder: Path) -> Path:
+        if self.source:
+            run("apt-get", *self.options, "source", "--download-only", "--tar-only", f"{name}={version}", cwd=folder)
+            return next(folder.glob("*.orig.tar.?z"))
         run("apt-get", *self.options, "download", f"{name}={version}", cwd=folder)
         return next(folder.glob("*.deb"))
 
@@ -100,9 +109,10 @@ def sha256_of(path: Path) -> str:
 def extract(package: Package, deb: Path, folder: Path) -> None:
     folder.mkdir()
     contents = deb.with_suffix(".d")
-    run("dpkg-deb", "-x", deb, contents)
-    if package.inner_tarball:
-        tarball = next(contents.glob("usr/src/*.tar.xz"))
+    if not package.source:
+        run("dpkg-deb", "-x", deb, contents)
+    if package.source or package.inner_tarball:
+        tarball = deb if package.source else next(contents.glob("usr/src/*.tar.xz"))
         patterns = [f"*/{pattern}" for pattern in package.files]
         options = ["-I", "xz -T0", "--strip-components=1", "--wildcards"]
         run("tar", "-xf", tarball, "-C", folder, *options, *patterns)
@@ -121,7 +131,7 @@ def unpack(package: Package, *, or_newer: bool = False) -> Path:
     folder = cache_folder() / f"{package.name}-{wanted}"
     if folder.exists():
         return folder
-    suite = Suite(package.suite, package.component)
+    suite = Suite(package.suite, package.component, package.source)
     name, version = package.name, package.version
     pinned = version in suite.versions(name)
     if not pinned:

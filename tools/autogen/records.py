@@ -32,6 +32,7 @@ class Records:
     """The structs and unions whose tag or typedef matches `pattern`, and all that they contain."""
 
     pattern: str
+    aliases: bool = False  # also take the typedefs that only rename a record
 
     def generate(self, headers: Headers) -> Iterator[str]:
         writer = _Writer()
@@ -47,6 +48,10 @@ class Records:
         for item in found:
             if id(item) not in unnamed:  # those are written by their parents, which name them
                 writer.record(item)
+        for item in declarations if self.aliases else ():
+            wanted = isinstance(item, typedesc.Typedef) and re.fullmatch(self.pattern, item.name)
+            if wanted and isinstance(_plain(item), RECORDS) and (name := writer.record(_plain(item))) != item.name:
+                writer.classes[item.name] = f"{item.name} = {name}\n"
         yield from writer.classes.values()
 
 

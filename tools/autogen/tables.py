@@ -49,6 +49,9 @@ class Constants:
     pattern: str
 
     def generate(self, headers: Headers) -> Iterator[str]:
+        yield _constants(self.values(headers), self.pattern)
+
+    def values(self, headers: Headers) -> dict[str, int]:
         wanted = re.compile(self.pattern).fullmatch
         values = headers.evaluate(filter(wanted, headers.defines))
         for name, value in values.items():
@@ -56,7 +59,21 @@ class Constants:
                 values[name] = value & WORD_MASK  # a flag such as 1 << 31, which overflows C's int
         for members in headers.enums.values():
             values |= {name: value for name, value in members.items() if wanted(name)}
-        yield _constants(values, self.pattern)
+        return values
+
+
+@dataclass(frozen=True)
+class Names:
+    """A dictionary `name` from the constants that match `pattern` to their names, for messages."""
+
+    name: str
+    pattern: str
+
+    def generate(self, headers: Headers) -> Iterator[str]:
+        names: dict[int, str] = {}
+        for constant, value in Constants(self.pattern).values(headers).items():
+            names.setdefault(value, constant)
+        yield f"{self.name} = {{\n" + "".join(f'    {number(v)}: "{n}",\n' for v, n in names.items()) + "}\n"
 
 
 @dataclass(frozen=True)

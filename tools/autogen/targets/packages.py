@@ -33,5 +33,27 @@ LLVM = Package(
     "b518fad63beae8e64ec40766c634d00b64ec4ca91ed6d32b3c93efafc1b9e20d",
     files=("usr/include",),
 )
+NVIDIA = Package(
+    "nvidia-open-gpu-kernel-modules",
+    "trixie",
+    "550.163.01-2",
+    "332c3f50b08af9269a4c80910a793989b701a953608c80c75f2ec1433ec16450",
+    files=(
+        "src/common/sdk/nvidia/inc/*.h",
+        "src/nvidia/arch/nvalloc/unix/include/*.h",
+        "kernel-open/common/inc/*.h",
+        "kernel-open/nvidia-uvm/uvm_*.h",
+    ),
+    component="contrib",
+    source=True,
+)
+MESA = Package(
+    "mesa",
+    "sid",
+    "26.1.6-1",
+    "5296b88a0f1e012e2cb9ada150a2bbadf728ca81e5a4fb2ab43c83a4d2158606",
+    files=("src/nouveau/headers/*.h",),
+    source=True,
+)
 
 AMD = "drivers/gpu/drm/amd"  # in LINUX_SOURCE
