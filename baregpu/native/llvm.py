@@ -83,6 +83,9 @@ def target_machine(target: Target, codegen: int) -> Any:
     else:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
+    if target == nvptx_target("sm_120"):
+        # LLVM would pack floats in pairs for instructions that this chip lacks, and nvJitLink would split again.
+        binding.set_option("baregpu", "-nvptx-no-f32x2=1")
     return binding.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=codegen, reloc="pic", codemodel="small"
     )
