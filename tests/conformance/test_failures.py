@@ -12,6 +12,7 @@ from tests.conformance.kernels import WORDS, assert_works, filled, launch, words
 from tests.machines import DEVICES, run_python
 
 
+@pytest.mark.provokes
 def test_a_wait_that_nothing_signals_cancels_queued_work(device, kind):
     out, never = filled(device), device.signal()
     stuck = device.submit(device.commands(kind).wait(never, 1).fill(out, 1))
@@ -40,6 +41,7 @@ def test_a_loop_of_a_million_steps_is_no_error(device):
 
 
 @pytest.mark.parametrize("kernel", [kernels.spin, kernels.spin_with_barrier])
+@pytest.mark.provokes
 def test_a_gpu_works_after_an_endless_kernel(gpu, kernel):
     with pytest.raises(bg.DeviceTimeout, match="'spin'"):
         gpu.submit(launch(gpu.commands(), kernel, gpu.alloc(512), kernels.FOREVER)).wait(0.5)
@@ -58,6 +60,7 @@ def test_cpu_says_to_restart_after_an_endless_kernel(in_process):
     )
 
 
+@pytest.mark.provokes
 def test_traffic_on_another_queue_does_not_hide_a_hang(device):
     hung, stop = device.submit(device.commands().wait(device.signal(), 1)), threading.Event()
 
@@ -75,6 +78,7 @@ def test_traffic_on_another_queue_does_not_hide_a_hang(device):
     assert_works(device)
 
 
+@pytest.mark.provokes
 def test_a_store_to_an_unmapped_address(gpu, in_process):
     """Behind a kernel driver the process has lost the GPU; over bare PCIe the next kernel works."""
     in_process(
@@ -95,6 +99,7 @@ def test_a_store_to_an_unmapped_address(gpu, in_process):
     )
 
 
+@pytest.mark.provokes
 def test_a_fault_frees_a_submitter_under_back_pressure(device, monkeypatch):
     queue, never, blocked = device.create_queue("compute", 4 * KIB), device.signal(), threading.Event()
     stuck, wait_until = CommandBuffer(queue).wait(never, 1), queue.wait_until
@@ -121,6 +126,7 @@ def test_a_fault_frees_a_submitter_under_back_pressure(device, monkeypatch):
     assert_works(device)
 
 
+@pytest.mark.provokes
 def test_new_work_waits_for_a_recovery_instead_of_sharing_its_error(device, monkeypatch):
     queue, newcomers = device.queue("compute"), []
     restart = queue.restart

@@ -102,6 +102,7 @@ def test_a_submitter_does_not_wait_for_itself_when_another_thread_retires(device
     assert queue.timeline.value == 1
 
 
+@pytest.mark.provokes
 def test_ctrl_c_ends_a_wait_and_the_process_can_exit_with_work_queued(device, in_process):
     in_process(
         device,
