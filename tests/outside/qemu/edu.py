@@ -16,6 +16,8 @@ class Edu:
     def __init__(self, address):
         self.function = claim(HOST, sysfs.describe(HOST, address))
         self.registers = self.function.map_registers(0)
+        # It has no reset, and takes no orders while a dead owner's transfer is pending.
+        self.finish()
         self.function.set_bus_master(True)
 
     def __enter__(self):
