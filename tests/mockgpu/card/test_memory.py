@@ -5,6 +5,7 @@ import struct
 
 import pytest
 
+from baregpu.mockgpu.amd.pci.walker import Translator
 from baregpu.mockgpu.pages import GARBAGE_WORD
 from tests.mockgpu.card.rig import (
     DATA,
@@ -158,6 +159,24 @@ def test_an_entry_needs_an_hdp_flush(rig):
     queue.run(write_data(HERE, 1))
     rig.map(HERE + PAGE, DATA, flush=False)
     assert "no HDP flush" in queue.fails(write_data(HERE + PAGE, 1))
+
+
+def test_an_entry_that_is_written_and_flushed_during_a_walk_counts_as_flushed(rig, monkeypatch):
+    queue, check = ComputeQueue(rig), Translator._check_flushed
+    rig.map(HERE, DATA)
+    table = rig.entry_offset(HERE) & -PAGE
+
+    def overtaken(translator, address, *rest):
+        if address == table:
+            monkeypatch.setattr(Translator, "_check_flushed", check)
+            rig.map(HERE + PAGE, DATA, flush=False)
+            rig.flush_hdp()
+        check(translator, address, *rest)
+
+    monkeypatch.setattr(Translator, "_check_flushed", overtaken)
+    queue.run(write_data(HERE, 1))
+    queue.run(write_data(HERE + PAGE, 2))
+    assert rig.word(DATA) == 2
 
 
 @pytest.mark.parametrize("options", ["", "iommu"])

@@ -190,6 +190,7 @@ class Translator(AddressSpace):
 
     def _read_table(self, table: int, count: int, position: int, on_bus: int) -> Entries:
         size = count * ENTRY_BYTES
+        flushes = self._core.counters.hdp_flushes  # Before the table, which the CPU may write and flush meanwhile.
         if on_bus:
             try:
                 data = self._core.slot.bus.read(table, size)
@@ -204,12 +205,11 @@ class Translator(AddressSpace):
         if (entries == GARBAGE_ENTRY).any():
             raise Miss("PDE0", f"the table at {table:#x} still holds garbage: it was not cleared (amdgpu_vm_pt_clear)")
         if not on_bus:
-            self._check_flushed(table, entries, position)
+            self._check_flushed(table, entries, position, flushes)
         return entries
 
-    def _check_flushed(self, table: int, entries: Entries, position: int) -> None:
+    def _check_flushed(self, table: int, entries: Entries, position: int, flushes: int) -> None:
         """The CPU's writes reach the mock at once. But an entry that changed with no flush since betrays itself."""
-        flushes = self._core.counters.hdp_flushes
         before, old = self._seen.get(table, (-1, entries))
         if before == flushes and len(old) == len(entries) and old[position] != entries[position]:
             raise Miss("VALID", f"the table at {table:#x} was written with no HDP flush since (amdgpu_vm_cpu_commit)")
