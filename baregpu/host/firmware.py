@@ -58,16 +58,9 @@ def remedy(name: str) -> str:
 
 
 def folders(host: Host) -> list[str]:
-    custom, release = _line(host, CUSTOM_FOLDER), _line(host, KERNEL_RELEASE)
+    custom, release = host.optional_text(CUSTOM_FOLDER), host.optional_text(KERNEL_RELEASE)
     usual = [f"{ROOT}/updates/{release}", f"{ROOT}/updates", f"{ROOT}/{release}", ROOT]
     return list(dict.fromkeys(folder.rstrip("/") for folder in (custom, *usual) if folder))
-
-
-def _line(host: Host, path: str) -> str:
-    try:
-        return host.read_text(path).strip()
-    except OSError:
-        return ""
 
 
 def _unpack_zstd(packed: bytes) -> bytes:

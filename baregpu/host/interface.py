@@ -133,6 +133,13 @@ class Host(ABC):
     def list_dir(self, path: str) -> list[str]:
         """The names in a folder, sorted."""
 
+    def optional_text(self, path: str) -> str:
+        """A file that not every kernel has or shows to everyone, stripped; otherwise nothing."""
+        try:
+            return self.read_text(path).strip()
+        except OSError:
+            return ""
+
     def read_bytes(self, path: str, limit: int) -> bytes:
         """The first `limit` bytes of a regular file."""
         raise _error(errno.ENOSYS)

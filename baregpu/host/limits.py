@@ -32,13 +32,13 @@ class MemoryGroup(NamedTuple):
 def memory_groups(host: Host) -> list[MemoryGroup]:
     """Our control group and its ancestors, as far as they limit memory."""
     groups = []
-    for controllers, path in re.findall(r"^\d+:([^:]*):(/.*)$", _read(host, "/proc/self/cgroup"), re.MULTILINE):
+    for controllers, path in re.findall(r"^\d+:([^:]*):(/.*)$", host.optional_text("/proc/self/cgroup"), re.MULTILINE):
         if controllers and "memory" not in controllers.split(","):
             continue
         files = CGROUP_V1 if controllers else CGROUP_V2
         for level in (PurePosixPath(path), *PurePosixPath(path).parents):
             folder = f"{files.root}{level}".rstrip("/")
-            limit = _number(_read(host, f"{folder}/{files.limit}"))
+            limit = _number(host.optional_text(f"{folder}/{files.limit}"))
             if limit is not None and limit < UNLIMITED:
                 groups.append(MemoryGroup(folder, files, limit))
     return groups
@@ -46,20 +46,13 @@ def memory_groups(host: Host) -> list[MemoryGroup]:
 
 def available_memory(host: Host, groups: Sequence[MemoryGroup] = ()) -> int | None:
     """Bytes that can be touched now, with the page cache given up; None if the machine does not say."""
-    kibibytes = _number(_read(host, "/proc/meminfo"), "MemAvailable:")
+    kibibytes = _number(host.optional_text("/proc/meminfo"), "MemAvailable:")
     amounts = [] if kibibytes is None else [kibibytes * KIB]
     for folder, files, limit in groups:
-        stat = _read(host, f"{folder}/memory.stat")
+        stat = host.optional_text(f"{folder}/memory.stat")
         cache = sum(_number(stat, files.stat_prefix + name) or 0 for name in ("active_file", "inactive_file"))
-        amounts.append(max(limit - (_number(_read(host, f"{folder}/{files.usage}")) or 0) + cache, 0))
+        amounts.append(max(limit - (_number(host.optional_text(f"{folder}/{files.usage}")) or 0) + cache, 0))
     return min(amounts, default=None)
-
-
-def _read(host: Host, path: str) -> str:
-    try:
-        return host.read_text(path)
-    except OSError:
-        return ""
 
 
 def _number(text: str, label: str = "") -> int | None:

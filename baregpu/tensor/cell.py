@@ -152,8 +152,7 @@ class Cell:
         del leaf
         if (storage := shared()) is not None:
             self._node = buffer(storage, dtype, shape)
-            if storage.writer is not None and storage.writer.failure is not None:
-                storage.writer.wait()
+            storage.check_writer()
             copy = self.device.alloc(storage.buffer.nbytes, name="tensor")
             writer = self.device.submit(self.device.commands().copy(copy, storage.buffer))
             self.replace(buffer(Storage(copy, writer), dtype, shape))

@@ -35,6 +35,10 @@ class Storage:
         self.writer = writer
         """The work that fills it. If that was cancelled, reading raises its error."""
 
+    def check_writer(self) -> None:
+        if self.writer is not None and self.writer.failure is not None:
+            self.writer.wait()
+
 
 @functools.lru_cache(LOADED_KERNELS)
 def _load(kernel: Node, device: Device) -> tuple[Kernel, KernelImage]:
@@ -98,8 +102,7 @@ class Program:
         device, plan = self.device, self.plan
         bindings: list[Buffer | int] = []
         for storage in inputs:
-            if storage.writer is not None and storage.writer.failure is not None:
-                storage.writer.wait()
+            storage.check_writer()
             bindings.append(storage.buffer)
         results = {}
         for slot in self.results:

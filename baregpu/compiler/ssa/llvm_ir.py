@@ -9,6 +9,7 @@ from baregpu.compiler.ops import COMPARISONS, Op
 from baregpu.compiler.ssa.ir import Access, Body, Code, Function, Value
 from baregpu.compiler.tile.expr import Array, Space
 from baregpu.core.dtypes import DType, bool_, float16, float32, float64, int64
+from baregpu.core.image import ArgKind
 
 _FLOAT_TYPES = {float16: "half", float32: "float", float64: "double"}
 _FLOAT_INSTRUCTIONS: dict[Op | Code, str] = {
@@ -51,12 +52,6 @@ def type_of(value: Value) -> str:
     return scalar_type(value.dtype) if value.width == 1 else f"<{value.width} x {scalar_type(value.dtype)}>"
 
 
-def declaration(number: int, parameter: Array | None, pointer: str) -> str:
-    if parameter is None:
-        return f"i64 %argument{number}"
-    return f"{pointer} noalias {'' if parameter.writable else 'readonly '}%argument{number}"
-
-
 def _shared_name(array: Array) -> str:
     """It shares its scope with the kernel's name, which holds no dollar sign."""
     return f"@{array.name}$"
@@ -88,6 +83,11 @@ class LlvmPrinter(ABC):
     @abstractmethod
     def special(self, value: Value) -> str:
         """Ids, shuffles and barriers."""
+
+    def declarations(self) -> list[str]:
+        pointer = self.pointer_types[Space.GLOBAL]
+        types = {ArgKind.VALUE: "i64", ArgKind.READ: f"{pointer} noalias readonly", ArgKind.WRITE: f"{pointer} noalias"}
+        return [f"{types[kind]} %argument{number}" for number, kind in enumerate(self.function.argument_kinds)]
 
     def shared_globals(self) -> list[str]:
         """Both GPU targets number this address space 3."""

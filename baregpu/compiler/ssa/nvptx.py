@@ -4,7 +4,7 @@ import math
 from typing import ClassVar
 
 from baregpu.compiler.ssa.ir import Code, Value
-from baregpu.compiler.ssa.llvm_ir import LlvmPrinter, declaration
+from baregpu.compiler.ssa.llvm_ir import LlvmPrinter
 from baregpu.compiler.tile.expr import Space
 from baregpu.core.image import CUBIN_ARG_LETTERS, CUBIN_ARGS_PREFIX
 
@@ -19,8 +19,7 @@ class NvptxPrinter(LlvmPrinter):
 
     def module(self) -> str:
         function = self.function
-        pointer = self.pointer_types[Space.GLOBAL]
-        parameters = ", ".join(declaration(n, each, pointer) for n, each in enumerate(function.parameters))
+        parameters = ", ".join(self.declarations())
         letters = "".join(CUBIN_ARG_LETTERS[kind] for kind in function.argument_kinds)
         kinds = f'@{CUBIN_ARGS_PREFIX}{function.name} = addrspace(1) constant [{len(letters)} x i8] c"{letters}"'
         return "\n".join(

@@ -6,11 +6,11 @@ from typing import ClassVar
 import msgpack
 
 from baregpu.compiler.ssa.ir import Code, Value
-from baregpu.compiler.ssa.llvm_ir import LlvmPrinter, declaration
+from baregpu.compiler.ssa.llvm_ir import LlvmPrinter
 from baregpu.compiler.ssa.nvptx import NvptxPrinter
 from baregpu.compiler.tile.expr import Space
 from baregpu.core.chips import Chip
-from baregpu.core.image import CPU_LAYOUT_SECTION
+from baregpu.core.image import CPU_LAYOUT_SECTION, ArgKind
 from baregpu.native import llvm, nvjitlink
 
 ARGUMENT_BYTES = 8
@@ -27,8 +27,8 @@ class AmdgpuPrinter(LlvmPrinter):
 
     def module(self) -> str:
         function = self.function
-        pointer, threads = self.pointer_types[Space.GLOBAL], math.prod(function.block)
-        parameters = ", ".join(declaration(n, each, pointer) for n, each in enumerate(function.parameters))
+        threads = math.prod(function.block)
+        parameters = ", ".join(self.declarations())
         attributes = " ".join(f'"amdgpu-no-{name}"' for name in self.UNUSED_INPUTS)
         return "\n".join(
             [
@@ -68,14 +68,14 @@ class CpuPrinter(LlvmPrinter):
         function = self.function
         symbol = f"kernel.{function.name}"  # never the name of something in libc
         ids = ["i32 %group0", "i32 %group1", "i32 %group2"]
-        parameters = [declaration(n, each, "ptr") for n, each in enumerate(function.parameters)]
+        parameters = self.declarations()
         loads, arguments, slots = [], [], []
-        for number, parameter in enumerate(function.parameters):
-            kind, offset = "i64" if parameter is None else "ptr", number * ARGUMENT_BYTES
+        for number, access in enumerate(function.argument_kinds):
+            kind, offset = "i64" if access is ArgKind.VALUE else "ptr", number * ARGUMENT_BYTES
             loads.append(f"  %slot{number} = getelementptr i8, ptr %arguments, i64 {offset}")
             loads.append(f"  %argument{number} = load {kind}, ptr %slot{number}")
             arguments.append(f"{kind} %argument{number}")
-            slots.append((offset, ARGUMENT_BYTES, function.argument_kinds[number].value))
+            slots.append((offset, ARGUMENT_BYTES, access.value))
         entry = {"symbol": symbol, "block": function.block, "args": slots}
         layout = msgpack.packb({"machine": llvm.host_target().cache_key, "kernels": {function.name: entry}})
         escaped = "".join(f"\\{byte:02X}" for byte in layout)

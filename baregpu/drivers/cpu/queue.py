@@ -92,7 +92,7 @@ class CpuQueue(Queue):
     def push(self, commands: Buffer, encoder: Encoder, value: int) -> None:
         self.make_room(RING_ENTRY.size)
         self.ring.write(RING_ENTRY.pack(commands.address, commands.nbytes, value, 0))
-        self._kick(self._state, self.ring.written)
+        self.ring_doorbell()
 
     def ring_doorbell(self) -> None:
         self._kick(self._state, self.ring.written)

@@ -3,7 +3,6 @@
 from contextlib import AbstractContextManager, closing
 
 from baregpu.host.interface import DeviceFile
-from baregpu.host.pci import sysfs
 from baregpu.host.pci.access import Access
 from baregpu.host.pci.config import ConfigSpace
 from baregpu.host.pci.pinned import PinnedMemory
@@ -17,7 +16,7 @@ class SysfsAccess(Access):
         self.config = ConfigSpace(info.address, self.files.enter_context(closing(host.open(f"{info.folder}/config"))))
         self.dma = self.files.enter_context(closing(PinnedMemory(host, info.address, dma_bits)))
         # With no driver to say that the card is busy, Linux may suspend the bridges above it.
-        if sysfs.optional_text(host, f"{info.folder}/power/control") == "auto":
+        if host.optional_text(f"{info.folder}/power/control") == "auto":
             host.write_text(f"{info.folder}/power/control", "on")
         # This is a count, which an owner that was killed has left at 1.
         if not self._enabled():

@@ -97,7 +97,7 @@ class PciFunction:
         with self._doing(f"cannot resize BAR {bar}"):
             # Bit n of this file stands for 2^n MiB. Linux has it since 6.1.
             path = f"{self.info.folder}/resource{bar}_resize"
-            offered = int(sysfs.optional_text(self._host, path) or "0", 16)
+            offered = int(self._host.optional_text(path) or "0", 16)
             orders = [order for order in range(offered.bit_length()) if offered >> order & 1]
             order = next((order for order in orders if wanted and MIB << order >= wanted), max(orders, default=None))
             if self.info.driver or order is None or MIB << order <= size:

@@ -31,5 +31,5 @@ def group_of(host: Host, address: str) -> Group | None:
         return None
     members = host.list_dir(f"{folder}/devices")
     drivers = {member: sysfs.link_name(host, f"{folder}/devices/{member}/driver") for member in members}
-    fake = sysfs.optional_text(host, f"{folder}/name") == "vfio-noiommu"
-    return Group(number, sysfs.optional_text(host, f"{folder}/type"), fake, drivers)
+    fake = host.optional_text(f"{folder}/name") == "vfio-noiommu"
+    return Group(number, host.optional_text(f"{folder}/type"), fake, drivers)

@@ -60,7 +60,7 @@ def _chain(host: Host, address: str) -> list[str]:
 
 def _switches_on(host: Host, address: str) -> list[str]:
     paths = (f"{sysfs.DEVICES}/{member}/link/{name}" for member in _chain(host, address) for name in SWITCHES)
-    return [path for path in paths if sysfs.optional_text(host, path) == "1"]
+    return [path for path in paths if host.optional_text(path) == "1"]
 
 
 def _link_control(config: ConfigSpace) -> int | None:

@@ -6,7 +6,6 @@ from contextlib import closing
 
 from baregpu.host.interface import DeviceFile, Host
 from baregpu.host.memory import PAGE_BYTES, Mapping
-from baregpu.host.pci.sysfs import optional_text
 
 PAGEMAP = "/proc/self/pagemap"
 LOCKDOWN = "/sys/kernel/security/lockdown"
@@ -26,26 +25,26 @@ MEMLOCK_REMEDY = (
 
 def has_capability(host: Host, number: int) -> bool:
     """Towards the whole machine: root in a user namespace has none."""
-    if optional_text(host, "/proc/self/uid_map").split() not in ([], ["0", "0", "4294967295"]):
+    if host.optional_text("/proc/self/uid_map").split() not in ([], ["0", "0", "4294967295"]):
         return False
-    match = re.search(r"^CapEff:\s*([0-9a-f]+)", optional_text(host, "/proc/self/status"), re.MULTILINE)
+    match = re.search(r"^CapEff:\s*([0-9a-f]+)", host.optional_text("/proc/self/status"), re.MULTILINE)
     return bool(match and int(match[1], 16) >> number & 1)
 
 
 def pin_limit(host: Host) -> int | None:
     """How many bytes may be pinned, or None for any number."""
-    match = re.search(r"^Max locked memory +(\d+)", optional_text(host, "/proc/self/limits"), re.MULTILINE)
+    match = re.search(r"^Max locked memory +(\d+)", host.optional_text("/proc/self/limits"), re.MULTILINE)
     return int(match[1]) if match and not has_capability(host, CAP_IPC_LOCK) else None
 
 
 def lockdown(host: Host) -> str | None:
     """The kernel's lockdown mode, if it is in one."""
-    match = re.search(r"\[(\w+)\]", optional_text(host, LOCKDOWN))
+    match = re.search(r"\[(\w+)\]", host.optional_text(LOCKDOWN))
     return match[1] if match and match[1] != "none" else None
 
 
 def sysfs_is_read_only(host: Host) -> bool:
-    modes = re.findall(r"^\S+ /sys sysfs (r[ow])\b", optional_text(host, "/proc/self/mounts"), re.MULTILINE)
+    modes = re.findall(r"^\S+ /sys sysfs (r[ow])\b", host.optional_text("/proc/self/mounts"), re.MULTILINE)
     return modes[-1:] == ["ro"]
 
 

@@ -89,14 +89,6 @@ def link_name(host: Host, path: str) -> str | None:
         return None
 
 
-def optional_text(host: Host, path: str) -> str:
-    """A file that not every kernel has or shows to everyone, stripped; otherwise nothing."""
-    try:
-        return host.read_text(path).strip()
-    except OSError:
-        return ""
-
-
 def _number(host: Host, address: str, name: str) -> int:
     return int(host.read_text(f"{DEVICES}/{address}/{name}"), 16)
 

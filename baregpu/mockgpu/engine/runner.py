@@ -9,6 +9,7 @@ import random
 from array import array
 from dataclasses import dataclass
 
+from baregpu.core.units import align_up
 from baregpu.mockgpu.engine.errors import InvalidLaunch, Stopped
 from baregpu.mockgpu.engine.program import Program, load_generated
 from baregpu.mockgpu.engine.scheduler import scheduler_ir
@@ -61,8 +62,8 @@ class Plan:
             if geometry.private_waves < waves:
                 raise InvalidLaunch(f"scratch has room for {geometry.private_waves} waves; a workgroup has {waves}")
             self.workers = min(self.workers, geometry.private_waves // waves)
-        self.shared_offset = _whole_lines(waves * geometry.wave_bytes)
-        self.worker_bytes = self.shared_offset + _whole_lines(geometry.shared_bytes)
+        self.shared_offset = align_up(waves * geometry.wave_bytes, CACHE_LINE)
+        self.worker_bytes = self.shared_offset + align_up(geometry.shared_bytes, CACHE_LINE)
         self._own_images = bytearray(b"".join(geometry.own_images))
         dispatch = Dispatch(
             *geometry.start,
@@ -93,10 +94,11 @@ class Runner:
     def __init__(self) -> None:
         self._pool = ThreadPool()
         self._job = _runtime().addresses["run_worker"]
-        self._state = _Memory(_whole_lines(ctypes.sizeof(Dispatch)) + self._pool.workers * ctypes.sizeof(Worker))
+        workers_offset = align_up(ctypes.sizeof(Dispatch), CACHE_LINE)
+        self._state = _Memory(workers_offset + self._pool.workers * ctypes.sizeof(Worker))
         self._state.view[:] = bytes(len(self._state.view))
         self._dispatch = dispatch = Dispatch.from_address(self._state.address)
-        dispatch.workers = self._state.address + _whole_lines(ctypes.sizeof(Dispatch))
+        dispatch.workers = self._state.address + workers_offset
         dispatch.transfer = _runtime().addresses["transfer"]
         self._workers = list((Worker * self._pool.workers).from_address(dispatch.workers))
         self._registers: list[_Memory] = []
@@ -184,10 +186,6 @@ class _Memory:
         self.view = memoryview(block)[start : start + size]
         self.view[:] = (GARBAGE * (size // len(GARBAGE) + 1))[:size]
         self.address = address_of(block) + start
-
-
-def _whole_lines(size: int) -> int:
-    return size + -size % CACHE_LINE
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from baregpu.core.units import GIB, align_up
 from baregpu.mockgpu.amd.card import Card
+from baregpu.mockgpu.pci.kernel import card_bus
 
 PAGE = 4096
 """The page size of the GPU, and of the mock machine's kernel."""
@@ -80,7 +81,7 @@ class Gpu:
 
     @property
     def pci_bus(self) -> int:
-        return 3 * (self.place + 1)
+        return card_bus(self.place)
 
     @property
     def pci_address(self) -> str:

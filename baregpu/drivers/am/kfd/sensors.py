@@ -3,6 +3,7 @@
 from baregpu.drivers.am.kfd.topology import Node
 from baregpu.hcq.sensors import Sensors
 from baregpu.host.interface import Host
+from baregpu.host.pci import sysfs
 
 HERTZ_PER_MHZ = 1e6
 MILLIDEGREES = 1e3
@@ -11,7 +12,7 @@ MICROWATTS = 1e6
 
 def read_sensors(host: Host, node: Node) -> Sensors:
     """Needs no permission, and does not open the card."""
-    device = f"/sys/bus/pci/devices/{node.pci_address}"
+    device = f"{sysfs.DEVICES}/{node.pci_address}"
     names = host.list_dir(f"{device}/hwmon") if host.exists(f"{device}/hwmon") else []
 
     def monitored(unit: float, *files: str) -> float | None:

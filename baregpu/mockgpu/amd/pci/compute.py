@@ -38,6 +38,10 @@ class ComputeQueue(Queue[Pm4Processor]):
     def active(self) -> bool:
         return bool(self._get("CP_HQD_ACTIVE"))
 
+    @property
+    def stuck(self) -> bool:
+        return self._core.injected("stuck-queue") and not self._core.counters.resets and self.busy
+
     def activate(self) -> None:
         registers, bank = self._registers, self.bank
         control = registers.layouts["CP_HQD_PQ_CONTROL"].decode(self._get("CP_HQD_PQ_CONTROL"))
@@ -69,7 +73,7 @@ class ComputeQueue(Queue[Pm4Processor]):
         """Act on a request to stop, as far as that is possible now."""
         if not self.active:
             return
-        if self._core.injected("stuck-queue") and not self._core.counters.resets and self.busy:
+        if self.stuck:
             self._core.log(self.name, "it does not stop, as fault=stuck-queue asks")
         elif reason := self._pipe_stopped():
             self._core.refuse(self.name, f"nobody serves its request to stop: {reason}")
@@ -189,7 +193,7 @@ class Mec:
             self._reset_queue(queue)
 
     def _reset_queue(self, queue: ComputeQueue) -> None:
-        if not (self._core.injected("stuck-queue") and not self._core.counters.resets and queue.busy):
+        if not queue.stuck:
             queue.deactivate()
 
     def _queue_bank(self) -> str:
