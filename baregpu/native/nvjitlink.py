@@ -1,6 +1,5 @@
 """Turns PTX into a cubin with NVIDIA's nvJitLink, from the wheel that the extra `nv` installs."""
 
-import contextlib
 import functools
 import importlib.metadata
 from typing import Any
@@ -9,8 +8,7 @@ import cffi
 
 from baregpu.core.errors import CompileError
 
-DISTRIBUTIONS = ("nvidia-nvjitlink-cu12", "nvidia-nvjitlink")
-"""The first that is installed serves. libcuda loads CUDA 12's cubins on every driver, and 13's only from 580 on."""
+DISTRIBUTION = "nvidia-nvjitlink"
 LIBRARY_NAME = "libnvJitLink.so."
 REMEDY = "pip install 'baregpu[nv]'"
 INPUT_PTX = 2
@@ -69,10 +67,10 @@ def _error_log(library: Any, handle: Any) -> str:
 
 
 def _wheel() -> importlib.metadata.Distribution:
-    for name in DISTRIBUTIONS:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            return importlib.metadata.distribution(name)
-    raise CompileError(f"kernels for NVIDIA GPUs need nvJitLink, which is not installed: {REMEDY}")
+    try:
+        return importlib.metadata.distribution(DISTRIBUTION)
+    except importlib.metadata.PackageNotFoundError:
+        raise CompileError(f"kernels for NVIDIA GPUs need nvJitLink, which is not installed: {REMEDY}") from None
 
 
 @functools.cache

@@ -65,6 +65,6 @@ def test_bad_ptx_gives_the_assemblers_words():
 
 
 def test_without_nvjitlink_the_error_says_how_to_install_it(monkeypatch):
-    monkeypatch.setattr(nvjitlink, "DISTRIBUTIONS", ("no-such-wheel",))
+    monkeypatch.setattr(nvjitlink, "DISTRIBUTION", "no-such-wheel")
     with pytest.raises(CompileError, match=r"pip install 'baregpu\[nv\]'"):
         nvjitlink.version.__wrapped__()
