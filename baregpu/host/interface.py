@@ -63,6 +63,10 @@ class DeviceFile(ABC):
         """flock(2), without waiting. The lock lasts until every process has closed this file."""
         raise _error(errno.ENOLCK)
 
+    def wait_readable(self, seconds: float) -> bool:
+        """poll(2) for input. Other threads run meanwhile."""
+        raise _error(errno.ENOSYS)
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -167,6 +171,10 @@ class Host(ABC):
 
     def open_pin_table(self, slots: int) -> PinTable:
         raise _error(errno.ENOSYS)
+
+    def find_function(self, library: str, name: str) -> CpuAddress:
+        """dlopen(3) and dlsym(3). The error is ENOENT without the library, and ENOSYS without the function."""
+        raise _error(errno.ENOENT)
 
     def kernel_log(self) -> list[str]:
         """What the kernel driver said about this process's failures, oldest first, where that can be read."""

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import mmap
 import os
+import select
 import stat
 from pathlib import Path
 
@@ -57,6 +58,11 @@ class LinuxFile(DeviceFile):
         mapping.advise(mmap.MADV_DONTFORK)
         return mapping
 
+    def wait_readable(self, seconds: float) -> bool:
+        watch = select.poll()
+        watch.register(self.fd, select.POLLIN | select.POLLPRI)
+        return bool(watch.poll(seconds * 1000))
+
     def close(self) -> None:
         if self.fd >= 0:
             os.close(self.fd)
@@ -108,6 +114,15 @@ class LinuxHost(Host):
 
     def remove(self, path: str) -> None:
         os.unlink(path)
+
+    def find_function(self, library: str, name: str) -> CpuAddress:
+        try:
+            function = ctypes.CDLL(library)[name]  # ctypes never unloads a library.
+        except AttributeError:
+            raise OSError(errno.ENOSYS, f"{library} has no function {name}") from None
+        except OSError as error:
+            raise OSError(errno.ENOENT, str(error)) from None
+        return CpuAddress(ctypes.cast(function, ctypes.c_void_p).value or 0)
 
     def open_pin_table(self, slots: int) -> PinTable:
         from baregpu.host.io_uring import RegisteredBuffers

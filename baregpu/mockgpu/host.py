@@ -89,6 +89,8 @@ class MockHost(Host):
         self.cards: dict[int, PciDevice] = {}
         """The bare PCI cards, by their number among all GPUs."""
         self.pin_tables: Callable[[int], PinTable] | None = None
+        self.libraries: dict[str, Callable[[str], CpuAddress | None]] = {}
+        """Shared libraries by name. Each gives the address of a C function that it has."""
         self._entries: dict[str, _Entry] = {"/": set()}
         self._exit_handlers: list[Callable[[], None]] = []
 
@@ -204,6 +206,14 @@ class MockHost(Host):
     def open_pin_table(self, slots: int) -> PinTable:
         with self.explaining("io_uring_setup"):
             return self.pin_tables(slots) if self.pin_tables else super().open_pin_table(slots)
+
+    def find_function(self, library: str, name: str) -> CpuAddress:
+        if library not in self.libraries:
+            raise path_error(errno.ENOENT, library)
+        address = self.libraries[library](name)
+        if address is None:
+            raise OSError(errno.ENOSYS, f"{library} has no function {name}")
+        return address
 
     def kernel_log(self) -> list[str]:
         return self.log.lines()

@@ -10,18 +10,21 @@ from baregpu.mockgpu.pci.config import Identity
 from baregpu.mockgpu.pci.function import HIGH_WINDOW_BYTES
 from baregpu.mockgpu.pci.kernel import PciKernel, publish_held_card
 from baregpu.mockgpu.pci.storage import exclusive
-from baregpu.mockgpu.spec import Options, parse_gpus, parse_options
+from baregpu.mockgpu.spec import Options, check_options_apply, parse_gpus, parse_options
 
 
 def create_host(spec: str, options: str) -> MockHost:
     """A fresh machine. Each kind of device adds its own files to the host."""
     gpus, variants = parse_gpus(spec), parse_options(options)
+    check_options_apply(options, gpus)
+    amd = {number: gpu for number, gpu in enumerate(gpus) if not gpu.nvidia}
     held, bare = (
-        {number: build_card(gpu.chip, variants) for number, gpu in enumerate(gpus) if gpu.pci == pci}
+        {number: build_card(gpu.chip, variants) for number, gpu in amd.items() if gpu.pci == pci}
         for pci in (False, True)
     )
     if not bare and (variants.fault or variants.obstacle):
-        raise Error(f"MOCKGPU_OPTIONS: `fault` and `obstacle` need a bare card; write MOCKGPU={gpus[0].chip}:pci")
+        chip = amd[min(amd)].chip
+        raise Error(f"MOCKGPU_OPTIONS: `fault` and `obstacle` need a bare card; write MOCKGPU={chip}:pci")
     host = MockHost()
     host.add_text("/proc/sys/kernel/osrelease", f"{variants.linux}.0\n")
     if held:
