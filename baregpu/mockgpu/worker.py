@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from baregpu.mockgpu.engine.errors import Stopped
+from baregpu.mockgpu.memory import COPY_CHUNK_BYTES, AddressSpace
 
 # Nothing announces a plain store by the CPU, so waits also poll. Each pause is a fraction of the time
 # already waited: that bounds the added latency, and a long wait costs next to nothing.
@@ -87,6 +88,40 @@ class Worker(ABC):
                 self._on_failure(error)
         finally:
             _running.discard(self)
+
+
+class MemoryWorker(Worker):
+    """A queue whose writes wake the others that wait on memory."""
+
+    def __init__(
+        self, name: str, on_failure: Callable[[Exception], None], space: AddressSpace, watch: MemoryWatch
+    ) -> None:
+        super().__init__(name, on_failure)
+        self.space, self.watch = space, watch
+
+    def watch_until(self, condition: Callable[[], bool]) -> None:
+        self.watch.waiting.add(self)
+        try:
+            self.sleep_until(condition)
+        finally:
+            self.watch.waiting.discard(self)
+
+    def store(self, address: int, size: int, value: int) -> None:
+        self.space.atomic("store", address, size, value)
+        self.watch.written()
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        for done in range(0, size, COPY_CHUNK_BYTES):
+            self.check_stopped()
+            self.space.copy(destination + done, source + done, min(size - done, COPY_CHUNK_BYTES))
+        self.watch.written()
+
+    def fill(self, destination: int, pattern: bytes, size: int) -> None:
+        step = COPY_CHUNK_BYTES - COPY_CHUNK_BYTES % len(pattern)
+        for done in range(0, size, step):
+            self.check_stopped()
+            self.space.fill(destination + done, pattern, min(size - done, step))
+        self.watch.written()
 
 
 @atexit.register

@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 from baregpu.core.registers import WORD_BYTES
 from baregpu.mockgpu.amd.card import Card
 from baregpu.mockgpu.amd.packets import IllegalPacket, Words, check_aligned, decode_atomic
-from baregpu.mockgpu.memory import COPY_CHUNK_BYTES, AddressSpace
-from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS, MemoryWatch, Worker
+from baregpu.mockgpu.memory import AddressSpace
+from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS, MemoryWatch, MemoryWorker
 
 PREFETCH_WORDS = 1024
 REPORT_WORDS = 64  # A busy queue reports its read pointer this often: RPTR_BLOCK_SIZE in kfd_mqd_manager_v11.c.
@@ -56,7 +56,7 @@ class Chain(Exception):
         self.address, self.words = address, words
 
 
-class Processor(Worker):
+class Processor(MemoryWorker):
     """Runs one queue's packets in order, each to its end."""
 
     pointer_scale: int
@@ -65,9 +65,8 @@ class Processor(Worker):
     """The part of a ring that must stay free."""
 
     def __init__(self, wiring: Wiring) -> None:
-        super().__init__(wiring.name, wiring.on_failure)
+        super().__init__(wiring.name, wiring.on_failure, wiring.space, wiring.watch)
         self.wiring = wiring
-        self.space = wiring.space
         self.in_indirect_buffer = False
         self.position = 0
         """The ring's words before the current packet. It never wraps."""
@@ -132,22 +131,14 @@ class Processor(Worker):
                 self._pending_words(ring)  # A stalled queue is the one that a careless producer overruns.
             return condition()
 
-        self.wiring.watch.waiting.add(self)
-        try:
-            self.sleep_until(look)
-        finally:
-            self.wiring.watch.waiting.discard(self)
-
-    def store(self, address: int, size: int, value: int) -> None:
-        self.space.atomic("store", address, size, value)
-        self.wiring.watch.written()
+        self.watch_until(look)
 
     def store_words(self, address: int, words: Words) -> None:
         if len(words) <= 2:  # Perhaps a signal, which the CPU must never see torn.
             self.store(address, len(words) * WORD_BYTES, int.from_bytes(words, "little"))
         else:
             self.space.write(address, words.tobytes())
-            self.wiring.watch.written()
+            self.watch.written()
 
     def atomic(self, code: int, address: int, value: int, compare: int, *, loop: bool) -> int:
         """Apply a TC_OP and return the old value. With `loop`, repeat until that equals `compare`."""
@@ -162,20 +153,8 @@ class Processor(Worker):
             return not loop or old == compare
 
         self.wait(attempt)
-        self.wiring.watch.written()
+        self.watch.written()
         return old
-
-    def copy(self, destination: int, source: int, size: int) -> None:
-        for done in range(0, size, COPY_CHUNK_BYTES):
-            self.check_stopped()
-            self.space.copy(destination + done, source + done, min(size - done, COPY_CHUNK_BYTES))
-        self.wiring.watch.written()
-
-    def fill(self, destination: int, pattern: bytes, size: int) -> None:
-        for done in range(0, size, COPY_CHUNK_BYTES):
-            self.check_stopped()
-            self.space.fill(destination + done, pattern, min(size - done, COPY_CHUNK_BYTES))
-        self.wiring.watch.written()
 
     def skip(self, words: Words) -> None:
         """The handler of packets that have no effect here."""
