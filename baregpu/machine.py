@@ -9,7 +9,12 @@ from baregpu.hcq.registry import REGISTRY, Candidate
 from baregpu.host.interface import Host
 from baregpu.host.linux import LinuxHost
 
-DRIVERS = {"amd": "baregpu.drivers.am", "cpu": "baregpu.drivers.cpu"}
+DRIVERS = {
+    "amd": "baregpu.drivers.am",
+    "nv": "baregpu.drivers.nv",
+    "cuda": "baregpu.drivers.nv.cuda",
+    "cpu": "baregpu.drivers.cpu",
+}
 """Imported on first use, so that a program pays only for the devices that it asks about."""
 
 

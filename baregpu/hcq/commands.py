@@ -179,6 +179,10 @@ def _check_launch(kernel: Kernel, grid: Dim3, block: Dim3, shared: int) -> None:
         raise ValueError(f"grid {grid} of block {block} is too large: the limit is 2^32 - 1 threads on an axis")
     if max(grid[1:]) > chip.max_groups_yz:
         raise ValueError(f"grid {grid} is too large: {chip.name} has at most {chip.max_groups_yz} groups along y and z")
+    if grid[0] > chip.max_groups_x:
+        raise ValueError(f"grid {grid} is too large: {chip.name} has at most {chip.max_groups_x} groups along x")
+    if block[2] > chip.max_block_z:
+        raise ValueError(f"block {block} is too deep: {chip.name} has at most {chip.max_block_z} threads along z")
     room = chip.max_shared_bytes - signature.shared_bytes
     if not 0 <= shared <= room:
         raise ValueError(f"kernel {kernel.name!r} can have 0 to {room} bytes of dynamic shared memory, not {shared}")

@@ -46,6 +46,8 @@ _devices: weakref.WeakSet[Device] = weakref.WeakSet()
 class Device(ABC):
     ticks_per_second: float
     """Of the clock that `Encoder.timestamp` stores. Set by the driver."""
+    timestamp_offset = 0
+    """How far behind its address `Encoder.timestamp` stores the clock."""
     restarts_together = False
     """Whether stopping one queue stops them all."""
 

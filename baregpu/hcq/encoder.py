@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from baregpu.core.image import Dim3, Signature
@@ -72,3 +72,9 @@ class Encoder(ABC):
 
     def finish(self) -> None:  # noqa: B027
         """Called last: the place for padding."""
+
+
+def chunks(size: int, limit: int) -> Iterator[tuple[int, int]]:
+    """Offset and length of each part of a transfer."""
+    for offset in range(0, size, limit):
+        yield offset, min(limit, size - offset)

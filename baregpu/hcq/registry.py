@@ -10,7 +10,7 @@ from baregpu.core.errors import DeviceUnavailable
 from baregpu.hcq.device import Device
 from baregpu.hcq.sensors import Sensors
 
-GPU_FAMILIES = ("amd", "nv", "cuda", "qcom")
+FAMILIES = ("amd", "nv", "cuda", "qcom", "cpu")
 _NAME = re.compile(r"([a-z]+)(?::(\d{1,4}))?", re.ASCII)
 
 
@@ -41,7 +41,7 @@ class Registry:
         self._first_usable: str | None = None
 
     def candidates(self) -> list[Candidate]:
-        return [candidate for family in (*GPU_FAMILIES, "cpu") for candidate in self.probe(family)]
+        return [candidate for family in FAMILIES for candidate in self.probe(family)]
 
     def device(self, name: str | Device | None = None) -> Device:
         """Open a device, once per process. The default is BAREGPU_DEVICE, else the first usable GPU, else cpu."""
@@ -55,14 +55,16 @@ class Registry:
 
     def _default_name(self) -> str:
         if self._first_usable is None:
-            self._first_usable = next(found.name for found in self.candidates() if found.problem is None)
+            # One family at a time: probing for cuda starts libcuda, which is slow and does not survive a fork.
+            found = (candidate for family in FAMILIES for candidate in self.probe(family))
+            self._first_usable = next(candidate.name for candidate in found if candidate.problem is None)
         return self._first_usable
 
     def _open(self, name: str) -> Device:
         for device in list(self._opened.values()):
             device.check_process()
         match = _NAME.fullmatch(name.strip().lower())
-        if match is None or match[1] not in (*GPU_FAMILIES, "cpu"):
+        if match is None or match[1] not in FAMILIES:
             raise DeviceUnavailable(f"{name[:80]!r} is not a device name; {self._choices()}")
         family, number = match[1], int(match[2] or 0)
         name = "cpu" if (family, number) == ("cpu", 0) else f"{family}:{number}"

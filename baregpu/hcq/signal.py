@@ -57,6 +57,10 @@ class Signal(Word):
 
 
 class Timestamp(Word):
+    def __init__(self, device: Device, name: str) -> None:
+        super().__init__(device, name)
+        self._word += device.timestamp_offset // WORD_BYTES
+
     @property
     def seconds(self) -> float:
         """When the latest submission got here, on the device's clock. Only differences mean anything."""

@@ -7,13 +7,13 @@ from baregpu.core.image import Dim3
 from baregpu.core.units import GpuAddress, format_bytes
 from baregpu.drivers.am import pm4, trace
 from baregpu.drivers.am.kernel import AmdKernel, Launch
-from baregpu.drivers.am.packets import PacketEncoder, chunks
+from baregpu.drivers.am.packets import PacketEncoder
 from baregpu.drivers.am.queue import AmdQueue
 from baregpu.drivers.am.scratch import Scratch
 from baregpu.drivers.am.transport import Card, Channel
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device
-from baregpu.hcq.encoder import Encoder, Kernel
+from baregpu.hcq.encoder import Encoder, Kernel, chunks
 from baregpu.hcq.stream import Operand, Stream, displaced
 
 USER_DATA_REGISTERS = 16

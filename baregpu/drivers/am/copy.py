@@ -7,12 +7,12 @@ from baregpu.core.image import Dim3
 from baregpu.core.registers import WORD_BYTES
 from baregpu.core.units import GpuAddress
 from baregpu.drivers.am import sdma, trace
-from baregpu.drivers.am.packets import PacketEncoder, chunks
+from baregpu.drivers.am.packets import PacketEncoder
 from baregpu.drivers.am.queue import AmdQueue
 from baregpu.drivers.am.transport import Card, Channel
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device
-from baregpu.hcq.encoder import Encoder, Kernel
+from baregpu.hcq.encoder import Encoder, Kernel, chunks
 from baregpu.hcq.stream import Operand, Stream, displaced
 
 PIECES_PER_RING = 4

@@ -1,7 +1,6 @@
 """What the PM4 and SDMA encoders share."""
 
 import struct
-from collections.abc import Iterator
 
 from baregpu.core.registers import Packet
 from baregpu.hcq.encoder import Encoder
@@ -57,9 +56,3 @@ class PacketEncoder(Encoder):
         self.end_piece()
         ends = [*self._piece_starts[1:], len(self.stream.commands.content)]
         self.pieces = [(start, end) for start, end in zip(self._piece_starts, ends, strict=True) if end > start]
-
-
-def chunks(size: int, limit: int) -> Iterator[tuple[int, int]]:
-    """Offset and length of each part of a transfer."""
-    for offset in range(0, size, limit):
-        yield offset, min(limit, size - offset)

@@ -25,6 +25,7 @@ ELF64_LITTLE_ENDIAN = (2, 1)
 ET_EXEC = 2
 EM_CUDA = 190
 FIRST_ABI_WITH_SHIFTED_TARGET = 8
+RELOCATION_TABLES = ("SHT_REL", "SHT_RELA")
 FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
 
 ATTRIBUTE = struct.Struct("<BBH")
@@ -127,7 +128,9 @@ class Cubin:
 
     def kernel(self, name: str) -> KernelInfo:
         # Device functions have code and attributes too, but no bank 0.
-        names = [match[1] for section in self.sections if (match := re.fullmatch(r"\.nv\.constant0\.(.+)", section.name))]
+        names = [
+            match[1] for section in self.sections if (match := re.fullmatch(r"\.nv\.constant0\.(.+)", section.name))
+        ]
         if name not in names:
             listed = ", ".join(repr(known[:80]) for known in names[:8]) or "none"
             raise CompileError(f"the cubin has no kernel {name[:80]!r}; it has {listed}")
@@ -145,17 +148,16 @@ class Cubin:
         for section in sections:
             facts = (section[f"sh_{key}"] for key in ("type", "flags", "offset", "size", "addralign"))
             self.sections.append(Section(section.name, *facts))
-        stored = [section for section in self.sections if section.kind in ("SHT_PROGBITS", "SHT_REL", "SHT_RELA")]
-        if any(section.offset + section.size > len(self.image) for section in stored):
+        if any(s.offset + s.size > len(self.image) for s in self.sections if s.kind == "SHT_PROGBITS"):
             raise damaged("a section lies beyond its end")
-        if sum(section.size for section in stored) > len(self.image):
-            raise damaged("its sections are larger than the file")
+        if sum(s.size for s in self.sections if s.kind in RELOCATION_TABLES) > len(self.image):
+            raise damaged("its relocations are larger than the file")
         for symbol in next(section for section in sections if section["sh_type"] == "SHT_SYMTAB").iter_symbols():
             index = symbol["st_shndx"]
             home = index if isinstance(index, int) and index < len(sections) else None
             self.symbols.append(Symbol(symbol.name, home, symbol["st_value"], symbol["st_size"]))
         for section in sections:
-            if section["sh_type"] in ("SHT_REL", "SHT_RELA") and "debug" not in section.name:
+            if section["sh_type"] in RELOCATION_TABLES and "debug" not in section.name:
                 for entry in section.iter_relocations():
                     symbol, addend = self.symbols[entry["r_info_sym"]], entry["r_addend"] if entry.is_RELA() else None
                     self.relocations.append(

@@ -4,47 +4,31 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from baregpu.core.chips import Chip
 from baregpu.core.errors import DeviceFault
-from baregpu.core.units import GIB, GpuAddress
+from baregpu.core.units import GIB
+from baregpu.drivers.nv.generation import Generation
 from baregpu.hcq.allocator import Region
 from baregpu.hcq.queue import QueueKind
 
 GPFIFO_ENTRY_BYTES = 8
-LOW_ADDRESS_LIMIT = 1 << 40
-"""GPFIFO entries, SEND_PCAS_A and the host's semaphores hold 40-bit addresses."""
-LARGEST_LOW_VRAM_BYTES = 1 * GIB
-WINDOW_BYTES = 4 * GIB
+ADDRESS_LIMIT = 1 << 40
+"""All memory lies below this: GPFIFO entries, QMD pointers and Ampere's semaphores hold 40-bit addresses."""
+SHARED_WINDOW = 1 << 44
+LOCAL_WINDOW = SHARED_WINDOW + 4 * GIB
+"""Where generic addresses reach shared and local memory. Hopper's windows are 4 GiB wide and aligned."""
 
 
-@dataclass(frozen=True)
-class Classes:
-    """The numbers of the card's classes, such as 0xCBC0 for Hopper's compute engine."""
-
-    channel: int
-    compute: int
-    copy: int
-    usermode: int
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Card:
-    """One card, as the transport found it and set it up."""
+    """One card, as the transport found it."""
 
-    chip: Chip
-    classes: Classes
-    sm_version: int
-    """As RM states it: 0x806, 0x809, 0x900, or 0xA04 for sm_120."""
+    generation: Generation
     sm_count: int
     """Those that work."""
-    max_gpcs: int
-    max_tpcs_per_gpc: int
-    """These two count the whole die, with the units that are fused off."""
+    max_tpcs: int
+    """Of the whole die, with those that are fused off."""
     sms_per_tpc: int
-    max_warps_per_sm: int
-    shared_window: GpuAddress
-    local_window: GpuAddress
-    """Where generic addresses reach shared and local memory. Each is WINDOW_BYTES wide and aligned, and free."""
+    warps_per_sm: int
 
 
 class Channel(ABC):
@@ -62,15 +46,8 @@ class Channel(ABC):
         """Hand the hardware all entries before `position`. The ring must never be filled to its last entry."""
 
     @abstractmethod
-    def sleep(self, done: Callable[[], bool], seconds: float) -> bool:
-        """Block until `done()`, or for `seconds`. True if a fault cut it short.
-
-        It looks after each NON_STALL_INTERRUPT, a method of the channel's class, on either kind of channel.
-        """
-
-    @abstractmethod
-    def faulted(self) -> bool:
-        """A quick look, without a system call. `Transport.poll_fault` then tells more."""
+    def sleep(self, done: Callable[[], bool], seconds: float) -> None:
+        """Block until `done()`, looking after each NON_STALL_INTERRUPT, or for `seconds`."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -86,16 +63,16 @@ class Transport(ABC):
 
     @abstractmethod
     def allocate(self, size: int, host: bool) -> Region:
-        """VRAM, which has no CPU address, or host memory that the GPU does not cache. Raises OutOfMemory.
-
-        Host memory, and VRAM of at most LARGEST_LOW_VRAM_BYTES, lies below LOW_ADDRESS_LIMIT.
-        """
+        """VRAM, which has no CPU address, or host memory that the GPU does not cache. Raises OutOfMemory."""
 
     @abstractmethod
     def free(self, region: Region) -> None: ...
 
     @abstractmethod
     def free_bytes(self, host: bool) -> int: ...
+
+    @abstractmethod
+    def vram_bytes(self) -> int: ...
 
     @abstractmethod
     def open_channel(self, kind: QueueKind, ring_bytes: int) -> Channel:
@@ -109,6 +86,6 @@ class Transport(ABC):
     def poll_fault(self) -> DeviceFault | None:
         """Never blocks. The fault is gone once every channel has been stopped."""
 
+    @abstractmethod
     def report(self) -> list[str]:
         """The state of the card and its channels, for `Device.report`."""
-        return []

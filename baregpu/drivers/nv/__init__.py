@@ -1,0 +1,72 @@
+"""NVIDIA GPUs: GPFIFO and QMD encoders over a transport. docs/nvidia.md explains the choices.
+
+Probing runs whenever a program asks for the default device, so it imports little.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from baregpu.core.errors import DeviceUnavailable
+from baregpu.drivers.nv.rm.files import CONTROL_NODE, denied, missing
+from baregpu.hcq.device import Device
+from baregpu.hcq.registry import Candidate
+from baregpu.host.interface import Host
+from baregpu.host.pci import sysfs
+
+if TYPE_CHECKING:
+    from baregpu.drivers.nv.rm.probing import Node
+
+NVIDIA_VENDOR_ID = 0x10DE
+DISPLAY_BASE_CLASS = 0x03
+DEVICE_IDS = {
+    "sm_86": (range(0x2200, 0x2300), range(0x2400, 0x2600)),
+    "sm_89": (range(0x2680, 0x2900),),
+    "sm_90": (range(0x2300, 0x2380),),
+    "sm_120": (range(0x2B80, 0x2E00), range(0x2F00, 0x2F80)),
+}
+"""A chip's PCI device ids lie together (g_nv_name_released.h). Opening the card asks RM."""
+
+
+def probe(host: Host) -> list[Candidate]:
+    if not host.exists(CONTROL_NODE):
+        return _unusable(host, missing(CONTROL_NODE, "-u -c 0"))
+    if not host.may_open(CONTROL_NODE):
+        return _unusable(host, denied(CONTROL_NODE))
+    from baregpu.drivers.nv.rm import probing
+
+    try:
+        nodes = probing.gpu_nodes(host)
+    except DeviceUnavailable as error:
+        return _unusable(host, str(error))
+    return [_candidate(host, node, f"nv:{number}", probing.obstacle(host, node)) for number, node in enumerate(nodes)]
+
+
+def _chip(device_id: int) -> str:
+    return next((chip for chip, spans in DEVICE_IDS.items() if any(device_id in span for span in spans)), "unknown")
+
+
+def _candidate(host: Host, node: Node, name: str, problem: str | None) -> Candidate:
+    def open_device() -> Device:
+        from baregpu.drivers.nv.device import NvDevice
+        from baregpu.drivers.nv.rm.transport import IoctlTransport
+
+        return NvDevice(host, name, IoctlTransport(host, node))
+
+    chip = _chip(node.device_id)
+    if chip == "unknown":
+        problem = f"baregpu drives only {', '.join(DEVICE_IDS)}, not device {node.device_id:#06x}"
+    return Candidate(name, chip, f"PCI {node.pci_address}, NVIDIA's driver {node.version}", open_device, problem)
+
+
+def _unusable(host: Host, problem: str) -> list[Candidate]:
+    """The cards on the bus, where the kernel driver cannot be asked."""
+
+    def refuse() -> Device:
+        raise DeviceUnavailable(problem)
+
+    cards = [info for info in sysfs.scan(host, NVIDIA_VENDOR_ID) if info.class_code >> 16 == DISPLAY_BASE_CLASS]
+    found = [(_chip(info.device), f"PCI {info.address}") for info in cards]
+    if not found and host.exists(CONTROL_NODE):
+        found = [("unknown", CONTROL_NODE)]
+    return [Candidate(f"nv:{number}", *facts, refuse, problem) for number, facts in enumerate(found)]

@@ -1,0 +1,66 @@
+"""An NVIDIA GPU as an HCQ device, over any transport."""
+
+import hashlib
+import weakref
+
+from baregpu.core.errors import DeviceFault, OutOfMemory
+from baregpu.drivers.nv.cubin import Cubin
+from baregpu.drivers.nv.kernel import NvKernel
+from baregpu.drivers.nv.methods import TIMESTAMP_OFFSET
+from baregpu.drivers.nv.program import Program
+from baregpu.drivers.nv.queue import NvQueue
+from baregpu.drivers.nv.transport import Transport
+from baregpu.hcq.allocator import Region
+from baregpu.hcq.device import Device
+from baregpu.hcq.encoder import Kernel
+from baregpu.hcq.queue import Queue, QueueKind
+from baregpu.hcq.sensors import Sensors
+from baregpu.host.interface import Host
+
+
+class NvDevice(Device):
+    ticks_per_second = 1e9
+    timestamp_offset = TIMESTAMP_OFFSET
+
+    def __init__(self, host: Host, name: str, transport: Transport) -> None:
+        super().__init__(host, name, transport.card.generation.chip)
+        self.transport = transport
+        self.card = transport.card
+        # Kernels of one image share its code and its variables.
+        self._programs: weakref.WeakValueDictionary[bytes, Program] = weakref.WeakValueDictionary()
+
+    def allocate_region(self, size: int, host: bool) -> Region:
+        return self.transport.allocate(size, host)
+
+    def free_region(self, region: Region) -> None:
+        self.transport.free(region)
+
+    def free_bytes(self, host: bool) -> int:
+        return self.transport.free_bytes(host)
+
+    def open_queue(self, kind: QueueKind, ring_bytes: int) -> Queue:
+        try:
+            channel = self.transport.open_channel(kind, ring_bytes)
+        except OutOfMemory:
+            self.drop_caches()
+            channel = self.transport.open_channel(kind, ring_bytes)
+        return NvQueue(self, kind, self.card, channel)
+
+    def load_kernel(self, image: bytes, name: str) -> Kernel:
+        digest = hashlib.sha256(image).digest()
+        program = self._programs.get(digest)
+        cubin = program.cubin if program else Cubin(image, self.chip)
+        info = cubin.kernel(name)
+        program = program or self._programs.setdefault(digest, Program(self, cubin))
+        return NvKernel(self, self.card, program, info)
+
+    def poll_fault(self) -> DeviceFault | None:
+        return self.transport.poll_fault()
+
+    def sensors(self) -> Sensors:
+        # NVIDIA has not published the calls that read clocks, temperature and power.
+        total = self.transport.vram_bytes()
+        return Sensors(memory_used_bytes=total - self.free_bytes(host=False), memory_total_bytes=total)
+
+    def report(self) -> list[str]:
+        return self.transport.report()

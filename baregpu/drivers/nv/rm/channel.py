@@ -1,0 +1,138 @@
+"""Channels, each in a group of its own, so that one can be stopped alone (fifo/kernel_channel.c)."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from baregpu.autogen import nv_c56f, nv_rm
+from baregpu.core.errors import DeviceFault, DeviceUnavailable
+from baregpu.drivers.nv.rm.address_space import AddressSpace
+from baregpu.drivers.nv.rm.gpu import Gpu
+from baregpu.drivers.nv.rm.interface import Handle
+from baregpu.drivers.nv.rm.interrupts import Interrupts
+from baregpu.drivers.nv.rm.memory import Memory
+from baregpu.drivers.nv.transport import GPFIFO_ENTRY_BYTES, Channel
+from baregpu.host.memory import Registers
+
+GP_GET, GP_PUT = nv_c56f.Nvc56fControl.GPGet.offset, nv_c56f.Nvc56fControl.GPPut.offset  # type: ignore[attr-defined]
+ERRORS = {number: name for name, number in reversed(vars(nv_rm).items()) if name.startswith("ROBUST_CHANNEL_")}
+
+
+@dataclass(frozen=True)
+class Services:
+    """What all the channels of a card use."""
+
+    gpu: Gpu
+    space: AddressSpace
+    memory: Memory
+    interrupts: Interrupts
+    usermode: Registers
+
+
+class RmChannel(Channel):
+    def __init__(self, services: Services, engine: int, ring_bytes: int) -> None:
+        self._services = services
+        self._engine = engine
+        self._group: Handle | None = None
+        memory = services.memory
+        with contextlib.ExitStack() as undo:
+            self._gpfifo = memory.allocate(ring_bytes, host=True)
+            undo.callback(memory.free, self._gpfifo)
+            assert self._gpfifo.mapping is not None
+            self.ring = self._gpfifo.mapping.view()[:ring_bytes]
+            # In VRAM, as libcuda has it: before Hopper, its physical address has only 40 bits.
+            self._userd_memory, userd = memory.page(undo, host=False)
+            self._userd = Registers(userd)
+            self._error_memory, errors = memory.page(undo, host=True)
+            self._error = nv_rm.NvNotification.from_address(errors.address)
+            self.start()
+            undo.pop_all()
+
+    def publish(self, position: int) -> None:
+        self._userd.write32(GP_PUT, position % len(self.ring) // GPFIFO_ENTRY_BYTES)
+        self._services.usermode.write32(nv_rm.NVC361_NOTIFY_CHANNEL_PENDING, self._token)
+
+    def sleep(self, done: Callable[[], bool], seconds: float) -> None:
+        self._services.interrupts.sleep(lambda: done() or bool(self._error.status), seconds)
+
+    def start(self) -> None:
+        gpu, space = self._services.gpu, self._services.space
+        rm, abi = gpu.rm, gpu.rm.abi
+        self._clear_error()
+        with contextlib.ExitStack() as undo:
+            group = rm.alloc(
+                gpu.device,
+                abi.KEPLER_CHANNEL_GROUP_A,
+                abi.NV_CHANNEL_GROUP_ALLOCATION_PARAMETERS(hVASpace=space.handle, engineType=self._engine),
+            )
+            undo.callback(rm.free, gpu.device, group)
+            self._channel = self._create_channel(group)
+            space.register(self._channel)
+            undo.callback(space.unregister, self._channel)
+            rm.control(group, "NVA06C_CTRL_CMD_GPFIFO_SCHEDULE", bEnable=1)
+            self._token = rm.control(self._channel, "NVC36F_CTRL_CMD_GPFIFO_GET_WORK_SUBMIT_TOKEN").workSubmitToken
+            self._group = group
+            undo.pop_all()
+
+    def _create_channel(self, group: Handle) -> Handle:
+        gpu = self._services.gpu
+        rm, abi, generation = gpu.rm, gpu.rm.abi, gpu.card.generation
+        computes = self._engine == abi.NV2080_ENGINE_TYPE_GRAPHICS
+        parameters = abi.NV_CHANNEL_ALLOC_PARAMS(
+            hObjectError=self._error_memory,
+            gpFifoOffset=self._gpfifo.address,
+            gpFifoEntries=len(self.ring) // GPFIFO_ENTRY_BYTES,
+            hUserdMemory=(self._userd_memory,),
+            engineType=self._engine,
+        )
+        if computes:
+            flags = abi.NV_CTXSHARE_ALLOCATION_FLAGS.encode(SUBCONTEXT="ASYNC")
+            context = abi.NV_CTXSHARE_ALLOCATION_PARAMETERS(hVASpace=self._services.space.handle, flags=flags)
+            parameters.hContextShare = rm.alloc(group, abi.FERMI_CONTEXT_SHARE_A, context)
+        for offset in (GP_GET, GP_PUT):
+            self._userd.write32(offset, 0)
+        channel = rm.alloc(group, generation.channel_class, parameters)
+        if computes:
+            rm.alloc(channel, generation.compute_class)
+        copier = abi.NVB0B5_ALLOCATION_PARAMETERS(
+            version=abi.NVB0B5_ALLOCATION_PARAMETERS_VERSION_1,
+            engineType=gpu.graphics_copy_engine if computes else self._engine,
+        )
+        rm.alloc(channel, generation.copy_class, copier)
+        return channel
+
+    def stop(self) -> None:
+        gpu = self._services.gpu
+        if self._group is not None:
+            try:
+                self._services.space.unregister(self._channel)
+                gpu.rm.free(gpu.device, self._group)
+            except DeviceUnavailable as error:
+                raise DeviceUnavailable(f"a channel cannot be stopped ({error}); restart the process") from None
+            self._group = None
+        self._clear_error()
+
+    def fault(self) -> DeviceFault | None:
+        """RM writes the error notifier when it has shut a failed channel down (rc/kernel_rc_notification.c)."""
+        if not self._error.status:
+            return None
+        xid = self._error.info32
+        address = self._fault_address() if xid == nv_rm.ROBUST_CHANNEL_FIFO_ERROR_MMU_ERR_FLT else None
+        what = "the channel failed" if address is None else f"memory fault at {address:#x}"
+        return DeviceFault(f"{what} (Xid {xid}, {ERRORS.get(xid, 'an unknown error')})", address=address)
+
+    def _fault_address(self) -> int | None:
+        with contextlib.suppress(DeviceUnavailable):  # gVisor does not pass this call on
+            found = self._services.gpu.rm.control(self._channel, "NV906F_CTRL_CMD_GET_MMU_FAULT_INFO")
+            return int(found.addrHi << 32 | found.addrLo)
+        return None
+
+    def describe(self) -> str:
+        if self._group is None:
+            return f"a channel on engine {self._engine}: stopped"
+        pointers = f"GP_GET {self._userd.read32(GP_GET)}, GP_PUT {self._userd.read32(GP_PUT)}"
+        return f"channel {self._token:#x} on engine {self._engine}: {pointers}, {self.fault() or 'no error'}"
+
+    def _clear_error(self) -> None:
+        ctypes.memset(ctypes.addressof(self._error), 0, ctypes.sizeof(self._error))

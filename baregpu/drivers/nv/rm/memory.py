@@ -1,0 +1,87 @@
+"""VRAM and pinned host memory from RM (mem_mgr/video_mem.c, system_mem.c)."""
+
+import contextlib
+from dataclasses import dataclass
+
+from baregpu.core.errors import OutOfMemory
+from baregpu.core.units import align_up, format_bytes
+from baregpu.drivers.nv.rm.address_space import HUGE_PAGE_BYTES, AddressSpace
+from baregpu.drivers.nv.rm.client import Client
+from baregpu.drivers.nv.rm.gpu import Gpu
+from baregpu.drivers.nv.rm.interface import Handle
+from baregpu.hcq.allocator import Region
+from baregpu.host.interface import Host
+from baregpu.host.limits import available_memory
+from baregpu.host.memory import PAGE_BYTES, Mapping
+
+OWNER = int.from_bytes(b"bare")
+"""RM wants a tag that is not zero."""
+
+
+@dataclass(eq=False, slots=True)
+class RmRegion(Region):
+    handle: Handle
+    mapping: Mapping | None
+
+
+class Memory:
+    def __init__(self, host: Host, client: Client, gpu: Gpu, space: AddressSpace) -> None:
+        self._host = host
+        self._client = client
+        self._gpu = gpu
+        self._space = space
+
+    def allocate(self, size: int, host: bool) -> RmRegion:
+        size = align_up(size, PAGE_BYTES if host else HUGE_PAGE_BYTES)
+        # RM would take pages until the kernel starts killing processes.
+        if host and size > (available_memory(self._host) or size):
+            raise OutOfMemory(f"no {format_bytes(size)} of host memory left")
+        with contextlib.ExitStack() as undo:
+            handle = self._create(size, host, undo)
+            mapping = self._map(handle, size, host, undo) if host else None
+            address = self._space.map(handle, size, cached=not host)
+            undo.pop_all()
+        return RmRegion(address, size, mapping.address if mapping else None, handle, mapping)
+
+    def free(self, region: RmRegion) -> None:
+        self._space.unmap(region.address, region.size)
+        if region.mapping:
+            region.mapping.unmap()
+        self._client.free(self._gpu.device, region.handle)
+
+    def page(self, undo: contextlib.ExitStack, *, host: bool) -> tuple[Handle, Mapping]:
+        """One that the CPU sees, and that the GPU reaches by its physical address."""
+        handle = self._create(PAGE_BYTES, host, undo)
+        return handle, self._map(handle, PAGE_BYTES, host, undo)
+
+    def _create(self, size: int, host: bool, undo: contextlib.ExitStack) -> Handle:
+        abi, huge = self._client.abi, not host and size >= HUGE_PAGE_BYTES
+        parameters = abi.NV_MEMORY_ALLOCATION_PARAMS(
+            owner=OWNER,
+            type=abi.NVOS32_TYPE_IMAGE,
+            size=size,
+            alignment=HUGE_PAGE_BYTES if huge else PAGE_BYTES,
+            flags=abi.NVOS32_ALLOC_FLAGS_ALIGNMENT_FORCE
+            | abi.NVOS32_ALLOC_FLAGS_IGNORE_BANK_PLACEMENT
+            | abi.NVOS32_ALLOC_FLAGS_MAP_NOT_REQUIRED
+            | abi.NVOS32_ALLOC_FLAGS_NO_SCANOUT
+            | (0 if host else abi.NVOS32_ALLOC_FLAGS_PERSISTENT_VIDMEM),
+            attr=abi.NVOS32_ATTR.encode(
+                LOCATION="PCI" if host else "VIDMEM",
+                PAGE_SIZE="HUGE" if huge else "4KB",
+                PHYSICALITY="CONTIGUOUS" if size == PAGE_BYTES else "NONCONTIGUOUS" if host else "ALLOW_NONCONTIGUOUS",
+                COHERENCY="CACHED" if host else "UNCACHED",
+            ),
+            attr2=abi.NVOS32_ATTR2.encode(
+                ZBC="PREFER_NO_ZBC", GPU_CACHEABLE="NO" if host else "YES", PAGE_SIZE_HUGE="2MB" if huge else "DEFAULT"
+            ),
+        )
+        kind = abi.NV01_MEMORY_SYSTEM if host else abi.NV01_MEMORY_LOCAL_USER
+        handle = self._client.alloc(self._gpu.device, kind, parameters)
+        undo.callback(self._client.free, self._gpu.device, handle)
+        return handle
+
+    def _map(self, handle: Handle, size: int, host: bool, undo: contextlib.ExitStack) -> Mapping:
+        mapping = self._client.map(self._gpu.device, handle, size, host=host)
+        undo.callback(mapping.unmap)
+        return mapping
