@@ -28,6 +28,7 @@ NO_PTX = "has no PTX, and the mock does not run machine code: build it with -lin
 _PTX_START = re.compile(rb"\.version \d+\.\d+\s*\0[\0\s]*\.target ")
 _PTX_MODULE = re.compile(rb"[\0\t\r -~]*\0\}\s*\0")
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)")
+_FUNCTION = re.compile(r"\.(?:entry|func)\b")
 _VARIABLE = re.compile(r"^(?:\.visible |\.weak )?\.(global|const)\s[^=;]*?([\w$]+)\s*(?:\[\d*\]\s*)*[=;]", re.MULTILINE)
 
 
@@ -155,6 +156,7 @@ def _from_sections(before: bytes, start: int, address: int, space: AddressSpace)
 def _program(
     name: str, ptx: str, kernel: Kernel | None, variables: tuple[Place, ...], code: bytes, address: int, text: bytes
 ) -> Program:
+    body = next((part for part in _FUNCTION.split(ptx) if re.match(rf"\s+{re.escape(name)}(?![\w$])", part)), "")
     return Program(
         name=name,
         ptx=ptx,
@@ -163,6 +165,6 @@ def _program(
         code=code,
         text_address=address,
         text=text,
-        has_generic_shared="cvta.shared" in ptx,
-        has_generic_local="cvta.local" in ptx,
+        has_generic_shared="cvta.shared" in body,
+        has_generic_local="cvta.local" in body and (kernel is None or kernel.stack_bytes > 0),
     )

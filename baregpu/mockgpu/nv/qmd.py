@@ -56,14 +56,6 @@ class _Place(NamedTuple):
     scale: int
 
 
-class _ReleaseForm(NamedTuple):
-    index_: int
-    payload_bytes: int
-    structure_bytes: int
-    reduction: str | int | None
-    signed: bool
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Shape:
     """The part of a QMD that launches of one kernel have in common."""
@@ -81,7 +73,8 @@ class Shape:
     invalidated_banks: tuple[int, ...]
     invalidates_instructions: bool
     invalidates_constants: bool
-    releases: tuple[_ReleaseForm, ...]
+    releases: dict[int, Release]
+    """Each one that is enabled, without its address and payload."""
     dependents: tuple[int, ...]
 
 
@@ -102,7 +95,7 @@ class QmdFormat:
         self._card = card
         self._layout: NamedBits = module.QMD
         self._places = {
-            functools.reduce(lambda name, rule: re.sub(*rule, name), _SPELLINGS, name): _Place(
+            _common_name(name): _Place(
                 name, shift, (1 << width) - 1, int(scale[1]) if (scale := re.search(r"_SHIFTED(\d)", name)) else 0
             )
             for name, (shift, width) in self._layout.places.items()
@@ -124,10 +117,11 @@ class QmdFormat:
                     "(NVK's nvk_min_cbuf_alignment)"
                 )
         releases = [
-            Release(
-                self._wide(bits, "RELEASE_ADDR", f"_{index}"), self._wide(bits, "RELEASE_PAYLOAD", f"_{index}"), *form
+            form._replace(
+                address=self._wide(bits, "RELEASE_ADDR", f"_{index}"),
+                payload=self._wide(bits, "RELEASE_PAYLOAD", f"_{index}"),
             ).checked(LaunchError)
-            for index, *form in shape.releases
+            for index, form in shape.releases.items()
         ]
         dependents = [self._get(bits, f"DEPENDENT_QMD_POINTER_{index}") << ADDRESS_SHIFT for index in shape.dependents]
         grid = self._get(bits, "GRID_WIDTH"), self._get(bits, "GRID_HEIGHT"), self._get(bits, "GRID_DEPTH")
@@ -162,7 +156,7 @@ class QmdFormat:
             invalidated_banks=tuple(bank for bank in banks if get(f"CONSTANT_BUFFER_INVALIDATE_{bank}")),
             invalidates_instructions=bool(get("INVALIDATE_INSTRUCTION_CACHE")),
             invalidates_constants=bool(get("INVALIDATE_SHADER_CONSTANT_CACHE")),
-            releases=tuple(self._release(bits, index) for index in range(RELEASES) if get(f"RELEASE_ENABLE_{index}")),
+            releases={index: self._release(bits, index) for index in range(RELEASES) if get(f"RELEASE_ENABLE_{index}")},
             dependents=dependents,
         )
         if shape.has_grid:
@@ -170,11 +164,12 @@ class QmdFormat:
             self._check_shared(bits, shape.shared_bytes)
         return shape
 
-    def _release(self, bits: int, index: int) -> _ReleaseForm:
+    def _release(self, bits: int, index: int) -> Release:
         self._require(bits, f"RELEASE_TRAP_TYPE_{index}", "TRAP_NONE")
         reduces = self._get(bits, f"RELEASE_REDUCTION_ENABLE_{index}")
-        return _ReleaseForm(
-            index,
+        return Release(
+            0,
+            0,
             8 if self._get(bits, f"RELEASE_PAYLOAD64B_{index}") else 4,
             structure_bytes(self._named(bits, f"RELEASE_STRUCTURE_SIZE_{index}"), LaunchError),
             self._named(bits, f"RELEASE_REDUCTION_OP_{index}") if reduces else None,
@@ -187,8 +182,8 @@ class QmdFormat:
         allowed = min(max(most - 1, 0) * CONFIGURATION_UNIT_BYTES, largest)
         if least > most or (least - 1) * CONFIGURATION_UNIT_BYTES > largest:
             raise LaunchError(
-                f"MIN_SM_CONFIG_SHARED_MEM_SIZE is {least} and the maximum {most}, so none of the sizes up to {largest} "
-                "bytes fits that an SM's shared memory can have (NVK's qmd.rs)"
+                f"MIN_SM_CONFIG_SHARED_MEM_SIZE is {least} and the maximum {most}, which leaves no size for an SM's "
+                f"shared memory, of at most {largest} bytes (NVK's qmd.rs)"
             )
         if size > allowed:
             raise LaunchError(
@@ -214,6 +209,12 @@ class QmdFormat:
 
     def _mask(self, names: Iterable[str]) -> int:
         return sum(self._places[name].mask << self._places[name].shift for name in names)
+
+
+def _common_name(name: str) -> str:
+    for pattern, replacement in _SPELLINGS:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _check_resources(shape: Shape) -> None:

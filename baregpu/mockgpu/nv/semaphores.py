@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from baregpu.mockgpu.engine.host_atomics import AtomicOperation
+from baregpu.mockgpu.memory import MemoryFault
 from baregpu.mockgpu.nv.card import timer_nanoseconds
 from baregpu.mockgpu.nv.failures import Refused
 from baregpu.mockgpu.worker import MemoryWorker
@@ -45,6 +46,13 @@ class Release(NamedTuple):
         return self
 
     def perform(self, worker: MemoryWorker) -> None:
+        try:
+            self._write(worker)
+        except MemoryFault as fault:
+            fault.add_note("in a semaphore's release")
+            raise
+
+    def _write(self, worker: MemoryWorker) -> None:
         size = min(self.payload_bytes, self.structure_bytes)
         payload = self.payload & (1 << 8 * size) - 1
         if self.structure_bytes == STAMPED_BYTES:  # First, so that whoever sees the payload can trust it.
