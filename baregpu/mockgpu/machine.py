@@ -29,6 +29,8 @@ def create_host(spec: str, options: str) -> MockHost:
     host.add_text("/proc/sys/kernel/osrelease", f"{variants.linux}.0\n")
     if held:
         _load_amdgpu(host, held, variants)
+    if nvidia := {number: gpu.chip for number, gpu in enumerate(gpus) if gpu.nvidia}:
+        _load_nvidia(host, nvidia, variants)
     if bare:
         from baregpu.mockgpu.amd.pci.device import create_device
 
@@ -42,3 +44,13 @@ def _load_amdgpu(host: MockHost, cards: dict[int, Card], options: Options) -> No
     for number, card in cards.items():
         start = (number + 1) * HIGH_WINDOW_BYTES
         publish_held_card(host, number, Identity(VENDOR_ID, card.device_id), {0: range(start, start + card.bar_bytes)})
+
+
+def _load_nvidia(host: MockHost, chips: dict[int, str], options: Options) -> None:
+    from baregpu.mockgpu import libcuda
+    from baregpu.mockgpu.nv import card
+    from baregpu.mockgpu.nvrm.driver import NvidiaDriver
+
+    cards = {number: card.build_card(chip, options) for number, chip in chips.items()}
+    NvidiaDriver(host, cards, options).install()
+    libcuda.install(host, cards, options)

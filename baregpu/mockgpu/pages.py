@@ -4,7 +4,7 @@ import ctypes
 import errno
 import mmap
 
-from baregpu.core.units import MIB, CpuAddress
+from baregpu.core.units import GIB, MIB, CpuAddress
 from baregpu.host.memory import MAP_NORESERVE, PAGE_BYTES, PROT_READ_WRITE, Mapping, map_anonymous, map_pages
 from baregpu.mockgpu.diagnostics import Refusal
 
@@ -14,6 +14,12 @@ GARBAGE_WORD = 0x7FFB7FAD
 HUGE_PAGE_BYTES = 2 * MIB
 MREMAP_MAYMOVE = 1
 MREMAP_FIXED = 2
+
+# Garbage makes a page resident, so large buffers get it at their ends only; and once the process holds much
+# VRAM, only a page of it, or filling the card would fill the real machine.
+ALL_GARBAGE_BYTES = 32 * MIB
+GENEROUS_GARBAGE_VRAM_BYTES = 2 * GIB
+LEAST_GARBAGE_BYTES = 4096
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mremap.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)
@@ -51,11 +57,11 @@ class Pages:
             ctypes.memmove(start + filled, start, step)
             filled += step
 
-    def map_for_cpu(self, size: int, at: CpuAddress | None) -> Mapping:
+    def map_for_cpu(self, size: int, at: CpuAddress | None, offset: int = 0) -> Mapping:
         if not self._shared:
             self._become_shared()
         # With an old size of zero, mremap makes a second mapping of the same pages.
-        return Mapping(_remap(self.address, 0, size, at), size)
+        return Mapping(_remap(self.address + offset, 0, size, at), size)
 
     def release(self) -> None:
         """Drop the device's mapping. The pages go when the CPU's mappings have gone too."""
@@ -71,6 +77,20 @@ class Pages:
                 ctypes.memmove(copy.address + offset, chunk, len(chunk))
         _remap(copy.address, self.size, self.size, self.address)
         self._shared = True
+
+
+def fresh_vram(size: int, vram_used: int, *, shared: bool) -> Pages:
+    """Pages with garbage in them, for a process that holds `vram_used` bytes of the card."""
+    pages = Pages(size, shared=shared)
+    edge = LEAST_GARBAGE_BYTES
+    if vram_used <= GENEROUS_GARBAGE_VRAM_BYTES:
+        edge = size if size <= ALL_GARBAGE_BYTES else HUGE_PAGE_BYTES
+        pages.prefer_huge_pages()
+    pages.fill_with_garbage(0, edge)
+    if edge < size:
+        pages.fill_with_garbage(size - edge, edge)
+    pages.prefer_huge_pages()
+    return pages
 
 
 def _map_shared(size: int) -> Mapping:

@@ -6,20 +6,15 @@ import errno
 from dataclasses import dataclass, field
 
 from baregpu.autogen import kfd
-from baregpu.core.units import GIB, MIB
+from baregpu.core.units import MIB
 from baregpu.mockgpu.diagnostics import Refusal
 from baregpu.mockgpu.kfd.doorbells import Doorbells
 from baregpu.mockgpu.kfd.gpu import PAGE, Gpu
 from baregpu.mockgpu.memory import Access, AddressSpace
-from baregpu.mockgpu.pages import HUGE_PAGE_BYTES, Pages
+from baregpu.mockgpu.pages import Pages, fresh_vram
 
 VM_BYTES = 1 << 48
 KERNEL_VM_BYTES = 4 * MIB + 0x10000  # AMDGPU_VA_RESERVED_TOP: the trap handler and more lie at the very top.
-
-# Garbage makes a page resident, so large buffers get it at their ends only; and once the process holds much
-# VRAM, only a page of it, or filling the card would fill the real machine.
-ALL_GARBAGE_BYTES = 32 * MIB
-GENEROUS_GARBAGE_VRAM_BYTES = 2 * GIB
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -62,7 +57,8 @@ class Buffer:
             return self.owner.mmio_page
         if not self._pages:
             if self.kind == kfd.KFD_IOC_ALLOC_MEM_FLAGS_VRAM:
-                self._pages = self._fresh_vram(for_cpu or bool(self.flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_PUBLIC))
+                shared = for_cpu or bool(self.flags & kfd.KFD_IOC_ALLOC_MEM_FLAGS_PUBLIC)
+                self._pages = fresh_vram(self.size, self.owner.vram_used, shared=shared)
             else:
                 self._pages = Pages(self.size, shared=True)  # TTM zeroes GTT pages (TTM_TT_FLAG_ZERO_ALLOC).
         return self._pages
@@ -70,18 +66,6 @@ class Buffer:
     def release(self) -> None:
         if self._pages:
             self._pages.release()
-
-    def _fresh_vram(self, shared: bool) -> Pages:
-        pages = Pages(self.size, shared=shared)
-        edge = PAGE
-        if self.owner.vram_used <= GENEROUS_GARBAGE_VRAM_BYTES:
-            edge = self.size if self.size <= ALL_GARBAGE_BYTES else HUGE_PAGE_BYTES
-            pages.prefer_huge_pages()
-        pages.fill_with_garbage(0, edge)
-        if edge < self.size:
-            pages.fill_with_garbage(self.size - edge, edge)
-        pages.prefer_huge_pages()
-        return pages
 
 
 class Vm:
