@@ -19,7 +19,6 @@ from baregpu.mockgpu.nvrm.status import Failed, not_modelled
 
 CHANNEL_IDS = range(8, 512)  # RM and UVM have the first few.
 GPFIFO_ENTRY_BYTES = 8
-AMPERE_GPFIFO_LIMIT = 1 << 40  # max_channel_va in uvm_ampere.c
 TOKEN_RUNLIST_SHIFT = 16
 TOKEN_RUNLIST_DOORBELL = 1 << 30  # kfifoGenerateWorkSubmitTokenHal_GB202
 NOTIFIED = 0xFFFF
@@ -160,13 +159,13 @@ class GpuChannel(Resource):
         return self.group.space
 
     def _check_gpfifo(self, address: int, entries: int) -> None:
-        """The GSP checks these. Hardware holds the address without its low bits, and the size as a logarithm."""
+        """Hardware holds the address without its low bits, and the size as a logarithm."""
         if entries < 2 or entries & (entries - 1):
-            reason = f"gpFifoEntries is {entries}, which is no power of two (NV_PBDMA_GP_BASE_HI_LIMIT2)"
+            reason = f"gpFifoEntries is {entries}, which is no power of two (GP_BASE_HI in dev_pbdma.ref)"
             raise Failed(nv.NV_ERR_INVALID_ARGUMENT, reason)
-        too_high = not self.adapter.gpu.hopper_or_later and address + entries * GPFIFO_ENTRY_BYTES > AMPERE_GPFIFO_LIMIT
+        too_high = address + entries * GPFIFO_ENTRY_BYTES > self.adapter.gpu.channel_address_limit
         if address % GPFIFO_ENTRY_BYTES or too_high:
-            reason = f"the GPFIFO at {address:#x} is misaligned, or beyond 40 bits (NV_PBDMA_GP_BASE)"
+            reason = f"the GPFIFO at {address:#x} is misaligned, or too high (GP_BASE in dev_pbdma.ref)"
             raise Failed(nv.NV_ERR_INVALID_ARGUMENT, reason)
 
     def _find_userd(self, params: Any) -> tuple[Backing, int]:

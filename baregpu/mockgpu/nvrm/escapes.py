@@ -127,7 +127,7 @@ class NvidiaFile(DriverFile):
         if size not in layouts:
             sizes = " or ".join(map(str, layouts))
             raise Refusal(
-                errno.EINVAL, f"driver {self.process.options.nvidia} takes {sizes} bytes, not {size} (RmIoctl)"
+                errno.EINVAL, f"driver {self.process.options.nvidia} takes {sizes} bytes, not {size} (escape.c)"
             )
         return layouts[size]
 
@@ -137,12 +137,11 @@ def _check_version(file: NvidiaFile, args: rm.nv_ioctl_rm_api_version_t) -> None
     own, theirs = file.process.options.nvidia, bytes(args.versionString).partition(b"\0")[0].decode("latin-1")
     args.reply = rm.NV_RM_API_VERSION_REPLY_RECOGNIZED
     relaxed = args.cmd == rm.NV_RM_API_VERSION_CMD_RELAXED and theirs.startswith(own.partition(".")[0] + ".")
-    if theirs != own and not relaxed or args.cmd == rm.NV_RM_API_VERSION_CMD_QUERY:  # noqa: RUF021
+    if args.cmd == rm.NV_RM_API_VERSION_CMD_QUERY:
         put_text(args.versionString, own)
-        if args.cmd != rm.NV_RM_API_VERSION_CMD_QUERY:
-            raise Refusal(
-                errno.EINVAL, f"the client has version {theirs!r}, and the module {own} (RmPerformVersionCheck)"
-            )
+    elif theirs != own and not relaxed:
+        put_text(args.versionString, own)
+        raise Refusal(errno.EINVAL, f"the client has version {theirs!r}, the module {own} (RmPerformVersionCheck)")
 
 
 @_escape(rm.NV_ESC_CARD_INFO, CONTROL_NODE)
@@ -174,9 +173,9 @@ def _wait_until_open(file: NvidiaFile, args: rm.nv_ioctl_wait_open_complete_t) -
 def _register(file: NvidiaFile, args: rm.nv_ioctl_register_fd_t) -> None:
     control = file.other_file(args.ctl_fd)
     if file.held:
-        raise Refusal(errno.EINVAL, "the file is already registered (RmIoctl)")
+        raise Refusal(errno.EINVAL, "the file is already registered (escape.c)")
     if not control or control.adapter or control.held or control is file:
-        raise Refusal(errno.EINVAL, f"{args.ctl_fd} is not another, unregistered {CONTROL_NODE} (RmIoctl)")
+        raise Refusal(errno.EINVAL, f"{args.ctl_fd} is not another, unregistered {CONTROL_NODE} (escape.c)")
     file.hold(control)
 
 
@@ -213,31 +212,17 @@ def _describe_memory(file: NvidiaFile, outer: rm.nv_ioctl_nvos02_parameters_with
     with file.reporting("NV_ESC_RM_ALLOC_MEMORY", args):
         if args.hClass != rm.NV01_MEMORY_SYSTEM_OS_DESCRIPTOR:
             raise not_modelled(f"{class_name(args.hClass)} through this escape")
-        coherent = flags["COHERENCY"] in ("CACHED", "WRITE_BACK", "UNCACHED")
-        if flags["LOCATION"] != "PCI" or flags["MAPPING"] != "NO_MAP" or not coherent:
-            reason = "the flags must say PCI, NO_MAP, and cached or uncached (RmAllocOsDescriptor)"
+        if flags["LOCATION"] != "PCI" or flags["MAPPING"] != "NO_MAP":
+            raise Failed(nv.NV_ERR_INVALID_FLAGS, "the flags must say PCI and NO_MAP (RmAllocOsDescriptor)")
+        if flags["COHERENCY"] not in ("CACHED", "WRITE_BACK") or flags["PHYSICALITY"] == "CONTIGUOUS":
+            reason = "a process's pages are cached, and not contiguous (osCreateOsDescriptorFromPageArray)"
             raise Failed(nv.NV_ERR_INVALID_FLAGS, reason)
         if not args.hObjectNew:
             raise Failed(nv.NV_ERR_INVALID_OBJECT_HANDLE, "the caller must choose the handle (RmAllocOsDescriptor)")
-        if flags["PHYSICALITY"] == "CONTIGUOUS" and args.limit >= windows.PAGE:
-            raise Failed(nv.NV_ERR_INVALID_ARGUMENT, "a process's pages are not contiguous (osCheckGpuBarsOverlap)")
         read_only = "YES" in (flags["ALLOC_USER_READ_ONLY"], flags["ALLOC_DEVICE_READ_ONLY"])
         client = file.client(args.hRoot)
         server.describe_memory(
             client, args.hObjectParent, args.hObjectNew, args.pMemory, args.limit, read_only=read_only
-        )
-
-
-@_escape(rm.NV_ESC_RM_VID_HEAP_CONTROL, CONTROL_NODE, "NVOS32_PARAMETERS")
-def _heap_control(file: NvidiaFile, args: Any) -> None:
-    with file.reporting("NV_ESC_RM_VID_HEAP_CONTROL", args):
-        if args.function != rm.NVOS32_FUNCTION_ALLOC_OS_DESCRIPTOR or file.process.sandboxed:
-            raise not_modelled(f"the function {args.function} here; use NV_ESC_RM_ALLOC or NV_ESC_RM_ALLOC_MEMORY")
-        wanted = args.data.AllocOsDesc
-        handle = wanted.hMemory if wanted.flags & rm.NVOS32_ALLOC_FLAGS_MEMORY_HANDLE_PROVIDED else 0
-        read_only = rm.NVOS32_ATTR2.named(wanted.attr2)["PROTECTION_DEVICE"] == "READ_ONLY"
-        wanted.hMemory = server.describe_memory(
-            file.client(args.hRoot), args.hObjectParent, handle, wanted.descriptor, wanted.limit, read_only=read_only
         )
 
 

@@ -73,6 +73,11 @@ class Gpu:
     def address_bits(self) -> int:
         return 57 if self.hopper_or_later else 49
 
+    @property
+    def channel_address_limit(self) -> int:
+        """Of a GPFIFO, and of a context's buffers (max_channel_va in uvm_ampere.c and uvm_hopper.c)."""
+        return 1 << (57 if self.hopper_or_later else 40)
+
     def is_peer_of(self, other: "Gpu") -> bool:
         """H100s are joined by NVLink. The driver gives GeForce cards no peer access over PCIe."""
         return self is not other and self.card.architecture == other.card.architecture == HOPPER

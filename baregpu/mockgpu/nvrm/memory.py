@@ -146,7 +146,7 @@ class StandardMemory(Memory):
         super().__init__(site)
         in_vram = isinstance(self, VideoMemory)
         _check_request(params, in_vram)
-        attr, attr2 = rm.NVOS32_ATTR.named(params.attr), rm.NVOS32_ATTR2.named(params.attr2)
+        attr, attr2 = rm.NVOS32_ATTR.named(params.attr), self.process.abi.NVOS32_ATTR2.named(params.attr2)
         page = _page_size(str(attr["PAGE_SIZE"]), attr2["PAGE_SIZE_HUGE"] == "512MB", params.size, in_vram)
         size = align_up(params.size, page)
         read_only = attr2["PROTECTION_DEVICE"] == "READ_ONLY"

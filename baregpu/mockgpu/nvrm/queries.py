@@ -106,7 +106,7 @@ def _get_id_info(client: Client, params: rm.NV0000_CTRL_GPU_GET_ID_INFO_V2_PARAM
 def _get_pci_address(client: Client, params: rm.NV0000_CTRL_GPU_GET_PCI_INFO_PARAMS) -> None:
     buses = {gpu.gpu_id: gpu.pci_bus for gpu in client.process.adapters}
     if params.gpuId not in buses:
-        raise Failed(nv.NV_ERR_INVALID_ARGUMENT, f"no GPU has the id {params.gpuId:#x} (gpumgrGetProbedGpuDomainBus)")
+        raise Failed(nv.NV_ERR_INVALID_ARGUMENT, f"no GPU has the id {params.gpuId:#x} (gpu_mgr.c)")
     params.domain, params.bus, params.slot = 0, buses[params.gpuId], 0
 
 

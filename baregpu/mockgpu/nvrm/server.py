@@ -56,10 +56,9 @@ def allocate(client: Client, args: rm.NVOS21_PARAMETERS | rm.NVOS64_PARAMETERS) 
     args.hObjectNew = site.handle
 
 
-def describe_memory(client: Client, parent: int, handle: int, address: int, limit: int, *, read_only: bool) -> int:
+def describe_memory(client: Client, parent: int, handle: int, address: int, limit: int, *, read_only: bool) -> None:
     site = _site(DescribedMemory, client.lookup(parent), handle, rm.NV01_MEMORY_SYSTEM_OS_DESCRIPTOR)
     DescribedMemory(site, address, limit, read_only=read_only).insert()
-    return site.handle
 
 
 def control(client: Client, args: rm.NVOS54_PARAMETERS) -> None:
@@ -92,7 +91,7 @@ def _kind(number: int, card: Card | None) -> type[Resource]:
     if card and number in (card.compute_class, card.copy_class):
         return ComputeObject if number == card.compute_class else CopyObject
     if number == rm.NV01_MEMORY_SYSTEM_OS_DESCRIPTOR:
-        reason = "only NV_ESC_RM_ALLOC_MEMORY and NV_ESC_RM_VID_HEAP_CONTROL pin a process's pages (osmemdesc.c)"
+        reason = "this escape does not pin a process's pages; NV_ESC_RM_ALLOC_MEMORY does (osmemdesc.c)"
         raise Failed(nv.NV_ERR_NOT_SUPPORTED, reason)
     reason = f"the parent's GPU lacks {class_name(number)} (g_gpu_class_list.c), or the mock does not model it"
     raise Failed(nv.NV_ERR_INVALID_CLASS, reason)

@@ -80,8 +80,8 @@ class VaSpace(Resource):
         if params.flags & rm.NV_VASPACE_ALLOCATION_FLAGS_ENABLE_PAGE_FAULTING and not self.external:
             reason = "only an externally owned space can have page faults (translateAllocFlagsToVASpaceFlags)"
             raise Failed(nv.NV_ERR_INVALID_ARGUMENT, reason)
-        if self.device.va_mode == rm.NV_DEVICE_ALLOCATION_VAMODE_SINGLE_VASPACE:
-            raise Failed(nv.NV_ERR_INVALID_ARGUMENT, "the device has a single address space (vaspaceapiConstruct)")
+        if site.handle and self.device.va_mode == rm.NV_DEVICE_ALLOCATION_VAMODE_SINGLE_VASPACE:
+            raise Failed(nv.NV_ERR_INVALID_STATE, "the device has a single address space (vaspaceapiConstruct)")
         if params.vaBase + params.vaSize > self.limit:
             reason = f"the GPU has {self.adapter.gpu.address_bits} address bits (gvaspaceConstruct_)"
             raise Failed(nv.NV_ERR_INVALID_ARGUMENT, reason)
@@ -91,22 +91,20 @@ class VaSpace(Resource):
 
 
 def space_or_default(user: Resource, handle: int) -> VaSpace:
-    """vaspaceGetByHandleOrDeviceDefault. The user is freed with the space."""
+    """vaspaceGetByHandleOrDeviceDefault. The user is freed with the space. A default one has no handle."""
     device = user.device
     if handle:
         space = user.client.find(handle, VaSpace)
-        if space.device is not device:
-            reason = f"{space} belongs to another device (vaspaceGetByHandleOrDeviceDefault)"
-            raise Failed(nv.NV_ERR_INVALID_OBJECT_HANDLE, reason)
+        if space.adapter is not user.adapter:
+            raise not_modelled("the use of another GPU's address space")
         user.needs.append(space)
         return space
     if device.va_mode == rm.NV_DEVICE_ALLOCATION_VAMODE_MULTIPLE_VASPACES:
         reason = "a device with multiple address spaces has no default one (vaspaceGetByHandleOrDeviceDefault)"
-        raise Failed(nv.NV_ERR_INVALID_ARGUMENT, reason)
+        raise Failed(nv.NV_ERR_INVALID_STATE, reason)
     if not device.default_space:
-        mode, device.va_mode = device.va_mode, rm.NV_DEVICE_ALLOCATION_VAMODE_OPTIONAL_MULTIPLE_VASPACES
         params = user.process.abi.NV_VASPACE_ALLOCATION_PARAMETERS()
-        device.default_space, device.va_mode = VaSpace(Site(device, 0, rm.FERMI_VASPACE_A), params), mode
+        device.default_space = VaSpace(Site(device, 0, rm.FERMI_VASPACE_A), params)
     return device.default_space
 
 
@@ -131,7 +129,7 @@ class VirtualRange(Resource):
         tables, size = self.space.tables, align_up(args.length, PAGE)
         flags = rm.NVOS46_FLAGS.named(args.flags)
         if self.space.external:
-            raise Failed(nv.NV_ERR_NOT_SUPPORTED, "RM maps nothing in an externally owned space (dmaAllocMapping)")
+            raise Failed(nv.NV_ERR_NOT_SUPPORTED, "RM maps nothing in an externally owned space (gvaspaceAlloc)")
         if memory.backing.in_vram and memory.adapter is not self.adapter:
             raise not_modelled("peer mappings without UVM")
         if not size or args.offset % PAGE or args.offset + size > memory.backing.size:

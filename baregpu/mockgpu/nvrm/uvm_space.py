@@ -43,7 +43,6 @@ class UvmSpace:
         self._mm_held = self._shut_down = False
         self._gpus: dict[bytes, Adapter] = {}
         self._spaces: dict[Adapter, VaSpace] = {}
-        self._peers: set[frozenset[Adapter]] = set()
         self._ranges: list[Range] = []
         self._channels: dict[tuple[int, int], Registration] = {}
 
@@ -72,9 +71,6 @@ class UvmSpace:
             raise Failed(nv.NV_ERR_INVALID_DEVICE, "the GPU is already registered (uvm_va_space_register_gpu)")
         self._gpus[uuid] = adapter
         args.numaEnabled, args.numaNodeId = False, -1
-        for other in self._gpus.values():  # NVLink peers need not ask.
-            if adapter.gpu.is_peer_of(other.gpu):
-                self._peers.add(frozenset((adapter, other)))
 
     def unregister_gpu(self, args: uvm.UVM_UNREGISTER_GPU_PARAMS) -> None:
         adapter = self._gpu(args.gpu_uuid)
@@ -82,7 +78,6 @@ class UvmSpace:
             self._drop_space(adapter)
         for space in self._spaces.values():
             space.tables.unmap_if(lambda backing: backing.adapter is adapter)
-        self._peers = {pair for pair in self._peers if adapter not in pair}
         del self._gpus[adapter.gpu.uuid]
 
     def register_space(self, args: uvm.UVM_REGISTER_GPU_VASPACE_PARAMS) -> None:
@@ -106,7 +101,7 @@ class UvmSpace:
         space, key = self._space(args.gpuUuid), (args.hClient, args.hChannel)
         channel = self._process.client(args.hClient).find(args.hChannel, GpuChannel)
         if self._shut_down:
-            raise Failed(nv.NV_ERR_PAGE_TABLE_NOT_AVAIL, "the file that held the mm is closed (uvm_user_channel.c)")
+            raise Failed(nv.NV_ERR_INVALID_STATE, "the file that held the mm is closed (uvm_user_channel.c)")
         if channel.space is not space:
             raise Failed(nv.NV_ERR_INVALID_CHANNEL, f"{channel} is in another address space (nvGpuOpsVerifyChannel)")
         if key in self._channels:
@@ -119,12 +114,9 @@ class UvmSpace:
             raise Failed(nv.NV_ERR_INVALID_CHANNEL, "the channel is not registered (uvm_unregister_channel)")
         self._drop_channel((args.hClient, args.hChannel))
 
-    def enable_peers(self, args: uvm.UVM_ENABLE_PEER_ACCESS_PARAMS) -> None:
-        if frozenset((self._gpu(args.gpuUuidA), self._gpu(args.gpuUuidB))) not in self._peers:
-            raise Failed(nv.NV_ERR_INVALID_DEVICE, "these GPUs cannot be peers (uvm_api_enable_peer_access)")
-
-    def disable_peers(self, args: uvm.UVM_DISABLE_PEER_ACCESS_PARAMS) -> None:
-        raise Failed(nv.NV_ERR_INVALID_DEVICE, "these GPUs are no peers over PCIe (uvm_api_disable_peer_access)")
+    def set_peer_access(self, args: uvm.UVM_ENABLE_PEER_ACCESS_PARAMS) -> None:
+        reason = "it is for peers over PCIe, which no mock cards are (uvm_gpu_retain_pcie_peer_access)"
+        raise Failed(nv.NV_ERR_INVALID_DEVICE, reason)
 
     def create_range(self, args: uvm.UVM_CREATE_EXTERNAL_RANGE_PARAMS) -> None:
         start, end = _whole_pages(args)
@@ -182,10 +174,8 @@ class UvmSpace:
         gpu = space.adapter.gpu
         if end > 1 << (gpu.address_bits if gpu.hopper_or_later else CPU_ADDRESS_BITS) - 1:
             raise Failed(nv.NV_ERR_OUT_OF_RANGE, f"{end:#x} is not a canonical address (uvm_gpu_can_address)")
-        foreign_vram = backing.in_vram and backing.adapter is not space.adapter
-        if backing.adapter.gpu.uuid not in self._gpus or (
-            foreign_vram and frozenset((backing.adapter, space.adapter)) not in self._peers
-        ):
+        owner = backing.adapter.gpu
+        if owner.uuid not in self._gpus or (backing.in_vram and owner is not gpu and not owner.is_peer_of(gpu)):
             reason = "the memory's GPU is not registered, or is no peer of this one (set_ext_gpu_map_location)"
             raise Failed(nv.NV_ERR_INVALID_DEVICE, reason)
         return space
@@ -210,6 +200,10 @@ class UvmSpace:
     def _place_context(self, group: Group, args: uvm.UVM_REGISTER_CHANNEL_PARAMS) -> Range:
         """The channels of a group share its buffers, which go into the first gap that the caller offers."""
         start, end = _whole_pages(args)
+        if end > group.adapter.gpu.channel_address_limit:
+            raise Failed(
+                nv.NV_ERR_OUT_OF_RANGE, f"{end:#x} is too high for a context (uvm_register_channel_under_write)"
+            )
         for channel, context in self._channels.values():
             if channel.group is group and context:
                 return context
