@@ -69,7 +69,7 @@ INVALIDATE_CACHES = call_with(
 ) + call(COMPUTE, compute.INVALIDATE_SKED_CACHES, 0)
 """The scheduler, SKED, keeps QMDs by their address, and ours are rewritten by the CPU."""
 LAUNCH = call(COMPUTE, compute.SEND_PCAS_A, 0) + call_with(
-    COMPUTE, compute.SEND_SIGNALING_PCAS2_B, PCAS_ACTION="INVALIDATE_PREFETCH_COPY_FORCE_REQUIRE_SCHEDULING"
+    COMPUTE, compute.SEND_SIGNALING_PCAS2_B, PCAS_ACTION="INVALIDATE_PREFETCH_COPY_SCHEDULE"
 )
 """Its second word takes the QMD's address."""
 
