@@ -69,7 +69,7 @@ def load(s: StepBuilder, addresses: Addresses, size: int) -> list[Value]:
     source_offsets.set(s.lane_ids() * size)
 
     s.place(gathering)
-    finish(_gather(s, source.get(), source_offsets.get(), size))
+    finish(gather(s, source.get(), source_offsets.get(), size))
     s.place(done)
     return [result.get() for result in results]
 
@@ -130,7 +130,7 @@ def load_uniform(s: StepBuilder, address: Value, size: int) -> Value:
 def permute(s: StepBuilder, words: Value, source_lanes: Value) -> Value:
     """Each lane reads the word of another; lane numbers wrap. Takes no field."""
     s.store(s.worker.at("data"), words)
-    return _gather(s, s.worker.at("data"), (source_lanes & s.lanes - 1) * WORD_BYTES, WORD_BYTES)[0]
+    return gather(s, s.worker.at("data"), (source_lanes & s.lanes - 1) * WORD_BYTES, WORD_BYTES)[0]
 
 
 def _elements(size: int) -> tuple[Type, int]:
@@ -160,10 +160,20 @@ def _window(s: StepBuilder, addresses: Addresses, size: int, access: Access, slo
     if addresses.space == Space.PRIVATE:
         in_one_element = _all((low & PRIVATE_ELEMENT_BYTES - 1) + size <= PRIVATE_ELEMENT_BYTES)
         s.jump_if(~(in_one_element & _fit(low, size, s.dispatch["private_lane_bytes"])), slow, rarely=True)
-        base, low = s.wave["private_address"], private_offset(low, s.lane_ids(), s.lanes)
+        low, found = private_offset(low, s.lane_ids(), s.lanes), s.new_name()
+        host = Variable(s.wave.address + s.dispatch["private_offset"])
+        s.jump_if(s.dispatch["private_offset"].ne(0), found)
+        host.set(_translate(s, hint, s.wave["private_address"], low, size, access, slow))
+        s.place(found)
+        return host.get(), low
     if high:
         s.jump_if(~_all(high[0].eq(high[0].lane(0))), slow, rarely=True)
         base += high[0].lane(0).to(U64) << 32
+    return _translate(s, hint, base, low, size, access, slow), low
+
+
+def _translate(s: StepBuilder, hint: Value, base: Value, low: Value, size: int, access: Access, slow: str) -> Value:
+    """The host address of `base`, if one mapping holds every lane's offset from it."""
     first_offset = low.lane(0).to(U64)
     first = base + first_offset
     row = _find_mapping(s, hint, first, size, access, slow)
@@ -171,7 +181,7 @@ def _window(s: StepBuilder, addresses: Addresses, size: int, access: Access, slo
     below = minimum(first - row.start, first_offset)
     above = minimum(row.end - size - first, MAX_OFFSET - first_offset)
     s.jump_if(~_all(low - (first_offset - below).to(U32) <= (below + above).to(U32)), slow, rarely=True)
-    return row.host_address + (base - row.start), low
+    return row.host_address + (base - row.start)
 
 
 def _fit(offsets: Value, size: int, limit: Value) -> Value:
@@ -216,7 +226,7 @@ def _prefetch(b: Builder, address: Value, size: int) -> None:
         b.emit(f"call void @llvm.prefetch({b.pointer(address + offset)}, i32 0, i32 2, i32 1)")
 
 
-def _gather(s: StepBuilder, host: Value, offsets: Value, size: int) -> list[Value]:
+def gather(s: StepBuilder, host: Value, offsets: Value, size: int) -> list[Value]:
     """Plain loads, which beat gather instructions on most hosts. Offsets are cheapest to pick from memory."""
     element, count = _elements(size)
     table = s.worker.at("offsets")

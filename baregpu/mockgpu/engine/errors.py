@@ -4,8 +4,9 @@
 class IllegalInstruction(Exception):
     """A wave reached an instruction that is invalid, traps, or that the engine does not implement."""
 
-    def __init__(self, instruction: str, address: int, reason: str) -> None:
-        super().__init__(f"{instruction} at {address:#x}: {reason}")
+    def __init__(self, instruction: str, address: int, reason: str, place: str = "") -> None:
+        """Source text has no addresses: there `address` is a line, and `place` says so in words."""
+        super().__init__(f"{instruction} at {place or hex(address)}: {reason}")
         self.instruction, self.address, self.reason = instruction, address, reason
 
 

@@ -107,11 +107,16 @@ def power_of_two(exponent: Value, element: Type) -> Value:
 
 def to_half(x: Value) -> Value:
     """Round once. Hosts lack f64 to f16, so that goes through f32, rounded to odd."""
-    if x.type == F64:
-        near = x.to(F32)
-        toward_zero = near.unsigned - (abs(near.to(F64)) > abs(x)).to(U32)
-        x = (toward_zero | near.to(F64).ne(x).to(U32)).view(F32)
-    return x.to(F16)
+    return to_odd_single(x).to(F16)
+
+
+def to_odd_single(x: Value) -> Value:
+    """An f32 that rounds to any narrower type as `x` would."""
+    if x.type != F64:
+        return x
+    near = x.to(F32)
+    toward_zero = near.unsigned - (abs(near.to(F64)) > abs(x)).to(U32)
+    return (toward_zero | near.to(F64).ne(x).to(U32)).view(F32)
 
 
 def to_half_toward_zero(x: Value) -> Value:

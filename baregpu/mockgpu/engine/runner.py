@@ -8,6 +8,7 @@ import math
 import random
 from array import array
 from dataclasses import dataclass
+from typing import TypeVar
 
 from baregpu.core.units import align_up
 from baregpu.mockgpu.engine.errors import InvalidLaunch, Stopped
@@ -19,6 +20,11 @@ from baregpu.mockgpu.memory import Access, AddressSpace, FaultReason, Hold, Memo
 from baregpu.native.loader import Library, address_of
 from baregpu.native.threads import ThreadPool, core_count
 
+Key = TypeVar("Key")
+Kept = TypeVar("Kept")
+
+MAX_KERNELS = 1024
+MAX_PREPARED = 8192
 MAX_GROUPS = 1 << 62
 CLAIMS_PER_WORKER = 16
 GARBAGE = random.Random(0).randbytes(4093)  # A prime length, so that registers differ from each other
@@ -48,6 +54,8 @@ class Geometry:
     private_lane_bytes: int  # A multiple of 4
     private_waves: int  # How many waves the private area has room for
     private_window: int
+    window_bytes: int = 1 << 32
+    private_offset: int = 0  # If not 0, private memory lies there in the wave's state, and not in GPU memory
 
 
 class Plan:
@@ -58,7 +66,7 @@ class Plan:
         if groups > MAX_GROUPS:
             raise InvalidLaunch(f"a grid of {groups} workgroups is beyond the engine's limit of 2^62")
         self.workers = min(groups, core_count())
-        if geometry.private_lane_bytes:
+        if geometry.private_lane_bytes and not geometry.private_offset:
             if geometry.private_waves < waves:
                 raise InvalidLaunch(f"scratch has room for {geometry.private_waves} waves; a workgroup has {waves}")
             self.workers = min(self.workers, geometry.private_waves // waves)
@@ -186,6 +194,13 @@ class _Memory:
         self.view = memoryview(block)[start : start + size]
         self.view[:] = (GARBAGE * (size // len(GARBAGE) + 1))[:size]
         self.address = address_of(block) + start
+
+
+def remember(cache: dict[Key, Kept], key: Key, value: Kept, limit: int) -> Kept:
+    if len(cache) >= limit:
+        del cache[next(iter(cache))]
+    cache[key] = value
+    return value
 
 
 @functools.cache

@@ -33,7 +33,7 @@ class Space(enum.IntEnum):
     GLOBAL = 0
     SHARED = 1
     PRIVATE = 2
-    GENERIC = 3  # Shared or private inside their 4 GiB windows, otherwise global
+    GENERIC = 3  # Shared or private inside their windows, otherwise global
 
 
 def _words(names: str) -> list[tuple[str, type]]:
@@ -48,6 +48,7 @@ class Dispatch(ctypes.Structure):
         # A new wave gets the common image and then its own, each at an offset in its state.
         *_words("common_offset common_bytes own_images own_offset own_bytes"),
         *_words("shared_bytes shared_window private_address private_lane_bytes private_window"),
+        *_words("window_bytes private_offset"),
         *_words("entry samples common_image mappings mapping_count workers transfer interrupt"),
         ("padding", ctypes.c_uint8 * CACHE_LINE),
         *_words("next_group"),

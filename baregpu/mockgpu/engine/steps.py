@@ -88,17 +88,24 @@ class StepBuilder(Builder):
         self.advance()
 
     def advance(self) -> None:
-        self.go_to(self._following())
+        self.go_to(self.following())
 
     def branch(self, taken: Value) -> None:
-        """Every loop takes a branch, so this is where a wave's turn ends."""
-        target = self.step + self.field(I32).to(U64)
+        target = self.target()
         with self.when(taken):
-            budget = self.worker["budget"] - 1
-            self.worker["budget"] = budget
-            with self.when(budget.eq(0), rarely=True):
-                self._suspend(Status.READY, target)
-            self.go_to(target)
+            self.take_branch(target)
+
+    def target(self) -> Value:
+        """The step that the last field leads to."""
+        return self.step + self.field(I32).to(U64)
+
+    def take_branch(self, target: Value) -> None:
+        """Every loop takes a branch, so this is where a wave's turn ends."""
+        budget = self.worker["budget"] - 1
+        self.worker["budget"] = budget
+        with self.when(budget.eq(0), rarely=True):
+            self._suspend(Status.READY, target)
+        self.go_to(target)
 
     def arrive(self) -> None:
         """The first half of a barrier. The wave goes on."""
@@ -108,7 +115,7 @@ class StepBuilder(Builder):
     def await_barrier(self) -> None:
         with self.when(self.wave["barrier"].eq(0), rarely=True):
             self.fail(Status.NEVER_ARRIVED)
-        self._suspend(Status.AT_BARRIER, self._following())
+        self._suspend(Status.AT_BARRIER, self.following())
 
     def end(self) -> None:
         self.leave(Status.ENDED)
@@ -116,7 +123,7 @@ class StepBuilder(Builder):
     def fail(self, status: Value | Status) -> None:
         self._suspend(status, self.step)
 
-    def _following(self) -> Value:
+    def following(self) -> Value:
         return self.step + step_bytes(self._field_count)
 
     def _suspend(self, status: Value | Status, step: Value) -> None:

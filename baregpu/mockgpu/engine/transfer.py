@@ -8,7 +8,6 @@ from baregpu.mockgpu.engine.numerics import minimum
 from baregpu.mockgpu.engine.state import MAPPING_BYTES, Dispatch, Fields, Space, Status, Wave, Worker
 from baregpu.mockgpu.memory import READ_WRITE, Access
 
-WINDOW_BITS = 32
 PRIVATE_ELEMENT_BYTES = 4  # Lanes' private memories are interleaved in pieces of this size
 
 
@@ -89,8 +88,11 @@ class _Transfer(Builder):
             self.jump(resolved)
         with self._inside(Space.PRIVATE, "private_window", address) as offset:
             self._fail_if(offset >= dispatch["private_lane_bytes"], Status.OUTSIDE_PRIVATE, offset)
-            virtual.set(self.wave["private_address"] + private_offset(offset, self.lane, dispatch["lanes"]))
+            interleaved = private_offset(offset, self.lane, dispatch["lanes"])
+            virtual.set(self.wave["private_address"] + interleaved)
             available.set(PRIVATE_ELEMENT_BYTES - (offset & PRIVATE_ELEMENT_BYTES - 1))
+            host.set(self.wave.address + dispatch["private_offset"] + interleaved)
+            self.jump_if(dispatch["private_offset"].ne(0), resolved)
         address = virtual.get()
         row = MappingRow(dispatch, search(self, dispatch, address))
         self._fail_if(~(row.contains(address) & row.permits(self.access)), Status.NO_MAPPING, address)
@@ -102,7 +104,7 @@ class _Transfer(Builder):
     @contextmanager
     def _inside(self, space: Space, window: str, address: Value) -> Iterator[Value]:
         offset = address - self.dispatch[window]
-        through_window = self.space.eq(Space.GENERIC) & (offset < 1 << WINDOW_BITS)
+        through_window = self.space.eq(Space.GENERIC) & (offset < self.dispatch["window_bytes"])
         with self.when(self.space.eq(space) | through_window):
             yield where(through_window, offset, address)
 

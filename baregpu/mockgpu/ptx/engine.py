@@ -1,9 +1,34 @@
 """The PTX engine of one channel."""
 
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import struct
+from dataclasses import dataclass, fields
+
 from baregpu.mockgpu.engine.errors import InvalidLaunch
-from baregpu.mockgpu.engine.runner import Runner
+from baregpu.mockgpu.engine.runner import MAX_KERNELS, MAX_PREPARED, Geometry, Plan, Runner, WaveFailure, remember
 from baregpu.mockgpu.memory import AddressSpace
-from baregpu.mockgpu.ptx.launch import Launch
+from baregpu.mockgpu.ptx import layout
+from baregpu.mockgpu.ptx.kernel import Kernel, Needs
+from baregpu.mockgpu.ptx.launch import WINDOW_BYTES, Launch
+from baregpu.mockgpu.ptx.layout import LANES
+from baregpu.native.loader import address_of
+
+MAX_OWN_LOCAL_BYTES = 64 << 10  # Far more than the assembler could keep in a thread's registers
+_all_but_parameters = operator.attrgetter(*(field.name for field in fields(Launch) if field.name != "parameters"))
+
+
+@dataclass(slots=True)
+class _Prepared:
+    """All that a launch needs but its parameters."""
+
+    kernel: Kernel
+    plan: Plan
+    parameters: memoryview  # Their place among the constants
+    constants_address: int
 
 
 class Engine:
@@ -11,13 +36,90 @@ class Engine:
 
     def __init__(self) -> None:
         self._runner = Runner()
+        self._kernels: dict[tuple[str, str, int], Kernel] = {}
+        self._prepared: dict[object, _Prepared] = {}
 
     def run(self, launch: Launch, space: AddressSpace) -> None:
-        launch.check()
-        raise InvalidLaunch(f"the engine has no translation of {launch.kernel}")
+        key = _all_but_parameters(launch)
+        prepared = self._prepared.get(key)
+        if prepared is None:
+            self._runner.check_running()
+            launch.check()
+            if not math.prod(launch.grid):
+                return
+            prepared = remember(self._prepared, key, self._prepare(launch), MAX_PREPARED)
+        size = len(prepared.parameters)
+        if len(launch.parameters) < size:
+            raise InvalidLaunch(f"{launch.kernel} takes {size} bytes of parameters, and got {len(launch.parameters)}")
+        prepared.parameters[:] = launch.parameters[:size]
+        try:
+            self._runner.run(prepared.kernel.program, prepared.plan, prepared.constants_address, space)
+        except WaveFailure as failure:
+            raise prepared.kernel.explain(failure) from None
 
     def stop(self) -> None:
         self._runner.stop()
 
     def resume(self) -> None:
         self._runner.resume()
+
+    def _prepare(self, launch: Launch) -> _Prepared:
+        key = (launch.ptx, launch.kernel, launch.reserved_shared_bytes)
+        kernel = self._kernels.get(key) or remember(
+            self._kernels, key, Kernel(*key, self._runner.check_running), MAX_KERNELS
+        )
+        constants = _constants(launch, kernel.needs)
+        parameters = memoryview(constants)[layout.PARAMETERS :][: kernel.needs.parameter_bytes]
+        return _Prepared(kernel, Plan(_geometry(launch, kernel.needs)), parameters, address_of(constants))
+
+
+def _constants(launch: Launch, needs: Needs) -> bytearray:
+    addresses = dict(launch.variables)
+    if missing := [name for name in needs.variables if name not in addresses]:
+        raise InvalidLaunch(f"{launch.kernel} uses the variable {missing[0]}, which has no address")
+    sizes = (launch.dynamic_shared_bytes, max(0, launch.shared_bytes - launch.reserved_shared_bytes))
+    windows = (launch.shared_window, launch.local_window)
+    head = struct.pack(layout.CONSTANTS_FORMAT, *launch.ntid, *launch.nctaid, *sizes, *windows)
+    tail = b"".join(struct.pack("Q", addresses[name]) for name in needs.variables)
+    return bytearray(head + bytes(needs.parameter_bytes) + tail)
+
+
+def _geometry(launch: Launch, needs: Needs) -> Geometry:
+    images = _warp_images(launch.block)
+    has_room = launch.local_bytes >= needs.local_bytes and launch.local_warps >= len(images)
+    own_local_bytes = 0 if has_room else needs.local_bytes
+    if own_local_bytes > MAX_OWN_LOCAL_BYTES:
+        given = f"{launch.local_bytes} for each thread of {launch.local_warps} warps"
+        raise InvalidLaunch(f"{launch.kernel} needs {needs.local_bytes} bytes of local memory, and got {given}")
+    return Geometry(
+        start=(0, 0, 0),
+        counts=launch.grid,
+        lanes=LANES,
+        wave_bytes=needs.state_bytes + own_local_bytes * LANES,
+        common_offset=0,
+        common_bytes=0,  # Warps read the constants where they are.
+        own_offset=layout.MASK,
+        own_images=images,
+        shared_bytes=launch.shared_bytes,
+        shared_window=launch.shared_window,
+        private_address=launch.local_address,
+        private_lane_bytes=needs.local_bytes,
+        private_waves=launch.local_warps,
+        private_window=launch.local_window,
+        window_bytes=WINDOW_BYTES,
+        private_offset=needs.state_bytes if own_local_bytes else 0,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _warp_images(block: tuple[int, int, int]) -> tuple[bytes, ...]:
+    """For each warp: its lanes, with none parked, and their thread ids."""
+    width, height, depth = block
+    threads = [(x, y, z) for z in range(depth) for y in range(height) for x in range(width)]
+    images = []
+    for first in range(0, len(threads), LANES):
+        warp = threads[first : first + LANES]
+        head = struct.pack("I", (1 << len(warp)) - 1).ljust(layout.THREAD_IDS - layout.MASK, b"\0")
+        rows = (struct.pack(f"{len(warp)}I", *ids).ljust(layout.ROW, b"\0") for ids in zip(*warp, strict=True))
+        images.append(head + b"".join(rows))
+    return tuple(images)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import operator
 import struct
 from dataclasses import dataclass, fields
-from typing import TypeVar
 
 from baregpu.mockgpu.engine.errors import IllegalInstruction
 from baregpu.mockgpu.engine.program import Program
-from baregpu.mockgpu.engine.runner import GARBAGE, Plan, Runner, WaveFailure
+from baregpu.mockgpu.engine.runner import GARBAGE, MAX_KERNELS, MAX_PREPARED, Plan, Runner, WaveFailure, remember
 from baregpu.mockgpu.engine.state import Status
 from baregpu.mockgpu.memory import AddressSpace, MemoryFault
 from baregpu.mockgpu.rdna import layout
@@ -21,11 +20,6 @@ from baregpu.mockgpu.rdna.launch import Launch
 from baregpu.mockgpu.rdna.lowering import Settings, lower, translate
 from baregpu.native.loader import address_of
 
-Key = TypeVar("Key")
-Kept = TypeVar("Kept")
-
-MAX_KERNELS = 1024
-MAX_PREPARED = 8192
 _all_but_user_sgprs = operator.attrgetter(*(field.name for field in fields(Launch) if field.name != "user_sgprs"))
 
 
@@ -85,7 +79,7 @@ class Engine:
             plan = Plan(launch.geometry())
             if not plan.workers:
                 return
-            prepared = _remember(self._prepared, key, self._prepare(launch, plan, space), MAX_PREPARED)
+            prepared = remember(self._prepared, key, self._prepare(launch, plan, space), MAX_PREPARED)
         struct.pack_into(f"{len(launch.user_sgprs)}I", prepared.scalars, 0, *launch.user_sgprs)
         try:
             self._runner.run(prepared.kernel.program, prepared.plan, prepared.scalars_address, space)
@@ -113,14 +107,7 @@ class Engine:
         key = (launch.program_address, settings)
         kernel = self._kernels.get(key)
         if kernel is None or not kernel.code.is_current(space):
-            kernel = _remember(self._kernels, key, _Kernel(space, *key, self._runner), MAX_KERNELS)
+            kernel = remember(self._kernels, key, _Kernel(space, *key, self._runner), MAX_KERNELS)
         scalars = bytearray(GARBAGE[: layout.SCC - layout.SGPRS].ljust(layout.COMMON_END - layout.SGPRS, b"\0"))
         struct.pack_into("Q", scalars, layout.ENTRY_ADDRESS - layout.SGPRS, launch.program_address)
         return _Prepared(kernel, plan, scalars, address_of(scalars))
-
-
-def _remember(cache: dict[Key, Kept], key: Key, value: Kept, limit: int) -> Kept:
-    if len(cache) >= limit:
-        del cache[next(iter(cache))]
-    cache[key] = value
-    return value

@@ -1,0 +1,28 @@
+"""Where things lie, as byte offsets: in a warp's state, and in the constants that a dispatch's warps share."""
+
+import ctypes
+
+from baregpu.mockgpu.engine.state import CACHE_LINE, Wave
+
+LANES = 32
+WORD = 4
+ROW = LANES * WORD  # A word for each lane. A 64-bit register is two rows, and a predicate is one word.
+
+# From here to PLACES, each warp of a block starts with an image of its own. First come sets of lanes.
+MASK = ctypes.sizeof(Wave)
+PARKED = MASK + WORD  # They have not exited, and will go on from their PLACES
+ASLEEP = PARKED + WORD  # Parked, and passed over while any other lane can run
+AT_BARRIER = ASLEEP + WORD
+AT_WARP_BARRIER = AT_BARRIER + WORD
+POLLS = AT_WARP_BARRIER + WORD  # A count of passes through polling loops
+TALLY = POLLS + WORD  # This warp's share of a bar.red
+CLOCK = TALLY + 2 * WORD
+THREAD_IDS = MASK + CACHE_LINE  # Rows for x, y and z
+
+PLACES = THREAD_IDS + 3 * ROW
+REGISTERS = PLACES + ROW
+
+# The constants. The addresses of variables follow the parameters.
+CONSTANTS_FORMAT = "8I2Q"
+NTID, NCTAID, DYNAMIC_SHARED_BYTES, TOTAL_SHARED_BYTES, SHARED_WINDOW, LOCAL_WINDOW = 0, 12, 24, 28, 32, 40
+PARAMETERS = 48

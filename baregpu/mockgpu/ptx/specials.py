@@ -1,0 +1,43 @@
+"""The special registers, but for %tid, which a warp starts with."""
+
+from collections.abc import Callable
+
+from baregpu.mockgpu.engine.ir import U32, Value
+from baregpu.mockgpu.engine.steps import StepBuilder
+from baregpu.mockgpu.ptx import layout
+
+TICKS_PER_READING = 1000
+
+
+def _lane_bit(s: StepBuilder) -> Value:
+    return s.constant(1, U32) << s.lane_ids()
+
+
+def _clock(s: StepBuilder) -> Value:
+    """Time passes only when a warp looks, so runs repeat, and a wait for the clock ends."""
+    now = s.load(s.wave.address + layout.CLOCK) + TICKS_PER_READING
+    s.store(s.wave.address + layout.CLOCK, now)
+    return now
+
+
+FIXED = {"smid": 0, "nsmid": 1, "nwarpid": 64}
+CONSTANTS = {
+    **{f"ntid.{axis}": layout.NTID + layout.WORD * index for index, axis in enumerate("xyz")},
+    **{f"nctaid.{axis}": layout.NCTAID + layout.WORD * index for index, axis in enumerate("xyz")},
+    "dynamic_smem_size": layout.DYNAMIC_SHARED_BYTES,
+    "total_smem_size": layout.TOTAL_SHARED_BYTES,
+}
+SPECIALS: dict[str, Callable[[StepBuilder], Value]] = {
+    "ctaid.x": lambda s: s.wave["group_x"],
+    "ctaid.y": lambda s: s.wave["group_y"],
+    "ctaid.z": lambda s: s.wave["group_z"],
+    "warpid": lambda s: s.wave["index"],
+    "laneid": StepBuilder.lane_ids,
+    "lanemask_eq": _lane_bit,
+    "lanemask_lt": lambda s: _lane_bit(s) - 1,
+    "lanemask_le": lambda s: _lane_bit(s) * 2 - 1,
+    "lanemask_ge": lambda s: -_lane_bit(s),
+    "lanemask_gt": lambda s: -_lane_bit(s) * 2,
+    "activemask": lambda s: s.mask,
+    **dict.fromkeys(("clock", "clock64", "globaltimer", "globaltimer_lo"), _clock),
+}
