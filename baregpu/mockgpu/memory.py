@@ -143,6 +143,12 @@ class AddressSpace:
 
     def read(self, address: int, size: int, access: Access = Access.READ) -> bytes:
         with self._lock:
+            # Most reads are small, and a command processor makes several for each dispatch.
+            index = bisect.bisect_right(self._starts, address) - 1
+            if index >= 0:
+                start, end, host, permissions = self._mappings[index]
+                if address < address + size <= end and not int(access) & ~int(permissions):
+                    return ctypes.string_at(host + address - start, size)
             parts = []
             while size > 0:
                 host, length = self._span(address, size, access)

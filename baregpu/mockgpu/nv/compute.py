@@ -21,6 +21,8 @@ _KEPT = (
     "SET_CWD_SLOT_COUNT SET_SHADER_CACHE_CONTROL SET_SHADER_EXCEPTIONS LINE_LENGTH_IN LINE_COUNT OFFSET_OUT_UPPER "
     "OFFSET_OUT PITCH_OUT"
 )
+# After the last of these, a real H100 too runs nothing and raises no error: the QMD awaits a SCHEDULE.
+_PREPARING_ACTIONS = ("NOP", "INVALIDATE", "PREFETCH", "INVALIDATE_PREFETCH_COPY_FORCE_REQUIRE_SCHEDULING")
 _SCHEDULING_ACTIONS = ("SCHEDULE", "INVALIDATE_COPY_SCHEDULE", "PREFETCH_SCHEDULE", "INVALIDATE_PREFETCH_COPY_SCHEDULE")
 
 
@@ -92,7 +94,7 @@ class ComputeEngine(Unit):
 
     def _signal_action(self, word: int) -> None:
         signal = fields(self._class.SEND_SIGNALING_PCAS2_B, word)
-        self.require(signal, PCAS_ACTION=("NOP", "INVALIDATE", "PREFETCH", *_SCHEDULING_ACTIONS))
+        self.require(signal, PCAS_ACTION=_PREPARING_ACTIONS + _SCHEDULING_ACTIONS)
         if signal["PCAS_ACTION"] in _SCHEDULING_ACTIONS:
             self._schedule()
 
@@ -100,7 +102,7 @@ class ComputeEngine(Unit):
         if self._class.SEND_PCAS_A.offset not in self.values:
             raise ClassError(f"no SEND_PCAS_A has named a QMD ({self.header})")
         address = self.value(self._class.SEND_PCAS_A) << ADDRESS_SHIFT
-        # Grids overlap unless one depends on the other, or the engine idles between them (NVK's nvk_cmd_barrier).
+        # Grids overlap unless one depends on the other, or the engine idles between them (NVK's nvk_cmd_flush_wait_dep).
         self._backlog.add_overlapping(functools.partial(self.dispatcher.run, address), overtakes=True)
 
     def _report(self, word: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import struct
 from collections import deque
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from baregpu.autogen import nv_c7c0 as compute  # These methods lie at the same offsets in the later classes.
 from baregpu.core.nvidia_bits import Method
 from baregpu.core.units import GIB, KIB
+from baregpu.mockgpu.executors import new_executor
 from baregpu.mockgpu.memory import READ_WRITE, Access, MemoryFault
 from baregpu.mockgpu.nv.card import SMS_PER_TPC, WARP_THREADS
 from baregpu.mockgpu.nv.cubin import RESERVED_SHARED_BYTES, Kernel
@@ -17,7 +17,7 @@ from baregpu.mockgpu.nv.failures import LaunchError
 from baregpu.mockgpu.nv.programs import Program, find_program
 from baregpu.mockgpu.nv.qmd import Qmd, QmdFormat, Shape
 from baregpu.mockgpu.nv.wiring import Context, Wiring
-from baregpu.mockgpu.ptx import Engine, Executor, Launch
+from baregpu.mockgpu.ptx import Launch
 from baregpu.mockgpu.ptx.launch import WINDOW_BYTES
 from baregpu.mockgpu.worker import MemoryWorker
 
@@ -52,9 +52,7 @@ class Dispatcher:
         self._card, self._space, self._context, self._worker = wiring.card, wiring.space, context, worker
         self._format = QmdFormat(wiring.card)
         self._layout = BANK_LAYOUTS[wiring.card.compute_capability[0]]
-        self._executor: Executor = Engine()
-        if choice := wiring.options.engine:
-            self._executor = importlib.import_module("baregpu.mockgpu.ocelot").Executor(choice.library)
+        self._executor = new_executor(wiring.options)
         self._programs: dict[int, Program] = {}
         # By address, what the SMs' caches may still hold.
         self._cached_code: set[int] = set()
@@ -101,7 +99,7 @@ class Dispatcher:
 
     def _program(self, address: int) -> Program:
         known = self._programs.get(address)
-        if known and known.is_at(address, self._space):
+        if known and known.is_at(address, self._space, code_only=address in self._cached_code):
             program = known
         else:
             if len(self._programs) >= MAX_CACHED:

@@ -57,10 +57,10 @@ class Program:
     has_generic_shared: bool
     has_generic_local: bool
 
-    def is_at(self, address: int, space: AddressSpace) -> bool:
+    def is_at(self, address: int, space: AddressSpace, *, code_only: bool) -> bool:
         try:
             same_code = space.read(address, len(self.code)) == self.code
-            return same_code and space.read(self.text_address, len(self.text)) == self.text
+            return same_code and (code_only or space.read(self.text_address, len(self.text)) == self.text)
         except MemoryFault:
             return False
 

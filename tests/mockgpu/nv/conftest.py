@@ -1,6 +1,6 @@
 import pytest
 
-from baregpu.mockgpu.nv import dispatch
+from baregpu.mockgpu.ptx import Engine
 from tests.mockgpu.nv.rig import Rig
 
 
@@ -25,7 +25,7 @@ def rig(make_rig):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """What channels that are made after this hand to their engine, which runs none of it."""
+    """What channels hand to their engine, which runs none of it."""
     seen = []
-    monkeypatch.setattr(dispatch.Engine, "run", lambda self, launch, space: seen.append(launch))
+    monkeypatch.setattr(Engine, "run", lambda self, launch, space: seen.append(launch))
     return seen

@@ -130,9 +130,13 @@ def test_grids_are_ordered_only_by_a_wait(launches, rig, between, order):
     assert [launch.kernel for launch in launches] == order
 
 
-def test_an_action_that_does_not_schedule_runs_nothing(launches, rig):
-    rig.run(rig.send(counting(rig).place(), "PREFETCH"))
+@pytest.mark.parametrize("action", ["PREFETCH", "INVALIDATE_PREFETCH_COPY_FORCE_REQUIRE_SCHEDULING"])
+def test_a_qmd_runs_only_once_it_is_scheduled(launches, rig, action):
+    qmd = counting(rig).place()
+    rig.run(rig.send(qmd, action))
     assert not launches
+    rig.run(rig.send(qmd, "SCHEDULE"))
+    assert len(launches) == 1
 
 
 @pytest.mark.parametrize(
