@@ -17,7 +17,8 @@ GPUS = [name for name in DEVICES if name != "cpu"]
 
 def run_command(arguments, timeout=120, **variables):
     """Run Python with these arguments and extra environment variables; None removes one."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, **variables}
     environment = {name: value for name, value in environment.items() if value is not None}
     return subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=timeout

@@ -20,12 +20,23 @@ define i64 @fence() {
 """
 
 
+X86_IR = """
+declare void @llvm.x86.sse.sfence()
+
+define i64 @fence() {
+  call void @llvm.x86.sse.sfence()
+  ret i64 0
+}
+"""
+
+
 def memory_fence() -> None:
     """Earlier stores are seen before later ones, and earlier loads happen before later accesses."""
     if WEAKLY_ORDERED:
-        _native_fence()()
+        write_combining_fence()()
 
 
 @functools.cache
-def _native_fence() -> Callable[..., int]:
-    return load_ir(AARCH64_IR, ["fence"]).function("fence", 0)
+def write_combining_fence() -> Callable[[], int]:
+    """A function that also sends out stores to write-combined memory, which x86-64 holds back and reorders."""
+    return load_ir(AARCH64_IR if WEAKLY_ORDERED else X86_IR, ["fence"]).function("fence", 0)

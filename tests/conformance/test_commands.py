@@ -106,14 +106,14 @@ def test_a_replay_survives_the_reuse_of_command_and_argument_memory(device):
     queue = device.create_queue("compute", 4 * KIB)
     recorded = launch(CommandBuffer(queue), add, out, source, 41)
     device.submit(recorded).wait(30)
-    for number in range(400):
+    for number in range(600):
         device.submit(launch(CommandBuffer(queue), add, other, source, number))
     device.synchronize()
     device.drop_caches()
     out.write(bytes(4 * WORDS))
     device.submit(recorded)
     assert queue.ring.written > 2 * queue.ring.size
-    assert (words(out), words(other)) == ([42] * WORDS, [400] * WORDS)
+    assert (words(out), words(other)) == ([42] * WORDS, [600] * WORDS)
 
 
 def test_two_replays_with_other_bindings_are_in_flight(device, gate):

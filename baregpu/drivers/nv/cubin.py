@@ -144,6 +144,8 @@ class Cubin:
             raise damaged(f"it must have 1 to {MAX_SECTIONS} sections")
         if file["e_shoff"] + file.num_sections() * file["e_shentsize"] > len(self.image):
             raise damaged("its section headers lie beyond its end")
+        if file["e_phoff"] + file["e_phnum"] * file["e_phentsize"] > len(self.image):
+            raise damaged("its program headers lie beyond its end")
         sections = list(file.iter_sections())
         for section in sections:
             facts = (section[f"sh_{key}"] for key in ("type", "flags", "offset", "size", "addralign"))

@@ -14,6 +14,7 @@ from baregpu.drivers.nv.rm.interrupts import Interrupts
 from baregpu.drivers.nv.rm.memory import Memory
 from baregpu.drivers.nv.transport import GPFIFO_ENTRY_BYTES, Channel
 from baregpu.host.memory import Registers
+from baregpu.native.fence import write_combining_fence
 
 GP_GET, GP_PUT = nv_c56f.Nvc56fControl.GPGet.offset, nv_c56f.Nvc56fControl.GPPut.offset  # type: ignore[attr-defined]
 ERRORS = {number: name for name, number in reversed(vars(nv_rm).items()) if name.startswith("ROBUST_CHANNEL_")}
@@ -35,6 +36,7 @@ class RmChannel(Channel):
         self._services = services
         self._engine = engine
         self._group: Handle | None = None
+        self._flush = write_combining_fence()  # The kernel driver maps BAR1 write-combined.
         memory = services.memory
         with contextlib.ExitStack() as undo:
             self._gpfifo = memory.allocate(ring_bytes, host=True)
@@ -51,7 +53,9 @@ class RmChannel(Channel):
 
     def publish(self, position: int) -> None:
         self._userd.write32(GP_PUT, position % len(self.ring) // GPFIFO_ENTRY_BYTES)
+        self._flush()
         self._services.usermode.write32(nv_rm.NVC361_NOTIFY_CHANNEL_PENDING, self._token)
+        self._flush()
 
     def sleep(self, done: Callable[[], bool], seconds: float) -> None:
         self._services.interrupts.sleep(lambda: done() or bool(self._error.status), seconds)
