@@ -102,7 +102,7 @@ class ComputeEngine(Unit):
         if self._class.SEND_PCAS_A.offset not in self.values:
             raise ClassError(f"no SEND_PCAS_A has named a QMD ({self.header})")
         address = self.value(self._class.SEND_PCAS_A) << ADDRESS_SHIFT
-        # Grids overlap unless one depends on the other, or the engine idles between them (NVK's nvk_cmd_flush_wait_dep).
+        # Grids overlap unless they are chained, or the engine idles between them (NVK's nvk_cmd_flush_wait_dep).
         self._backlog.add_overlapping(functools.partial(self.dispatcher.run, address), overtakes=True)
 
     def _report(self, word: int) -> None:
