@@ -174,15 +174,6 @@ class Queue(ABC):
             )
         self.retire()
 
-    def spin(self, value: int, seconds: float) -> bool:
-        """Whether the timeline reached `value` in that time. For a `sleep` to start with."""
-        timeline, now = self.timeline, self.device.host.clock.now
-        end = now() + seconds
-        while now() < end:
-            if timeline.value >= value:
-                return True
-        return False
-
     def wait_until(
         self,
         condition: Callable[[], bool],

@@ -49,6 +49,17 @@ class Section:
         else:
             self.content[offset : offset + width] = (value >> shift).to_bytes(8, "little")[:width]
 
+    def bind(self, slot: int, value: int) -> None:
+        """Apply now, for good, the relocations of one slot."""
+        pending, self.relocations = self.relocations, []
+        for offset, width, shift, late in pending:
+            self.place(offset, value + late.addend if late.slot == slot else late, width, shift)
+
+    def prepend(self, other: "Section") -> None:
+        moved = [(offset + len(other.content), width, shift, late) for offset, width, shift, late in self.relocations]
+        self.content[:0] = other.content
+        self.relocations = other.relocations + moved
+
     def place_arguments(self, offset: int, signature: Signature, args: Sequence[Operand | bytes]) -> None:
         for slot, value in zip(signature.args, args, strict=True):
             start = offset + slot.offset

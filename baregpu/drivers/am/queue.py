@@ -30,9 +30,11 @@ class AmdQueue(Queue):
             self.device.check_fault()
 
     def sleep(self, value: int, seconds: float) -> None:
-        timeline = self.timeline
-        if self.spin(value, min(SPIN_SECONDS, seconds)):
-            return
+        timeline, now = self.timeline, self.device.host.clock.now
+        end_of_spin = now() + min(SPIN_SECONDS, seconds)
+        while now() < end_of_spin:
+            if timeline.value >= value:
+                return
         if self.channel.sleep(lambda: timeline.value >= value, seconds):
             # A faulting kernel can run to its end before its queue is stopped, and must not count as done.
             self.device.check_fault()

@@ -1,9 +1,11 @@
 """An NVIDIA GPU as an HCQ device, over any transport."""
 
+import functools
 import hashlib
 import weakref
 
 from baregpu.core.errors import DeviceFault, OutOfMemory
+from baregpu.drivers.nv.copy_kernel import load_copy_kernel
 from baregpu.drivers.nv.cubin import Cubin
 from baregpu.drivers.nv.kernel import NvKernel
 from baregpu.drivers.nv.methods import TIMESTAMP_OFFSET
@@ -29,6 +31,10 @@ class NvDevice(Device):
         # Kernels of one image share its code and its variables.
         self._programs: weakref.WeakValueDictionary[bytes, Program] = weakref.WeakValueDictionary()
 
+    @functools.cached_property
+    def copy_kernel(self) -> Kernel | None:
+        return load_copy_kernel(self)
+
     def allocate_region(self, size: int, host: bool) -> Region:
         return self.transport.allocate(size, host)
 
@@ -44,7 +50,7 @@ class NvDevice(Device):
         except OutOfMemory:
             self.drop_caches()
             channel = self.transport.open_channel(kind, ring_bytes)
-        return NvQueue(self, kind, self.card, channel)
+        return NvQueue(self, kind, channel)
 
     def load_kernel(self, image: bytes, name: str) -> Kernel:
         digest = hashlib.sha256(image).digest()

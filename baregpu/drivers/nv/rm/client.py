@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+from collections.abc import Iterator
 
 from baregpu.autogen import nv_abi
 from baregpu.core.errors import DeviceUnavailable, OutOfMemory
@@ -10,7 +11,7 @@ from baregpu.drivers.nv.rm.files import CONTROL_NODE, escape, gpu_node, open_nod
 from baregpu.drivers.nv.rm.interface import Handle, Rm, check
 from baregpu.drivers.nv.rm.probing import Node
 from baregpu.host.interface import DeviceFile, Host
-from baregpu.host.memory import Mapping
+from baregpu.host.memory import Mapping, Registers
 
 
 class Client(Rm):
@@ -54,17 +55,23 @@ class Client(Rm):
         )
 
     def map(self, device: Handle, memory: Handle, size: int, *, host: bool) -> Mapping:
-        """Show memory to the CPU. A file takes one mapping: the control file's for host memory, else the GPU's."""
+        with self._file_showing(device, memory, size, host) as file:
+            return file.map(0, size)
+
+    def map_registers(self, device: Handle, registers: Handle, size: int) -> Registers:
+        with self._file_showing(device, registers, size, host=False) as file:
+            return file.map_registers(0, size)
+
+    @contextlib.contextmanager
+    def _file_showing(self, device: Handle, memory: Handle, size: int, host: bool) -> Iterator[DeviceFile]:
+        """A file takes one mapping, which outlives it. It is a control file for host memory, and else the GPU's."""
         with contextlib.closing(open_node(self._host, CONTROL_NODE) if host else self.open_gpu_file()) as file:
-            flags = self.abi.NVOS33_FLAGS.encode(CACHING_TYPE="DEFAULT")
-            wanted = self.abi.NVOS33_PARAMETERS(
-                hClient=self.client, hDevice=device, hMemory=memory, length=size, flags=flags
-            )
+            wanted = self.abi.NVOS33_PARAMETERS(hClient=self.client, hDevice=device, hMemory=memory, length=size)
             request = self.abi.nv_ioctl_nvos33_parameters_with_fd(params=wanted, fd=file.fd)
             escape(self.control_file, "RM_MAP_MEMORY", request)
             check("RM_MAP_MEMORY", request.params.status, request.params)
             try:
-                return file.map(0, size)
+                yield file
             except OSError as error:
                 failure = OutOfMemory if error.errno == errno.ENOMEM else DeviceUnavailable
                 raise failure(f"cannot map the memory of NVIDIA's driver: {error.strerror}") from None

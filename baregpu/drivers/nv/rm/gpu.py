@@ -13,7 +13,8 @@ COPY_ENGINES = 10
 """Those whose engine types are consecutive."""
 # NV2080_CTRL_CE_CAPS_CE_*, in the first byte of an engine's capabilities
 BESIDE_GRAPHICS = 0x01
-SYSTEM_MEMORY = 0x04 | 0x08 | 0x20
+SHARES_HARDWARE = 0x02
+REACHES_HOST = 0x20
 
 
 class Gpu:
@@ -31,7 +32,7 @@ class Gpu:
         self.subdevice = rm.alloc(self.device, abi.NV20_SUBDEVICE_0, abi.NV2080_ALLOC_PARAMETERS())
         self._refuse_partitions()
         self.card = self._read_card()
-        self.graphics_copy_engine, self.copy_engines = self._find_copy_engines()
+        self.graphics_copy_engine, self.copy_engine = self._find_copy_engines()
 
     def uuid(self) -> bytes:
         flags = self.rm.abi.NV2080_GPU_CMD_GPU_GET_GID_FLAGS.encode(FORMAT="BINARY")
@@ -88,8 +89,8 @@ class Gpu:
         )
         return [entry.data for entry in entries]
 
-    def _find_copy_engines(self) -> tuple[int, list[int]]:
-        """The one that a compute channel can use, and those with runlists of their own, the best for the host first."""
+    def _find_copy_engines(self) -> tuple[int, int]:
+        """The one that a compute channel can use, and the fastest of those with runlists of their own."""
         first = self.rm.abi.NV2080_ENGINE_TYPE_COPY0
         engines = self.rm.control(self.subdevice, "NV2080_CTRL_CMD_GPU_GET_ENGINES_V2")
         abilities = {
@@ -101,4 +102,6 @@ class Gpu:
         apart = [engine for engine in abilities if engine not in beside]
         if not beside or not apart:
             raise DeviceUnavailable("the GPU lacks a copy engine for its compute queue or its copy queue; use cuda:0")
-        return beside[0], [engine for engine in apart if abilities[engine] & SYSTEM_MEMORY] or apart
+        return beside[0], min(
+            apart, key=lambda engine: (~abilities[engine] & REACHES_HOST, abilities[engine] & SHARES_HARDWARE)
+        )

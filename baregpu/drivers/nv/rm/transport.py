@@ -1,7 +1,6 @@
 """One GPU behind NVIDIA's kernel driver."""
 
 import contextlib
-import itertools
 
 from baregpu.core.errors import DeviceFault
 from baregpu.drivers.nv.rm.address_space import AddressSpace
@@ -34,7 +33,6 @@ class IoctlTransport(Transport):
             self._services = Services(gpu, space, self._memory, Interrupts(client, gpu, host.clock), usermode)
             self._files = undo.pop_all()
         self.card = gpu.card
-        self._copy_engines = itertools.cycle(gpu.copy_engines)
 
     def allocate(self, size: int, host: bool) -> Region:
         return self._memory.allocate(size, host)
@@ -50,7 +48,7 @@ class IoctlTransport(Transport):
         return self._gpu.vram_bytes("HEAP_SIZE")
 
     def open_channel(self, kind: QueueKind, ring_bytes: int) -> Channel:
-        engine = self._gpu.rm.abi.NV2080_ENGINE_TYPE_GRAPHICS if kind == "compute" else next(self._copy_engines)
+        engine = self._gpu.rm.abi.NV2080_ENGINE_TYPE_GRAPHICS if kind == "compute" else self._gpu.copy_engine
         channel = RmChannel(self._services, engine, ring_bytes)
         self._channels.append(channel)
         return channel
@@ -68,4 +66,4 @@ def _map_usermode(client: Client, gpu: Gpu) -> Registers:
     abi, number = client.abi, gpu.card.generation.usermode_class
     parameters = abi.NV_HOPPER_USERMODE_A_PARAMS(bBar1Mapping=1) if number >= abi.HOPPER_USERMODE_A else None
     usermode = client.alloc(gpu.subdevice, number, parameters)
-    return Registers(client.map(gpu.subdevice, usermode, abi.NVC361_NV_USERMODE__SIZE, host=False))
+    return client.map_registers(gpu.subdevice, usermode, abi.NVC361_NV_USERMODE__SIZE)
