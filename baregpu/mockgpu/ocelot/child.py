@@ -31,7 +31,7 @@ class Message(enum.IntEnum):
     NO_LIBRARY = 1  # why
     CLASH = 2  # the start of a range that holds something of the child's own
     TOUCHED = 3  # the address, and whether it is known to be written. The answer is (start, bytes, writable).
-    DONE = 4  # how many threads ran, and the pieces that were written, by their start
+    DONE = 4  # how many threads ended soundly, and the pieces that were written, by their start
 
 
 Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t)

@@ -25,7 +25,7 @@ from baregpu.native.loader import view_of
 PIECE_BYTES = 128 * KIB
 LAYOUT_ATTEMPTS = 12
 """Linux lays out each new child differently, so one whose own memory lies at a GPU address is replaced."""
-MAX_OUTPUT_BYTES = 600
+MAX_OUTPUT_BYTES = 300
 
 
 class Child:
@@ -104,9 +104,12 @@ class Executor:
             if message == Message.NO_LIBRARY:
                 raise InvalidLaunch(f"gpuocelot cannot be loaded: {detail}; mend engine=ocelot:LIBRARY")
             if message == Message.DONE:
-                started, written = detail
-                if started != threads:
-                    raise InvalidLaunch(f"gpuocelot ({self._library}) returned after {started} of {threads} threads")
+                ended, written = detail
+                if ended != threads:
+                    raise InvalidLaunch(
+                        f"gpuocelot ({self._library}) brought only {ended} of {threads} threads to their end: "
+                        "the others trapped, shuffled with a lane that was elsewhere, or never ran"
+                    )
                 self._check_stopped()
                 for start, data in written.items():
                     _write_changes(space, start, originals[start], data)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from baregpu.core.image import Dim3
 from baregpu.core.units import align_up
 from baregpu.mockgpu.ocelot import instructions
-from baregpu.mockgpu.ocelot.instructions import Unsupported
+from baregpu.mockgpu.ocelot.rules import Unsupported
 from baregpu.mockgpu.ptx import InvalidLaunch
 from baregpu.mockgpu.ptx.parser import MAX_QUOTED, NAME, Block, Declaration, Function, Module, Statement
 
@@ -19,8 +19,6 @@ HEADER = ".version 3.2\n.target sm_35\n.address_size 64"
 SCALAR_BITS = (8, 16, 32, 64)
 
 HIDDEN_PARAMETERS = [".param .u64 ocelot_time", ".param .u64 ocelot_threads"]
-# `ptx_run` returns nothing, so each thread counts itself, and a library that runs none is found out.
-PROLOGUE = ["ld.param.u64 %ocelot_d0, [ocelot_threads];", "atom.global.add.u64 %ocelot_d1, [%ocelot_d0], 1;"]
 
 _OPERAND = re.compile(r"\{[^}]*\}|[^,\s][^,]*")
 _NAME = re.compile(rf"(?<![\w.]){NAME}(?:\.[xyz]\b)?")
@@ -90,8 +88,8 @@ class _Writer:
             raise Unsupported("%globaltimer in a kernel with branches")
         exchange = [instructions.EXCHANGE] if any("ocelot_exchange" in line for line in self._code) else []
         head = [HEADER, *self._outside, f".entry kernel_{name}({', '.join(parameters + HIDDEN_PARAMETERS)})", "{"]
-        body = [*instructions.TEMPORARIES, *exchange, *self._declarations, *PROLOGUE, *self._code, "exit;", "}\n"]
-        return "\n".join(head + body)
+        code = [*instructions.PROLOGUE, *self._code, *instructions.EPILOGUE]
+        return "\n".join([*head, *instructions.TEMPORARIES, *exchange, *self._declarations, *code, "}\n"])
 
     def _block(self, block: Block) -> None:
         declared = {item.name: item for item in block.items if isinstance(item, Declaration)}
