@@ -76,6 +76,7 @@ class Library:
     def cuInit(self, flags: int) -> None:
         require(flags == 0, "the flags must be 0")
         require(self._options.uvm != "missing", "/dev/nvidia-uvm cannot be opened", Result.UNKNOWN)
+        require(self._numbers, "", Result.NO_DEVICE)
         self.initialised_by = os.getpid()
 
     @export("int *")

@@ -12,6 +12,7 @@ from baregpu.hcq.registry import Candidate
 from baregpu.host.interface import Host
 
 NAME_BYTES = 256
+AFTER_FORK = "if a parent process used libcuda before it forked, use multiprocessing's 'spawn' start method"
 NO_GPU = (Status.CUDA_ERROR_NO_DEVICE, Status.CUDA_ERROR_STUB_LIBRARY)
 
 
@@ -26,7 +27,10 @@ def probe(host: Host) -> list[Candidate]:
             return []
         return [_unusable(f"{error.strerror}; install an NVIDIA driver of version 525 or later")]
     except CallFailed as error:
-        return [] if error.status in NO_GPU else [_unusable(f"{error}; see whether `nvidia-smi` works")]
+        if error.status in NO_GPU:
+            return []
+        remedy = AFTER_FORK if error.status == Status.CUDA_ERROR_NOT_INITIALIZED else "see whether `nvidia-smi` works"
+        return [_unusable(f"{error}; {remedy}")]
 
 
 def _candidate(host: Host, api: Api, number: int) -> Candidate:
