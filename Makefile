@@ -34,7 +34,7 @@ hardware:
 clean:
 	rm -rf .venv
 
-EXTRAS_run = models
+EXTRAS_run = models,nv
 EXTRAS_test = test
 EXTRAS_outside = outside
 EXTRAS_bench = bench

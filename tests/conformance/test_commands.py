@@ -51,6 +51,36 @@ def test_overlapping_copies_and_fills_act_in_order(device, kind, seed):
     assert buffer.read() == expected.tobytes()
 
 
+@pytest.mark.parametrize(
+    ("to", "start", "length"), [(0, 0, 1 << 18), (16, 32, 300_007), (3, 9, 200_001), (5, 5, 150_000)]
+)
+@pytest.mark.parametrize("late", [False, True])
+def test_a_large_copy_of_any_alignment(device, kind, to, start, length, late):
+    content = np.random.default_rng(length).bytes(400_000)
+    source, out, commands = device.alloc(len(content)), device.alloc(len(content)), device.commands(kind)
+    source.write(content)
+    ranges = [out[to : to + length], source[start : start + length]]
+    commands.fill(out, 7).barrier().copy(*([commands.parameter(length) for _ in ranges] if late else ranges))
+    device.submit(commands, ranges if late else [])
+    assert out.read() == (b"\7" * to + content[start : start + length]).ljust(len(content), b"\7")
+
+
+def test_a_long_sequence_is_replayed_with_other_bindings(device):
+    a, b, ragged, commands = filled(device), filled(device), filled(device), device.commands()
+    source, out, amount = commands.parameter(4 * WORDS), commands.parameter(4 * WORDS), commands.parameter(8)
+    launch(commands, add, a, source, 0)
+    for number in range(20):
+        launch(launch(commands, add, b, a, amount), add, a, b, 1)
+        if number == 10:
+            commands.copy(b, a).fill(ragged[1:3], 1).fill(a, 0).copy(a, b)
+    commands.copy(out, a)
+    outputs = [filled(device) for _ in range(30)]
+    for number, output in enumerate(outputs):
+        device.submit(commands, [filled(device, number), output, number])
+    assert [words(output) for output in outputs] == [[21 * number + 20] * WORDS for number in range(30)]
+    assert words(ragged)[:2] == [0x10100, 0]
+
+
 def test_kernels_copies_and_fills_see_each_other(device):
     a, b, c = filled(device), filled(device), filled(device)
     commands = launch(device.commands().fill(a, np.uint32(5)), add, b, a, 10).copy(c, b).fill(b, 0)

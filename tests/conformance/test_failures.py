@@ -40,24 +40,33 @@ def test_a_loop_of_a_million_steps_is_no_error(device):
     assert words(out) == [kernels.spin_result(1_000_000)]
 
 
-@pytest.mark.parametrize("kernel", [kernels.spin, kernels.spin_with_barrier])
-@pytest.mark.provokes
-def test_a_gpu_works_after_an_endless_kernel(gpu, kernel):
-    with pytest.raises(bg.DeviceTimeout, match="'spin'"):
-        gpu.submit(launch(gpu.commands(), kernel, gpu.alloc(512), kernels.FOREVER)).wait(0.5)
-    assert_works(gpu)
-
-
-def test_cpu_says_to_restart_after_an_endless_kernel(in_process):
+def assert_an_endless_kernel_ends_the_device(device, in_process, kernel="spin"):
     in_process(
-        bg.device("cpu"),
-        """
+        device,
+        f"""
         with pytest.raises(bg.DeviceTimeout, match="restart the process.*'spin'"):
-            device.submit(launch(device.commands(), spin, device.alloc(4), FOREVER)).wait(0.2)
+            device.submit(launch(device.commands(), {kernel}, device.alloc(512), FOREVER)).wait(0.2)
         with pytest.raises(bg.DeviceTimeout, match="restart the process"):
             device.alloc(4)
         """,
     )
+
+
+@pytest.mark.parametrize("kernel", [kernels.spin, kernels.spin_with_barrier])
+@pytest.mark.provokes
+@pytest.mark.endless
+def test_an_endless_kernel(gpu, kernel, in_process):
+    """Our drivers recover. libcuda has no call that interrupts a kernel."""
+    if gpu.name.startswith("cuda"):
+        assert_an_endless_kernel_ends_the_device(gpu, in_process, kernel.__name__)
+    else:
+        with pytest.raises(bg.DeviceTimeout, match="'spin'"):
+            gpu.submit(launch(gpu.commands(), kernel, gpu.alloc(512), kernels.FOREVER)).wait(0.5)
+        assert_works(gpu)
+
+
+def test_cpu_says_to_restart_after_an_endless_kernel(in_process):
+    assert_an_endless_kernel_ends_the_device(bg.device("cpu"), in_process)
 
 
 @pytest.mark.provokes
@@ -80,17 +89,18 @@ def test_traffic_on_another_queue_does_not_hide_a_hang(device):
 
 @pytest.mark.provokes
 def test_a_store_to_an_unmapped_address(gpu, in_process):
-    """Behind a kernel driver the process has lost the GPU; over bare PCIe the next kernel works."""
+    """KFD and libcuda take the GPU from the process; otherwise the next kernel works. libcuda tells no address."""
+    address, text = (None, "ILLEGAL_ADDRESS") if gpu.name.startswith("cuda") else (0x123456000, "0x123456000")
     in_process(
         gpu,
         f"""
         submission = device.submit(launch(device.commands(), spin, np.uint64(0x123456000), 1))
-        with pytest.raises(bg.DeviceFault, match="0x123456000.*'spin'") as fault:
+        with pytest.raises(bg.DeviceFault, match="{text}.*'spin'") as fault:
             submission.wait(30)
-        assert (fault.value.address, fault.value.kernel) == (0x123456000, "spin")
+        assert (fault.value.address, fault.value.kernel) == ({address}, "spin")
         with pytest.raises(bg.DeviceFault):
             submission.wait()
-        if {"pci" in DEVICES[gpu.name]}:
+        if {"pci" in DEVICES[gpu.name] or gpu.name.startswith("nv")}:
             assert_works(device)
         else:
             with pytest.raises(bg.DeviceUnavailable, match="restart the process"):

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import baregpu as bg
 from baregpu.native import nvjitlink
 from tests.machines import DEVICES
 from tests.mockgpu.ptx.cases import GROUPS, cases_of
@@ -15,9 +14,8 @@ ONE = sorted(NVIDIA, key=lambda name: (name.startswith("cuda:"), "sm_90" not in 
 
 
 @pytest.mark.parametrize("group", GROUPS)
-@pytest.mark.parametrize("name", ONE, ids=DEVICES.get)
-def test_instructions(name, group):
-    device = bg.device(name)
+@pytest.mark.parametrize("device", ONE, ids=DEVICES.get, indirect=True)
+def test_instructions(device, group):
     cases = cases_of(group, device.chip.name)
     cubin = nvjitlink.link(module(cases, device.chip.name), device.chip.name)
     rows = np.concatenate([inputs_of(case) for case in cases])

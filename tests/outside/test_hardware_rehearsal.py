@@ -9,7 +9,7 @@ def test_a_mock_card_passes_and_is_never_provoked(tmp_path):
     result = run_command(["-m", "tools.hardware", "--report", path], 295, MOCKGPU="gfx1100")
     report = path.read_text()
     assert result.returncode == 0 and "All passed on the mock" in result.stdout, report
-    assert "Its figures are not a GPU's" in report and "endless kernels" not in report
+    assert "Its figures are not a GPU's" in report and "faults and hangs" not in report
     for name in (measures.LAUNCH, measures.REPLAY, measures.UPLOAD, measures.MATMUL, measures.ERROR):
         assert f"| {name} |" in report
 

@@ -12,8 +12,10 @@ from baregpu.core import settings
 class Selection:
     """A pytest plug-in. Tests that take no device build mock machines of their own, and say nothing about this one."""
 
-    def __init__(self, provoking: bool) -> None:
+    def __init__(self, name: str, provoking: bool) -> None:
         self.provoking = provoking
+        # libcuda can preempt a kernel at any instruction, and we cannot.
+        self.may_hang = not name.startswith("nv:")
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [
@@ -21,6 +23,7 @@ class Selection:
             for item in items
             if {"device", "gpu"} & set(getattr(item, "fixturenames", ()))
             and bool(item.get_closest_marker("provokes")) == self.provoking
+            and (self.may_hang or not item.get_closest_marker("endless"))
         ]
 
 
@@ -29,5 +32,5 @@ def run(name: str, *, provoking: bool) -> None:
     vars(machines).update(DEVICES={name: name}, GPUS=[name] * (name != "cpu"), MOCK_MACHINE=settings.mock_machine())
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Whatever else is installed here has no say.
     options = ["-v", "--tb=short", "--no-header", "--disable-warnings", "-p", "no:cacheprovider"]
-    if status := pytest.main(["tests/conformance", *options], [Selection(provoking)]):
+    if status := pytest.main(["tests/conformance", *options], [Selection(name, provoking)]):
         sys.exit(int(status))

@@ -11,6 +11,8 @@ import baregpu as bg
 from baregpu.cli import bench
 from baregpu.cli.selftest import counting_kernel, expect
 from baregpu.core.units import MIB
+from baregpu.drivers.nv.cuda.baseline import launch_seconds
+from baregpu.drivers.nv.cuda.device import CudaDevice
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device
 
@@ -19,12 +21,15 @@ Figures = dict[str, float | str]
 LAUNCH = "Host time of a launch, µs"
 ROUND_TRIP = "Launch and wait, µs"
 REPLAY = "Host time to replay 1,000 kernels, µs"
+CHAINED = "Each of 1,000 small kernels in a row, µs"
 UPLOAD, DOWNLOAD, LOCAL = "Host to device, GB/s", "Device to host, GB/s", "Device to device, GB/s"
+LOCAL_COMPUTE = "Device to device on the compute queue, GB/s"
 MATMUL = f"float32 matmul of {bench.MATMUL_SIZE}³, GFLOP/s"
 ERROR = "Greatest error of a small network"
 DIGEST = "Digest of its results"
 
 BURST = 100
+CHAIN = 1000
 COPY_BYTES = 256 * MIB
 TOLERANCE = 1e-4
 
@@ -46,7 +51,15 @@ def launches(device: Device) -> Figures:
     launch, round_trip = bench.median_of(host_seconds), bench.median_seconds(lambda: device.submit(burst[0]).wait())
     expect(np.frombuffer(result.read(), np.uint32), np.arange(64))
     (replay,) = bench.replay_host_seconds(device, (1000,))
-    return {LAUNCH: launch * 1e6, ROUND_TRIP: round_trip * 1e6, REPLAY: replay * 1e6}
+    figures: Figures = {LAUNCH: launch * 1e6, ROUND_TRIP: round_trip * 1e6, REPLAY: replay * 1e6}
+    chain = device.commands()
+    for _ in range(CHAIN):
+        chain.dispatch(kernel, [result], image.grid, image.block)
+    figures[CHAINED] = bench.median_seconds(lambda: device.submit(chain).wait()) / CHAIN * 1e6
+    if isinstance(device, CudaDevice):
+        # Our own launch there only writes a ring, and a thread of ours then calls libcuda.
+        figures[LAUNCH] = launch_seconds(device) * 1e6
+    return figures
 
 
 def copies(device: Device) -> Figures:
@@ -55,11 +68,13 @@ def copies(device: Device) -> Figures:
     first, second = device.alloc(COPY_BYTES), device.alloc(COPY_BYTES)
     source.write(pattern)
 
-    def rate(dst: Buffer, src: Buffer) -> float:
-        commands = device.commands("copy").copy(dst, src)
+    def rate(dst: Buffer, src: Buffer, queue: str = "copy") -> float:
+        commands = device.commands(queue).copy(dst, src)
         return COPY_BYTES / 1e9 / bench.median_seconds(lambda: device.submit(commands).wait())
 
-    figures: Figures = {UPLOAD: rate(first, source), LOCAL: rate(second, first), DOWNLOAD: rate(back, second)}
+    figures: Figures = {UPLOAD: rate(first, source), LOCAL: rate(second, first)}
+    device.submit(device.commands().fill(first, 0)).wait()
+    figures |= {LOCAL_COMPUTE: rate(first, second, "compute"), DOWNLOAD: rate(back, first)}
     expect(np.frombuffer(back.read(), np.uint32), pattern)
     return figures
 
