@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 from baregpu.autogen import nv_rm as rm
@@ -21,6 +22,7 @@ CHANNEL_IDS = range(8, 512)  # RM and UVM have the first few.
 GPFIFO_ENTRY_BYTES = 8
 TOKEN_RUNLIST_SHIFT = 16
 TOKEN_RUNLIST_DOORBELL = 1 << 30  # kfifoGenerateWorkSubmitTokenHal_GB202
+PREEMPTION_SECONDS = 0.25  # Much less than RM waits, so that a test of an endless kernel is quick.
 NOTIFIED = 0xFFFF
 NOTIFICATION_BYTES = 16
 
@@ -84,14 +86,13 @@ class GpuChannel(Resource):
         with self.group.failure_lock:
             if self._notifier and (index + 1) * NOTIFICATION_BYTES <= self._notifier.size:
                 record = rm.NvNotification(info32=info32, info16=info16)
-                record.timeStamp.nanoseconds[:] = divmod(timer_nanoseconds(), 1 << 32)[::-1]
+                record.timeStamp = rm.NvNotification_timeStamp.from_buffer_copy(ctypes.c_uint64(timer_nanoseconds()))
                 for record.status in (0, NOTIFIED):
                     self._notifier.write(index * NOTIFICATION_BYTES, bytes(record))
 
     def remove(self, error: int = rm.ROBUST_CHANNEL_PREEMPTIVE_REMOVAL) -> None:
-        """Take it off the hardware for good, in the middle of a kernel if need be (kchannelCtrlCmdStopChannel)."""
-        self.hardware.stop()
-        self.hardware.join()
+        """Take it off the hardware for good (kchannelCtrlCmdStopChannel)."""
+        self._preempt()
         if not self.group.failure:
             self.notify(rm.NV_CHANNELGPFIFO_NOTIFICATION_TYPE_ERROR, error, self.group.engine)
 
@@ -103,9 +104,16 @@ class GpuChannel(Resource):
         for backing in self._held:
             backing.put(self)
 
-    def _halt(self) -> None:
+    def _preempt(self) -> None:
+        """A waiting channel leaves at once. A kernel runs on, until it ends or RM loses patience and kills it."""
+        self.hardware.stopped = True
+        self.hardware.wake()
+        self.hardware.join(PREEMPTION_SECONDS)
         self.hardware.stop()
         self.hardware.join()
+
+    def _halt(self) -> None:
+        self._preempt()
         with self.group.failure_lock:
             self._notifier = None
 

@@ -8,8 +8,8 @@ FIRST_COPY = rm.NV2080_ENGINE_TYPE_COPY0
 GRAPHICS_COPY_ENGINES = 2
 """The first copy engines, the GRCEs, share the graphics engine's runlist. The others run beside it."""
 
-# NV2080_CTRL_CE_CAPS_CE_*, with the second byte of the table above the first.
-CAP_GRCE, CAP_SHARED, CAP_SYSMEM_READ, CAP_SYSMEM_WRITE, CAP_SYSMEM = 0x01, 0x02, 0x04, 0x08, 0x20
+# NV2080_CTRL_CE_CAPS_CE_*, as an H100 gives them, with the second byte of the table above the first.
+CAP_GRCE, CAP_SHARED, COMMON_CAPS = 0x01, 0x02, 0x03E0
 
 
 def copy_engines(card: Card) -> range:
@@ -29,6 +29,7 @@ def notifier(engine: int) -> int:
 
 
 def copy_capabilities(engine: int) -> bytes:
-    """The first two asynchronous engines are those that RM recommends for reading and writing system memory."""
-    special = {0: CAP_GRCE | CAP_SHARED, 1: CAP_SYSMEM_READ, 2: CAP_SYSMEM_WRITE}.get(runlist(engine), 0)
-    return (CAP_SYSMEM | special).to_bytes(rm.NV2080_CTRL_CE_CAPS_TBL_SIZE, "little")
+    """Each GRCE shares its hardware with one of the first asynchronous engines."""
+    caps = COMMON_CAPS | (0 if runlist(engine) else CAP_GRCE)
+    caps |= CAP_SHARED if runlist(engine) <= GRAPHICS_COPY_ENGINES else 0
+    return caps.to_bytes(rm.NV2080_CTRL_CE_CAPS_TBL_SIZE, "little")

@@ -54,7 +54,7 @@ class NvidiaFile(DriverFile):
 
     def ioctl(self, request: int, argument: ioctl.Argument) -> int:
         number, size = ioctl.number(request), ioctl.size(request)
-        with self.locked_call(rm.ESCAPE_NAMES.get(number, f"ioctl {request:#x}")):
+        with self.system_call(rm.ESCAPE_NAMES.get(number, f"ioctl {request:#x}")), self.own_process().lock:
             if self.process.sandboxed:
                 nvproxy.check_escape(number)
             if number not in ESCAPES:
@@ -67,8 +67,7 @@ class NvidiaFile(DriverFile):
         return 0
 
     def map_pages(self, offset: int, size: int, at: CpuAddress | None) -> Mapping:
-        self.check_process()
-        with self.process.lock:
+        with self.own_process().lock:
             if not self.window:
                 raise Refusal(errno.EINVAL, "NV_ESC_RM_MAP_MEMORY must name this file first (nvidia_mmap_helper)")
             return self.window.map(offset, size, at)
@@ -88,7 +87,7 @@ class NvidiaFile(DriverFile):
 
     def wait_readable(self, seconds: float) -> bool:
         with self.system_call("poll"):
-            self.check_process()
+            self.own_process()
         return self.mailbox.poll(seconds)
 
     def release(self) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import time
 from collections import deque
 from dataclasses import dataclass
 
@@ -14,6 +16,7 @@ from baregpu.mockgpu.nvrm.process import Adapter
 from baregpu.mockgpu.nvrm.status import Failed, not_modelled
 
 INDEX_MASK = 0xFFFF  # NV0005_NOTIFY_INDEX_INDEX
+KERNEL_POINTER = 0xFFFF888000000000
 TIMER_NOTIFIER = 11
 NOTIFIER_COUNT = 198
 DISABLE = rm.NV2080_CTRL_EVENT_SET_NOTIFICATION_ACTION_DISABLE
@@ -25,30 +28,33 @@ class Mailbox:
     """A file's events. One with data keeps it readable until it is fetched; the others wake a single poll."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
         self._queued: deque[rm.NvUnixEvent] = deque()
         self._dataless = False
+        # A bare lock as a semaphore: Ctrl-C inside a Condition's wait can leave that broken.
+        self._alarm = threading.Lock()
 
     def post(self, data: rm.NvUnixEvent | None) -> None:
-        with self._changed:
-            if data is None:
-                self._dataless = True
-            else:
-                self._queued.append(data)
-            self._changed.notify_all()
+        if data is None:
+            self._dataless = True
+        else:
+            self._queued.append(data)
+        with contextlib.suppress(RuntimeError):  # Nobody has waited since the last one.
+            self._alarm.release()
 
     def poll(self, seconds: float) -> bool:
-        with self._changed:
-            ready = self._changed.wait_for(lambda: self._dataless or bool(self._queued), seconds)
-            self._dataless = False
-            return ready
+        deadline = time.monotonic() + seconds
+        while not (self._dataless or self._queued):
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            self._alarm.acquire(timeout=min(left, threading.TIMEOUT_MAX))
+        self._dataless = False
+        return True
 
     def fetch(self) -> tuple[rm.NvUnixEvent, bool]:
         """The oldest event, and whether there are more."""
-        with self._changed:
-            if not self._queued:
-                raise Failed(nv.NV_ERR_OPERATING_SYSTEM, "no event with data is waiting (get_os_event_data)")
-            return self._queued.popleft(), bool(self._queued)
+        if not self._queued:
+            raise Failed(nv.NV_ERR_OPERATING_SYSTEM, "no event with data is waiting (get_os_event_data)")
+        return self._queued.popleft(), bool(self._queued)
 
 
 @dataclass(eq=False, slots=True)
@@ -87,6 +93,7 @@ class Event(Resource):
             reason = f"the notifier {self.index} is no engine's (eventGetEngineTypeFromSubNotifyIndex)"
             raise Failed(nv.NV_ERR_NOT_SUPPORTED, reason)
         self.adapter.events += (self,)
+        params.data = KERNEL_POINTER  # RM leaves its own pointer in the caller's struct.
 
     def post(self, info32: int = 0) -> None:
         if self._os_event.active:

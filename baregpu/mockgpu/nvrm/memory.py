@@ -78,9 +78,11 @@ class DriverPages(Backing):
             self._pages.release()
 
     def _made(self, *, for_cpu: bool) -> Pages:
-        if not self._pages and self.in_vram:
-            self._pages = fresh_vram(self.size, self.adapter.vram_used, shared=for_cpu)
-        self._pages = self._pages or Pages(self.size, shared=True)  # Zeroed: NVreg_InitializeSystemMemoryAllocations
+        # RM scrubs all memory (mem_scrub.c), and tinygrad's pushbuffers count on that. Nothing promises it of a
+        # buffer, though, so VRAM that the CPU does not map gets garbage.
+        if not self._pages and self.in_vram and not for_cpu:
+            self._pages = fresh_vram(self.size, self.adapter.vram_used, shared=False)
+        self._pages = self._pages or Pages(self.size, shared=True)
         return self._pages
 
     def _account(self, change: int) -> None:

@@ -135,16 +135,10 @@ class DriverFile(MockFile):
                 self.process.files.remove(self)
                 self._put()
 
-    @contextmanager
-    def locked_call(self, name: str) -> Iterator[None]:
-        with self.system_call(name):
-            self.check_process()
-            with self.process.lock:
-                yield
-
-    def check_process(self) -> None:
+    def own_process(self) -> Process:
         if self.process.pid != os.getpid():
             raise Refusal(errno.EBADF, "the mock does not model a file that was inherited through fork")
+        return self.process
 
     def _put(self) -> None:
         self._references -= 1

@@ -10,13 +10,14 @@ from typing import Any
 
 from baregpu.autogen import nv_rm as rm
 from baregpu.autogen import nv_status as nv
-from baregpu.core.units import GIB, align_up
+from baregpu.core.units import GIB, MIB, align_up
 from baregpu.mockgpu.memory import Access, AddressSpace
-from baregpu.mockgpu.nvrm.gpu import BIG_PAGE, HUGE_PAGE, PAGE
+from baregpu.mockgpu.nvrm.gpu import HUGE_PAGE, PAGE
 from baregpu.mockgpu.nvrm.memory import Backing, Memory
 from baregpu.mockgpu.nvrm.objects import Client, Device, Resource, Site, Subdevice
 from baregpu.mockgpu.nvrm.status import Failed, not_modelled
 
+DEFAULT_BASE = 1 * MIB
 FIRST_CHOSEN_ADDRESS = 8 * GIB  # Above the part that RM keeps for the GSP.
 READABLE = Access.READ | Access.EXECUTE  # These page tables have no bit that forbids execution.
 
@@ -87,7 +88,8 @@ class VaSpace(Resource):
             raise Failed(nv.NV_ERR_INVALID_ARGUMENT, reason)
         if params.vaSize:
             self.limit = params.vaBase + params.vaSize
-        params.vaSize, params.bigPageSize = self.limit - params.vaBase, BIG_PAGE
+        params.vaBase = params.vaBase or DEFAULT_BASE
+        params.vaSize = self.limit - params.vaBase
 
 
 def space_or_default(user: Resource, handle: int) -> VaSpace:

@@ -11,8 +11,8 @@ from baregpu.autogen import nv_status as nv
 from baregpu.autogen import nv_uvm as uvm
 from baregpu.core.units import CpuAddress
 from baregpu.host.memory import Mapping
-from baregpu.mockgpu import ioctl
 from baregpu.mockgpu.diagnostics import Refusal
+from baregpu.mockgpu.ioctl import Argument
 from baregpu.mockgpu.nvrm import nvproxy
 from baregpu.mockgpu.nvrm.escapes import NvidiaFile
 from baregpu.mockgpu.nvrm.process import DriverFile, Process
@@ -45,9 +45,9 @@ class UvmFile(DriverFile):
             super().__init__(process, "nvidia-uvm")
         self.space: UvmSpace | None = None
 
-    def ioctl(self, request: int, argument: ioctl.Argument) -> int:
+    def ioctl(self, request: int, argument: Argument) -> int:
         name = uvm.NAMES.get(request, f"ioctl {request:#x}")
-        with self.locked_call(name):
+        with self.system_call(name), self.own_process().lock:
             if request == uvm.UVM_DEINITIALIZE:
                 return 0
             if request not in (*CALLS, uvm.UVM_INITIALIZE, uvm.UVM_MM_INITIALIZE):
@@ -66,7 +66,7 @@ class UvmFile(DriverFile):
         elif isinstance(self.held, UvmFile) and self.held.space:
             self.held.space.shut_down()
 
-    def _arguments(self, name: str, argument: ioctl.Argument) -> Any:
+    def _arguments(self, name: str, argument: Argument) -> Any:
         layout = getattr(self.process.abi, f"{name}_PARAMS")
         # The real driver cannot know. It would write its status beside the caller's, and say nothing.
         if (size := ctypes.sizeof(argument)) != ctypes.sizeof(layout):
