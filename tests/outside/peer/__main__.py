@@ -1,12 +1,14 @@
-"""tinygrad's AMD drivers on a mock machine. From the repository's root:
+"""tinygrad's drivers on a mock machine. From the repository's root:
 
     MOCKGPU=gfx1100:pci python -m tests.outside.peer
 
-With `:pci` its PCI driver boots the card, and without it its KFD driver opens it. MOCKGPU_OPTIONS applies.
-It prints the checks that passed, or the mock's log. AM_DEBUG=4 and DEBUG=2 are tinygrad's own traces.
+With `:pci` its PCI driver boots the card, and without it its KFD driver opens it; MOCKGPU=sm_89 is for its
+NV driver. MOCKGPU_OPTIONS applies. It prints the checks that passed, or the mock's log.
+AM_DEBUG=4 and DEBUG=2 are tinygrad's own traces.
 """
 
 import argparse
+import importlib
 import json
 import os
 import sys
@@ -24,13 +26,14 @@ def main():
     parser.add_argument("--journal", type=Path, help="a file for the PCI card's journal, as JSON")
     arguments = parser.parse_args()
     spec = os.environ["MOCKGPU"]
-    over_pci = spec.endswith(":pci")
+    interface = "PCI" if spec.endswith(":pci") else "NVK" if spec.startswith("sm_") else "KFD"
     host = create_host(spec, os.environ.get("MOCKGPU_OPTIONS", ""))
-    confine("PCI" if over_pci else "KFD")
+    confine(interface)
 
-    from tests.outside.peer import kfd, pci, workload  # only now may tinygrad be imported
+    # Only now may tinygrad be imported, and the interface's module may have to come first.
+    importlib.import_module(f"tests.outside.peer.{interface.lower()}").connect(host)
+    from tests.outside.peer import workload
 
-    (pci if over_pci else kfd).connect(host)
     try:
         workload.run(arguments.checks)
         if arguments.journal:

@@ -8,6 +8,7 @@ FILE_EVENTS = {"open", "os.listdir", "os.scandir"}
 FORBIDDEN_PATHS = (
     *("/sys/bus", "/sys/class", "/sys/module", "/sys/devices/pci", "/sys/devices/virtual/kfd"),
     *("/dev/kfd", "/dev/dri", "/dev/vfio", "/proc/sys", "/proc/self/pagemap", "/lib/firmware"),
+    *("/dev/nvidia", "/proc/driver"),
 )
 
 
@@ -23,6 +24,7 @@ def _audit(event, arguments):
 def confine(interface):
     """For the rest of the process. tinygrad reads DEV when it is imported, and probes the real bus without one."""
     assert "tinygrad" not in sys.modules
-    os.environ.update(DEV=f"{interface}+AMD:LLVM", CACHELEVEL="0", CCACHE="0", PARALLEL="0")
+    backend = "NV:CUDA" if interface == "NVK" else "AMD:LLVM"
+    os.environ.update(DEV=f"{interface}+{backend}", CACHELEVEL="0", CCACHE="0", PARALLEL="0")
     os.environ.pop("REMOTE", None)
     sys.addaudithook(_audit)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from tinygrad import Device, Tensor, TinyJit
 from tinygrad.helpers import wait_cond
+from tinygrad.runtime import ops_nv
 
 random = np.random.default_rng(0)
 
@@ -60,11 +61,29 @@ def fault():
     matmul()  # after its reset of the MEC
 
 
-CHECKS = {check.__name__: check for check in (copy, add, matmul, softmax, replay, fault)}
+def nv_fault():
+    """tinygrad's own report, from RM's debugger, must name the page and the access."""
+    device, x = Device["NV"], Tensor(normal(1024)).realize()
+    device.synchronize()
+    buffer = x.uop.buffer._buf
+    unmap = ops_nv.nv_gpu.UVM_UNMAP_EXTERNAL_PARAMS(base=buffer.va_addr, length=4096, gpuUuid=device.iface.gpu_uuid)
+    device.iface.uvm(ops_nv.nv_gpu.UVM_UNMAP_EXTERNAL, unmap)
+    (x + 1).realize()
+    # Its own wait takes 30 s to give up, and only then asks the debugger.
+    command = ops_nv.nv_gpu.NV83DE_CTRL_CMD_DEBUG_READ_MMU_FAULT_INFO
+    faults = ops_nv.nv_gpu.NV83DE_CTRL_DEBUG_READ_MMU_FAULT_INFO_PARAMS()
+    wait_cond(lambda: device.iface.rm_control(device.debugger, command, faults).count, value=1, timeout_ms=30_000)
+    assert device.timeline_signal.value < device.timeline_value - 1
+    with pytest.raises(RuntimeError, match=rf"MMU fault: 0x{buffer.va_addr:X} \| NV_PFAULT_FAULT_TYPE_P[DT]E \| READ"):
+        device.on_device_hang()
+    device.timeline_signal.value = device.timeline_value - 1  # it cannot recover, and would wait again at exit
+
+
+CHECKS = {check.__name__: check for check in (copy, add, matmul, softmax, replay, fault, nv_fault)}
 
 
 def run(names):
-    device = Device["AMD"]
+    device = Device[Device.DEFAULT]
     print(type(device.iface).__name__, device.arch)
     for name in names:
         CHECKS[name]()
