@@ -20,6 +20,7 @@ def test_cards_are_listed_without_a_context(monkeypatch):
     ]
     assert first.description.startswith("NVIDIA H100 80GB HBM3, 132 SMs, 80")
     assert first.description.endswith("libcuda 12.8")
+    assert first.sensors().memory_total_bytes == 80 << 30
 
 
 def test_without_the_library_or_a_gpu_there_is_no_device(failing):

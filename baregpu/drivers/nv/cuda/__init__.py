@@ -9,6 +9,7 @@ from baregpu.core.units import format_bytes
 from baregpu.drivers.nv.cuda.api import LIBRARY, Api, Attribute, CallFailed, Status
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import Candidate
+from baregpu.hcq.sensors import Sensors
 from baregpu.host.interface import Host
 
 NAME_BYTES = 256
@@ -37,9 +38,10 @@ def _candidate(host: Host, api: Api, number: int) -> Candidate:
     name, handle = f"cuda:{number}", api.get("cuDeviceGet", number)
     attribute = functools.partial(api.attribute, handle)
     chip = f"sm_{attribute(Attribute.COMPUTE_CAPABILITY_MAJOR)}{attribute(Attribute.COMPUTE_CAPABILITY_MINOR)}"
+    total = api.get("cuDeviceTotalMem_v2", handle)
     description = (
         f"{api.text('cuDeviceGetName', NAME_BYTES, handle)}, {attribute(Attribute.MULTIPROCESSOR_COUNT)} SMs, "
-        f"{format_bytes(api.get('cuDeviceTotalMem_v2', handle))}, "
+        f"{format_bytes(total)}, "
         f"PCI {api.text('cuDeviceGetPCIBusId', NAME_BYTES, handle).lower()}, libcuda {api.version()}"
     )
     problem = None
@@ -57,7 +59,8 @@ def _candidate(host: Host, api: Api, number: int) -> Candidate:
         except Error as error:
             raise DeviceUnavailable(f"{name} cannot be opened: {error}") from None
 
-    return Candidate(name, chip, description, open_device, problem)
+    # The other readings are NVML's, or need a context.
+    return Candidate(name, chip, description, open_device, problem, lambda: Sensors(memory_total_bytes=total))
 
 
 def _unusable(problem: str) -> Candidate:
