@@ -115,8 +115,9 @@ class Assembler:
         elif isinstance(source, Special):
             if source.name not in SPECIALS:
                 raise Refused(f"the engine has no register %{source.name}")
-            result = U64 if element.bits == 64 else U32
-            self.add(f"special {source.name} {result.bits}", self.destination(destination, element))
+            if element == BIT:
+                raise Refused(f"%{source.name} is no predicate")
+            self.add(f"special {source.name} {max(32, element.bits)}", self.destination(destination, element))
         elif isinstance(source, Variable) and not source.words:
             if element.bits != 64:
                 raise Refused("the address of a .global or .const variable needs 64 bits")

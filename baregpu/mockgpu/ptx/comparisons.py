@@ -42,6 +42,8 @@ def comparison(opcode: Opcode) -> Operation:
     if opcode.name == "setp":
         count = 1 + ("+pair" in opcode.modifiers)
         return Operation(opcode, (BIT,) * count, inputs, lambda *operands: tuple(predicates(*operands)[:count]))
+    if opcode.types[0] not in (("f16x2", "bf16x2", "u32", "s32") if is_packed else (*TRUE, "u16", "s16", "u32", "s32")):
+        raise Refused(UNIMPLEMENTED)
     target = TYPES[opcode.types[0]]
 
     def numbers(*operands: Value) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import operator
@@ -18,6 +19,7 @@ from baregpu.mockgpu.ptx.layout import LANES
 from baregpu.native.loader import address_of
 
 MAX_OWN_LOCAL_BYTES = 64 << 10  # Far more than the assembler could keep in a thread's registers
+CLOCK_GETTIME = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
 _all_but_parameters = operator.attrgetter(*(field.name for field in fields(Launch) if field.name != "parameters"))
 
 
@@ -79,7 +81,7 @@ def _constants(launch: Launch, needs: Needs) -> bytearray:
         raise InvalidLaunch(f"{launch.kernel} uses the variable {missing[0]}, which has no address")
     sizes = (launch.dynamic_shared_bytes, max(0, launch.shared_bytes - launch.reserved_shared_bytes))
     windows = (launch.shared_window, launch.local_window)
-    head = struct.pack(layout.CONSTANTS_FORMAT, *launch.ntid, *launch.nctaid, *sizes, *windows)
+    head = struct.pack(layout.CONSTANTS_FORMAT, *launch.ntid, *launch.nctaid, *sizes, *windows, CLOCK_GETTIME)
     tail = b"".join(struct.pack("Q", addresses[name]) for name in needs.variables)
     return bytearray(head + bytes(needs.parameter_bytes) + tail)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from baregpu.mockgpu.engine import numerics as n
-from baregpu.mockgpu.engine.ir import F32, F64, U64, Value, where
+from baregpu.mockgpu.engine.ir import F32, F64, Value, where
 from baregpu.mockgpu.ptx import floats
 from baregpu.mockgpu.ptx.opcode import TYPES, UNIMPLEMENTED, Opcode, Operation, Refused, on_halves
 
@@ -73,7 +73,8 @@ def arithmetic(opcode: Opcode) -> Operation:
     arity, types, modifiers, _ = ARITHMETIC[opcode.name]
     opcode.allow(modifiers)
     type_name, rounding = opcode.only_type(types), opcode.choice(floats.ROUNDINGS, "rn")
-    if type_name in HALVES.split() and rounding != "rn":
+    is_flushed_double = type_name == "f64" and "ftz" in opcode.modifiers and opcode.name not in ("rcp", "rsqrt")
+    if is_flushed_double or (type_name in HALVES.split() and rounding != "rn"):
         raise Refused(UNIMPLEMENTED)
     function: Callable[..., Value] = functools.partial(_compute, opcode, type_name.removesuffix("x2"), rounding)
     element = TYPES[type_name]
@@ -112,5 +113,5 @@ def _compute(opcode: Opcode, name: str, rounding: str, *operands: Value) -> Valu
         result = where(result <= 0, 0, result)
     bits = floats.encode(result, name)
     if is_coarse:
-        bits = where(n.is_nan(result), 0x7FFFFFFF << 32, bits.to(U64) & UPPER_WORD)
+        bits = where(n.is_nan(result), 0x7FFFFFFF << 32, bits & UPPER_WORD)
     return floats.canonical(floats.flushed(bits, name) if flush else bits, n.is_nan(result))

@@ -121,7 +121,9 @@ def _emit(s: StepBuilder, handler: str) -> None:
 
 
 def _is_fusable(step: Step) -> bool:
-    return step.handler.startswith(("alu ", "constant ", "special "))
+    """In a run, LLVM could move other arithmetic to where the host's rounding mode is changed."""
+    is_directed = any(mode in step.handler for mode in (".rz.", ".rm.", ".rp."))
+    return step.handler.startswith(("alu ", "constant ")) and not is_directed
 
 
 PTX = InstructionSet("mockgpu/ptx", LANES, layout.MASK, _emit, _is_fusable)

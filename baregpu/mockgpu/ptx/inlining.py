@@ -25,6 +25,7 @@ from baregpu.mockgpu.ptx.operands import (
 from baregpu.mockgpu.ptx.parser import MAX_QUOTED, Block, Declaration, Function, Module, Statement
 
 MAX_ITEMS = 1 << 18  # Instructions, labels, declarations and words of parameters, with each call expanded
+CHARACTERS_PER_ITEM = 256  # Very long operands count as several
 MAX_DEPTH = 128  # Of calls and braces together
 MAX_PARAMETER_BYTES = 32764  # The PTX ISA's limit for a kernel
 DYNAMIC_SHARED_ALIGNMENT = 16
@@ -131,6 +132,7 @@ class Body:
 
     def _add(self, statement: Statement, scope: _Scope, return_to: Label | None, depth: int) -> None:
         line, name = statement.line, statement.opcode.partition(".")[0]
+        self._count(len(statement.operands) // CHARACTERS_PER_ITEM)
         guard = read_operand(statement.guard, scope.lookup) if statement.guard else None
         texts = split_operands(statement.operands)
         if name == "call":

@@ -16,13 +16,13 @@ AT_BARRIER = ASLEEP + WORD
 AT_WARP_BARRIER = AT_BARRIER + WORD
 POLLS = AT_WARP_BARRIER + WORD  # A count of passes through polling loops
 TALLY = POLLS + WORD  # This warp's share of a bar.red
-CLOCK = TALLY + 2 * WORD
 THREAD_IDS = MASK + CACHE_LINE  # Rows for x, y and z
 
 PLACES = THREAD_IDS + 3 * ROW
 REGISTERS = PLACES + ROW
 
 # The constants. The addresses of variables follow the parameters.
-CONSTANTS_FORMAT = "8I2Q"
+CONSTANTS_FORMAT = "8I3Q"
 NTID, NCTAID, DYNAMIC_SHARED_BYTES, TOTAL_SHARED_BYTES, SHARED_WINDOW, LOCAL_WINDOW = 0, 12, 24, 28, 32, 40
-PARAMETERS = 48
+CLOCK_GETTIME = 48  # The address of the host's function
+PARAMETERS = 56

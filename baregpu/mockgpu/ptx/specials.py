@@ -1,12 +1,13 @@
 """The special registers, but for %tid, which a warp starts with."""
 
+import time
 from collections.abc import Callable
 
 from baregpu.mockgpu.engine.ir import U32, Value
 from baregpu.mockgpu.engine.steps import StepBuilder
 from baregpu.mockgpu.ptx import layout
 
-TICKS_PER_READING = 1000
+CLOCKS = ("clock", "clock64", "globaltimer", "globaltimer_lo")
 
 
 def _lane_bit(s: StepBuilder) -> Value:
@@ -14,10 +15,10 @@ def _lane_bit(s: StepBuilder) -> Value:
 
 
 def _clock(s: StepBuilder) -> Value:
-    """Time passes only when a warp looks, so runs repeat, and a wait for the clock ends."""
-    now = s.load(s.wave.address + layout.CLOCK) + TICKS_PER_READING
-    s.store(s.wave.address + layout.CLOCK, now)
-    return now
+    """Nanoseconds, on the clock that the mock's timestamps use. So the processor seems to run at 1 GHz."""
+    timespec = s.worker.at("data")
+    s.call(s.load(s.dispatch["common_image"] + layout.CLOCK_GETTIME), time.CLOCK_MONOTONIC, timespec)
+    return s.load(timespec, volatile=True) * 10**9 + s.load(timespec + 8, volatile=True)
 
 
 FIXED = {"smid": 0, "nsmid": 1, "nwarpid": 64}
@@ -39,5 +40,6 @@ SPECIALS: dict[str, Callable[[StepBuilder], Value]] = {
     "lanemask_ge": lambda s: -_lane_bit(s),
     "lanemask_gt": lambda s: -_lane_bit(s) * 2,
     "activemask": lambda s: s.mask,
-    **dict.fromkeys(("clock", "clock64", "globaltimer", "globaltimer_lo"), _clock),
+    **dict.fromkeys(CLOCKS, _clock),
+    "globaltimer_hi": lambda s: _clock(s) >> 32,
 }
