@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+from benchmarks.report import MACHINE
+
 NAMES = ("matmul", "decode", "replay", "eager", "startup", "first_token", "boot", "transports")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
@@ -13,6 +15,6 @@ clang = shutil.which("clang") or shutil.which("clang-19")
 if clang is None:
     sys.exit("tinygrad, a peer, compiles with clang; install it")
 # tinygrad probes the real PCI bus unless it is given a device.
-environment = {**os.environ, "MOCKGPU": "1", "MOCKGPU_OPTIONS": "", "DEV": "CPU", "CC": clang}
+environment = {**os.environ, "MOCKGPU": MACHINE, "MOCKGPU_OPTIONS": "", "DEV": "CPU", "CC": clang}
 runs = [subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=environment) for name in sys.argv[1:] or NAMES]
 sys.exit(any(run.returncode for run in runs))

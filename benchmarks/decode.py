@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from baregpu.cli.main import DEFAULT_MODEL
-from benchmarks.report import Result, report
+from benchmarks.report import MOCKS, Result, report
 
 PROMPT = "Hello, I'm a language model,"
 TOKENS = 48
@@ -28,13 +28,22 @@ def peer_decode() -> tuple[list[int], float]:
     return tokens, (TOKENS - 2) / (times[-1] - times[1])
 
 
-command = [sys.executable, "-m", "baregpu", "generate", "--device=amd:0", f"--max-tokens={TOKENS}", "--json", PROMPT]
-result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+def our_decode(device: str) -> tuple[list[int], float]:
+    options = [f"--device={device}", f"--max-tokens={TOKENS}", "--json"]
+    command = [sys.executable, "-m", "baregpu", "generate", *options, PROMPT]
+    result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return result["tokens"], result["decode_tokens_per_s"]
+
+
+decoded = {device: our_decode(device) for device in MOCKS}
 transformers.logging.disable_progress_bar()
 model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
 peer_decode()
 expected, peer = peer_decode()
-if result["tokens"] != expected:
-    sys.exit("the tokens differ from transformers'")
-ours = result["decode_tokens_per_s"]
-report(Result("GPT-2 decode on the mock / transformers", f"{ours:.1f} and {peer:.1f} tokens/s", ours / peer, least=0.1))
+results = []
+for device, (tokens, ours) in decoded.items():
+    if tokens != expected:
+        sys.exit(f"the tokens of {device} differ from transformers'")
+    title = f"GPT-2 decode on the mock {device} / transformers"
+    results.append(Result(title, f"{ours:.1f} and {peer:.1f} tokens/s", ours / peer, least=0.1))
+report(*results)

@@ -2,8 +2,12 @@
 
 import baregpu as bg
 from baregpu.cli.bench import matmul
-from benchmarks.report import Result, report
+from benchmarks.report import MOCKS, Result, report
 
-figures = matmul(bg.device("amd:0"))
-ours, peer = figures["gflops"], figures["numpy_gflops"]
-report(Result("matmul 1024^3 on the mock / NumPy", f"{ours:.1f} and {peer:.0f} GFLOP/s", ours / peer, least=0.015))
+results = []
+for device in map(bg.device, MOCKS):
+    figures = matmul(device)
+    ours, peer = figures["gflops"], figures["numpy_gflops"]
+    title = f"matmul 1024^3 on the mock {device.chip.name} / NumPy"
+    results.append(Result(title, f"{ours:.1f} and {peer:.0f} GFLOP/s", ours / peer, least=0.015))
+report(*results)

@@ -4,6 +4,10 @@ import math
 import sys
 from typing import NamedTuple, NoReturn
 
+MACHINE = "gfx1100,sm_90"
+MOCKS = ("amd:0", "nv:0")
+"""One device for each of the mock's engines."""
+
 
 class Result(NamedTuple):
     measure: str

@@ -19,6 +19,7 @@ DEVICES = {
 }
 """Each device of MOCK_MACHINE, and its label in test ids. A new chip or transport is one more card."""
 GPUS = [name for name in DEVICES if name != "cpu"]
+NVIDIA = [name for name in DEVICES if name.startswith(("nv:", "cuda:"))]
 
 
 def run_command(arguments, timeout=120, **variables):

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from baregpu.native import nvjitlink
-from tests.machines import DEVICES
+from tests.machines import DEVICES, NVIDIA
 from tests.mockgpu.ptx.cases import GROUPS, cases_of
 from tests.mockgpu.ptx.frame import BLOCK, differences, inputs_of, module
 
 # All mock chips share one engine, and sm_90 has every instruction of the cases.
-NVIDIA = [name for name in DEVICES if name.startswith(("nv:", "cuda:"))]
 ONE = sorted(NVIDIA, key=lambda name: (name.startswith("cuda:"), "sm_90" not in DEVICES[name]))[:1]
 
 

@@ -29,7 +29,12 @@ class Selection:
 
 def run(name: str, *, provoking: bool) -> None:
     machines = importlib.import_module("tests.machines")
-    vars(machines).update(DEVICES={name: name}, GPUS=[name] * (name != "cpu"), MOCK_MACHINE=settings.mock_machine())
+    vars(machines).update(
+        DEVICES={name: name},
+        GPUS=[name] * (name != "cpu"),
+        NVIDIA=[name] * name.startswith(("nv:", "cuda:")),
+        MOCK_MACHINE=settings.mock_machine(),
+    )
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Whatever else is installed here has no say.
     options = ["-v", "--tb=short", "--no-header", "--disable-warnings", "-p", "no:cacheprovider"]
     if status := pytest.main(["tests/conformance", *options], [Selection(name, provoking)]):
