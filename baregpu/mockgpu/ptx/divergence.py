@@ -6,7 +6,7 @@ goes on with the hindmost. Lanes that need others sleep, which gives every lane 
 
 from baregpu.mockgpu.engine import numerics as n
 from baregpu.mockgpu.engine.ir import U32, U64, Value, where
-from baregpu.mockgpu.engine.state import Fields, Wave
+from baregpu.mockgpu.engine.state import Fields, Status, Wave
 from baregpu.mockgpu.engine.steps import StepBuilder
 from baregpu.mockgpu.ptx.layout import (
     ASLEEP,
@@ -17,11 +17,13 @@ from baregpu.mockgpu.ptx.layout import (
     PARKED,
     PLACES,
     POLLS,
+    STALLS,
     TALLY,
 )
 from baregpu.mockgpu.ptx.registers import read, read_lane_set, write
 
 POLLS_BEFORE_GIVING_WAY = 64
+MAX_STALLS = 4 * LANES  # By then every lane has looked again, and found that nothing changed
 
 
 def branch(s: StepBuilder, form: str = "") -> None:
@@ -43,6 +45,7 @@ def join(s: StepBuilder) -> None:
 
 def exit_lanes(s: StepBuilder) -> None:
     with s.when(_get(s, PARKED).ne(0), rarely=True):
+        _note_progress(s)
         _run_hindmost(s)
     s.end()
 
@@ -53,6 +56,7 @@ def give_way(s: StepBuilder) -> None:
         polls = _get(s, POLLS) + 1
         _set(s, POLLS, polls)
         with s.when((polls & POLLS_BEFORE_GIVING_WAY - 1).eq(0)):
+            _note_progress(s)
             _sleep(s, s.following())
 
 
@@ -62,7 +66,8 @@ def meet(s: StepBuilder, form: str) -> None:
     with s.when(_get(s, PARKED).ne(0), rarely=True):
         _gather(s)
         with s.when((_union(s, members) & _get(s, PARKED)).ne(0)):
-            _sleep(s, s.step)
+            _stall(s)
+    _note_progress(s)
 
 
 def warp_barrier(s: StepBuilder, form: str) -> None:
@@ -96,12 +101,25 @@ def _synchronize(s: StepBuilder, members: Value, arrivals: int) -> None:
         elsewhere, arrived = _union(s, members) & _get(s, PARKED), _get(s, arrivals)
         with s.when((elsewhere & ~arrived).ne(0)):
             _set(s, arrivals, arrived | _get(s, MASK))
-            _sleep(s, s.step)
+            _stall(s)
         places = _places(s)
         s.store(s.wave.address + PLACES, where(elsewhere.to_lanes(), places + (s.following() - s.step).to(U32), places))
         _set(s, ASLEEP, _get(s, ASLEEP) & ~elsewhere)
         _set(s, arrivals, arrived & ~elsewhere)
     _set(s, arrivals, _get(s, arrivals) & _get(s, PARKED))
+    _note_progress(s)
+
+
+def _stall(s: StepBuilder) -> None:
+    stalls = _get(s, STALLS) + 1
+    _set(s, STALLS, stalls)
+    with s.when(stalls > MAX_STALLS):
+        s.fail(Status.NEVER_ARRIVED)
+    _sleep(s, s.step)
+
+
+def _note_progress(s: StepBuilder) -> None:
+    _set(s, STALLS, s.constant(0, U32))
 
 
 def _get(s: StepBuilder, offset: int) -> Value:
@@ -152,7 +170,7 @@ def _gather(s: StepBuilder) -> None:
 
 
 def _run_hindmost(s: StepBuilder) -> None:
-    """When all lanes sleep, all wake to look again. A deadlock thus spins, and its turns end like any loop's."""
+    """When all lanes sleep, all wake to look again."""
     parked = _get(s, PARKED)
     asleep = where(_get(s, ASLEEP).eq(parked), 0, _get(s, ASLEEP))
     _set(s, ASLEEP, asleep)

@@ -213,9 +213,9 @@ class Body:
         return copies
 
     def _place_variables(self, shared_bytes: int) -> None:
-        """The assembler gives no room to variables that the kernel never names."""
+        """As the assembler sizes shared memory: only what the kernel names, and the most aligned first."""
         unsized = []
-        for variable in sorted(self._used, key=lambda variable: variable.declaration.line):
+        for variable in sorted(self._used, key=lambda one: (-one.declaration.alignment, one.declaration.line)):
             declaration = variable.declaration
             alignment = max(1, declaration.alignment)
             if declaration.space == "local":

@@ -24,6 +24,10 @@ from baregpu.mockgpu.ptx.parser import MAX_QUOTED, Module
 from baregpu.native.cache import cached, source_digest
 
 MAX_STATE_BYTES = 4 << 20  # Of a warp: 32,768 registers of 32 bits that cannot share their places
+REASONS = {
+    Status.OUTSIDE_REGISTERS: "reads beyond the parameters",
+    Status.NEVER_ARRIVED: "has lanes that wait for each other at different instructions",
+}
 
 _module_of = functools.lru_cache(maxsize=4)(Module)
 
@@ -66,9 +70,8 @@ class Kernel:
         opcode, place = instruction.opcode[:MAX_QUOTED], f"line {instruction.line} of the PTX of {self._name}"
         if fault := failure.fault:
             return MemoryFault(fault.address, fault.access, fault.reason, f"{opcode} at {place}, {failure.wave}")
-        if failure.status == Status.OUTSIDE_REGISTERS:
-            return IllegalInstruction(opcode, instruction.line, f"{failure.wave} reads beyond the parameters", place)
-        return IllegalInstruction(opcode, instruction.line, translation.refusals[failure.label], place)
+        reason = translation.refusals.get(failure.label) or f"{failure.wave} {REASONS[failure.status]}"
+        return IllegalInstruction(opcode, instruction.line, reason, place)
 
 
 @functools.lru_cache(maxsize=4)

@@ -15,7 +15,8 @@ ASLEEP = PARKED + WORD  # Parked, and passed over while any other lane can run
 AT_BARRIER = ASLEEP + WORD
 AT_WARP_BARRIER = AT_BARRIER + WORD
 POLLS = AT_WARP_BARRIER + WORD  # A count of passes through polling loops
-TALLY = POLLS + WORD  # This warp's share of a bar.red
+STALLS = POLLS + WORD  # How often lanes had to wait for others, since any got on
+TALLY = STALLS + WORD  # This warp's share of a bar.red
 THREAD_IDS = MASK + CACHE_LINE  # Rows for x, y and z
 
 PLACES = THREAD_IDS + 3 * ROW

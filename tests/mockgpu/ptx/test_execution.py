@@ -1,13 +1,16 @@
 """Launches, faults and stops. What each instruction computes is in tests/conformance/test_ptx_instructions.py."""
 
+import io
 import threading
 import time
 
 import pytest
+from elftools.elf.elffile import ELFFile
 
 from baregpu.mockgpu.engine import program
 from baregpu.mockgpu.memory import Access, FaultReason, MemoryFault
 from baregpu.mockgpu.ptx import IllegalInstruction, InvalidLaunch, Stopped, kernel
+from baregpu.native import nvjitlink
 from tests.mockgpu.ptx.harness import FIRST_LINE, OUT, Machine, module
 
 LOCAL = ".local .align 4 .b8 frame[16]; st.local.b32 [frame+4], %t; mov.u64 %l0, frame; cvta.local.u64 %l0, %l0;"
@@ -52,7 +55,17 @@ def test_shared_variables_follow_the_reserved_bytes_and_unused_ones_take_no_room
     body = """.shared .b8 small[3]; .shared .align 8 .b8 large[8];
         mov.u32 %r0, small; setp.eq.u32 %p0, %t, 1; @%p0 mov.u32 %r0, large;
         setp.eq.u32 %p0, %t, 2; @%p0 mov.u32 %r0, dynamic;"""
-    assert machine.run(body, 3, preamble, reserved_shared_bytes=1024) == [1024, 1032, 1040]
+    assert machine.run(body, 3, preamble, reserved_shared_bytes=1024) == [1032, 1024, 1040]
+
+
+def test_shared_variables_fit_in_what_the_assembler_asks_for(machine):
+    body = "mov.u32 %r0, 0;"
+    for number, (alignment, size) in enumerate([(1, 3), (1024, 8), (1, 5), (512, 4)]):
+        body += f"\n.shared .align {alignment} .b8 v{number}[{size}]; st.shared.u8 [v{number}+{size - 1}], 1;"
+        body += f"ld.volatile.shared.u8 %r1, [v{number}+{size - 1}]; add.u32 %r0, %r0, %r1;"
+    cubin = ELFFile(io.BytesIO(nvjitlink.link(module(body), "sm_90")))
+    size = cubin.get_section_by_name(".nv.shared.kernel")["sh_size"]
+    assert machine.run(body, 1, shared_bytes=size, reserved_shared_bytes=1024) == [4]
 
 
 def test_a_constant_is_read_where_the_launch_says(machine):
@@ -169,7 +182,7 @@ def test_an_empty_grid_runs_nothing(machine):
         "AGAIN: bra AGAIN;",
         "AGAIN: bar.sync 0; bra AGAIN;",
         "setp.eq.u32 %p0, %t, 70; AGAIN: @%p0 bra AGAIN; bar.sync 0;",
-        "setp.eq.u32 %p0, %t, 1; @%p0 bar.warp.sync -1; @!%p0 barrier.sync 0;",  # A deadlock within a warp
+        "setp.eq.u32 %p0, %t, 1; AGAIN: ld.volatile.global.b32 %r0, [%out]; @%p0 bra AGAIN; bar.warp.sync -1;",
     ],
 )
 def test_an_endless_kernel_stops_and_the_engine_works_afterwards(machine, body):
@@ -187,6 +200,17 @@ def test_an_endless_kernel_stops_and_the_engine_works_afterwards(machine, body):
     assert machine.out[0]
     machine.engine.resume()
     assert machine.run("bar.sync 0; mov.u32 %r0, %t;", 96) == list(range(96))
+
+
+def test_a_deadlock_within_a_warp_is_named(machine):
+    with pytest.raises(IllegalInstruction, match="wave 0 has lanes that wait for each other"):
+        machine.run("setp.eq.u32 %p0, %t, 1; @%p0 bar.warp.sync -1; @!%p0 barrier.sync 0;")
+
+
+def test_lanes_that_arrive_one_by_one_are_no_deadlock(machine):
+    arms = "".join(f"setp.eq.u32 %p0, %t, {lane}; @%p0 barrier.sync 0; " for lane in range(32))
+    body = f"mov.u32 %r0, 0; AGAIN: {arms} add.u32 %r0, %r0, 1; setp.lt.u32 %p1, %r0, 50; @%p1 bra AGAIN;"
+    assert machine.run(body) == [50] * 32
 
 
 def test_lanes_meet_again_wherever_the_text_puts_a_branchs_arms(machine):
