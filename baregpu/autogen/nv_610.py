@@ -9,8 +9,6 @@ from __future__ import annotations
 import ctypes
 
 from baregpu.autogen.nv_rm import (
-    NV_MEMORY_DESC_PARAMS,
-    NVXXXX_CTRL_XXX_INFO,
     NVOS32_PARAMETERS_data_AllocOsDesc,
     NVOS32_PARAMETERS_data_AllocSize,
     NVOS32_PARAMETERS_data_AllocSizeRange,
@@ -22,6 +20,8 @@ from baregpu.autogen.nv_rm import (
     NVOS32_PARAMETERS_data_Info,
     NVOS32_PARAMETERS_data_ReacquireCompr,
     NVOS32_PARAMETERS_data_ReleaseCompr,
+    NVXXXX_CTRL_XXX_INFO,
+    NV_MEMORY_DESC_PARAMS,
 )
 from baregpu.core.nvidia_bits import NamedBits
 
@@ -416,7 +416,7 @@ class NV2080_CTRL_GPU_GET_INFO_V2_PARAMS(ctypes.Structure):
     _layout_ = "ms"
     _fields_ = (
         ("gpuInfoListSize", ctypes.c_uint32),
-        ("gpuInfoList", NVXXXX_CTRL_XXX_INFO * 70),
+        ("gpuInfoList", NVXXXX_CTRL_XXX_INFO * 72),
     )
 
 

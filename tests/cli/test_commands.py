@@ -5,7 +5,9 @@ import sys
 import pytest
 
 from baregpu.cli import bench, selftest
-from tests.machines import DEVICES, GPUS, ROOT, run_command
+from tests.machines import DEVICES, GPUS, NVIDIA_CARDS, ROOT, run_command
+
+OTHER_CUDAS = [f"cuda:{number}" for number in range(1, len(NVIDIA_CARDS))]
 
 
 def baregpu(*arguments, **variables):
@@ -13,7 +15,8 @@ def baregpu(*arguments, **variables):
 
 
 def test_devices_lists_each_and_marks_the_mocks(cli):
-    assert {found["name"]: found["mock"] for found in cli.json("devices")} == {name: name != "cpu" for name in DEVICES}
+    listed = {found["name"]: found["mock"] for found in cli.json("devices")}
+    assert listed == {name: name != "cpu" for name in [*DEVICES, *OTHER_CUDAS]}
     assert "(mock)" in cli.output("devices").splitlines()[0]
 
 
@@ -77,13 +80,14 @@ def test_bench_labels_figures_from_a_mock(cli, monkeypatch, name, figure):
 
 def test_smi_reads_every_card_through_either_transport(cli):
     cards = cli.json("smi")
-    assert [card["name"] for card in cards] == GPUS
+    assert [card["name"] for card in cards] == GPUS + OTHER_CUDAS
     for card in cards:
         assert card["mock"]
         if card["name"].startswith("amd"):
             assert min(card["core_mhz"], card["memory_mhz"], card["temperature_c"], card["power_w"]) > 0
-        assert 0 <= card["memory_used_bytes"] < card["memory_total_bytes"]
-    assert len(cli.output("smi").splitlines()) == 1 + len(GPUS)
+        used = 0 if card["name"].startswith("cuda") else card["memory_used_bytes"]  # libcuda would need a context
+        assert 0 <= used < card["memory_total_bytes"]
+    assert len(cli.output("smi").splitlines()) == 1 + len(cards)
 
 
 def test_smi_shows_the_other_cards_when_one_cannot_be_read():

@@ -1,11 +1,13 @@
+import itertools
 import json
 
 import pytest
 
 import baregpu as bg
 from baregpu.autogen import nv_abi
-from baregpu.core.units import MIB
+from baregpu.core.units import KIB, MIB
 from baregpu.drivers.nv import probe
+from baregpu.drivers.nv.rm import address_space, files
 from tests.conformance.kernels import assert_works
 from tests.machines import NVIDIA_CARDS, run_command
 
@@ -94,4 +96,29 @@ def test_running_out_of_vram_leaks_nothing(open_gpu):
     assert device.free_bytes(host=False) >= free
     sensors = device.sensors()
     assert sensors.memory_used_bytes + device.free_bytes(host=False) == sensors.memory_total_bytes
+    assert_works(device)
+
+
+def test_buffers_of_middling_size_waste_little(open_gpu):
+    device = open_gpu("sm_86", "vram=256M")
+    free = device.free_bytes(host=False)
+    buffers = [device.alloc(180 * KIB) for _ in range(100)]
+    assert free - device.free_bytes(host=False) < 1.1 * sum(map(len, buffers))
+
+
+@pytest.mark.parametrize("call", range(3))
+def test_ctrl_c_as_any_call_of_an_allocation_returns(open_gpu, monkeypatch, call):
+    device, calls = open_gpu(), itertools.count()
+    free = device.free_bytes(host=False)
+
+    def interrupted(*arguments, ioctl=files.ioctl):
+        ioctl(*arguments)
+        if next(calls) == call:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(files, "ioctl", interrupted)
+        patch.setattr(address_space, "ioctl", interrupted)
+        device.alloc(512 * MIB)
+    assert device.free_bytes(host=False) == free
     assert_works(device)

@@ -53,6 +53,19 @@ def test_a_trap_is_a_fault_and_local_memory_is_set_up_again(open_gpu):
     assert words(out) == [9]
 
 
+def test_local_memory_is_given_up_with_the_caches_and_comes_back(open_gpu):
+    device = open_gpu()
+    out, kernel = device.alloc(4), cubins.load(device, cubins.stack(100), "stack")
+    commands = device.commands().dispatch(kernel, [out, np.uint32(9)], (1,), (1,))
+    device.submit(commands).wait(30)
+    assert device.device_memory.held_bytes() > 400 * MIB
+    device.drop_caches()
+    assert device.device_memory.held_bytes() < 40 * MIB
+    out.write(bytes(4))
+    device.submit(commands)
+    assert words(out) == [9]
+
+
 def test_under_gvisor_a_fault_has_no_address(open_gpu):
     device = open_gpu("sm_90", "container=gvisor")
     with pytest.raises(bg.DeviceFault, match=r"Xid 31.*'spin'") as fault:

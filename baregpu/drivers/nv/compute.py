@@ -15,7 +15,7 @@ from baregpu.hcq.encoder import Kernel
 from baregpu.hcq.stream import DATA_SLOT, Late, Operand, Stream, displaced
 
 if TYPE_CHECKING:
-    from baregpu.drivers.nv.device import NvDevice
+    from baregpu.drivers.nv.queue import NvQueue
 
 FEWEST_KERNELS_FOR_VRAM = 8
 """Fetching a QMD and its bank over PCIe delays each kernel. From this many on, one copy of them all costs less."""
@@ -35,11 +35,11 @@ class ComputeEncoder(CopyEncoder):
 
     qmd_offsets: list[int]
 
-    def __init__(self, stream: Stream, device: NvDevice) -> None:
+    def __init__(self, stream: Stream, queue: NvQueue) -> None:
         super().__init__(stream)
         self.qmd_offsets = []
-        self._device = device
-        self._form = qmd.qmd_format(device.card.generation)
+        self._queue = queue
+        self._form = qmd.qmd_format(queue.device.card.generation)
         self._last: Link | None = None
         self._mark: tuple[int, int] | None = None
         """For the last kernel to store when it ends."""
@@ -72,7 +72,7 @@ class ComputeEncoder(CopyEncoder):
 
     def copy(self, destination: Operand, source: Operand, size: int) -> None:
         whole = 0
-        if size >= copy_kernel.SMALLEST_BYTES and (kernel := self._device.copy_kernel):
+        if size >= copy_kernel.SMALLEST_BYTES and (kernel := self._queue.device.copy_kernel):
             whole = size - size % copy_kernel.UNIT_BYTES
             blocks = ceil_div(whole, copy_kernel.UNIT_BYTES * copy_kernel.BLOCK[0])
             self.dispatch(kernel, (destination, source, whole), (blocks, 1, 1), copy_kernel.BLOCK, 0)
@@ -94,6 +94,9 @@ class ComputeEncoder(CopyEncoder):
             self._end_link(self._form.ends_chain)
         if len(self.qmd_offsets) >= FEWEST_KERNELS_FOR_VRAM:
             self._run_from_vram()
+        if self.local_bytes:
+            # Now, as an allocation during `push` might wait for the very submission that is being pushed.
+            self._queue.reserve_local_memory(self.local_bytes)
 
     def _end_link(self, ending: int) -> None:
         assert self._last is not None
@@ -104,7 +107,7 @@ class ComputeEncoder(CopyEncoder):
     def _run_from_vram(self) -> None:
         """Start by copying the data section, and point to the copy. One will do, as submissions never overlap."""
         stream, opening = self.stream, CopyEncoder(Stream())
-        self._vram = self._device.alloc(len(stream.data.content), name="launch descriptors")
+        self._vram = self._queue.device.alloc(len(stream.data.content), name="launch descriptors")
         for section in (stream.commands, stream.data):
             section.bind(DATA_SLOT, self._vram.address)
         opening.copy(self._vram.address, stream.data_address(0), self._vram.nbytes)

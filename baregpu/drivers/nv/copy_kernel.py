@@ -18,6 +18,8 @@ PTX = """
 .target sm_86
 .address_size 64
 
+.visible .global .align 1 .b8 baregpu_args_baregpu_copy[3] = {119, 114, 118}; // "wrv"
+
 .visible .entry baregpu_copy(.param .u64 destination, .param .u64 source, .param .u64 size)
 {
     .reg .pred %p;

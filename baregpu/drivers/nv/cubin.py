@@ -36,7 +36,6 @@ PARAM_CBANK = 0x0A
 REQNTID = 0x10
 MIN_STACK_SIZE = 0x12
 KPARAM_INFO = 0x17
-CRS_STACK_SIZE = 0x1E
 REGCOUNT = 0x2F
 CTA_PER_CLUSTER = 0x3D
 KPARAM_INFO_V2 = 0x45
@@ -54,8 +53,8 @@ MAX_REGISTERS = 255
 SCHEDULERS_PER_SM = 4
 RESERVED_SHARED_BYTES = 1 * KIB
 """Of each block's shared memory. From sm_90 on they come first, and a kernel's section counts them."""
-CALL_STACK_BYTES = 1 * KIB
-"""For calls whose depth the compiler may not know. It is CUDA's default too."""
+SPARE_STACK_BYTES = 1 * KIB
+"""For another compiler's kernel, whose stated stack leaves out recursion and `alloca`. It is CUDA's default too."""
 UNKNOWN_STACK = 0xFFFFFFFF
 MAX_STACK_BYTES = 511 * KIB
 
@@ -190,16 +189,15 @@ class Cubin:
         barriers = own[NUM_BARRIERS][0][0] if own[NUM_BARRIERS] else code.flags >> OLD_BARRIERS_SHIFT & 0x1F
         if registers > MAX_REGISTERS or barriers > MAX_BARRIERS or code.kind != "SHT_PROGBITS" or not code.size:
             raise ValueError("its code, registers or barriers are impossible")
-        stack = max(of_function(MIN_STACK_SIZE), default=0)
-        if own[CRS_STACK_SIZE] or stack == UNKNOWN_STACK:
-            stack = stack % UNKNOWN_STACK + CALL_STACK_BYTES
+        kinds = self._declared_kinds(name)
+        stack = max(of_function(MIN_STACK_SIZE), default=0) % UNKNOWN_STACK + (0 if kinds else SPARE_STACK_BYTES)
         if stack > MAX_STACK_BYTES:
             raise CompileError(f"kernel {name!r} needs more than {format_bytes(MAX_STACK_BYTES)} of stack per thread")
         start, size = struct.unpack("<4xHH", own[PARAM_CBANK][0]) if own[PARAM_CBANK] else (0, 0)
         bounds = [math.prod(_dimensions(value)) for value in own[MAX_THREADS]]
         signature = Signature(
             name,
-            self._arguments(name, own[KPARAM_INFO], size),
+            _arguments(own[KPARAM_INFO], size, kinds),
             shared_bytes=self._shared_bytes(name),
             max_block_threads=min(self.chip.max_block_threads, warps_per_sm(registers) * WARP_THREADS, *bounds),
             required_block=_dimensions(own[REQNTID][0]) if own[REQNTID] else None,
@@ -213,17 +211,6 @@ class Cubin:
             parameters=range(start, start + size),
             clustered=bool(own[CTA_PER_CLUSTER]),
         )
-
-    def _arguments(self, name: str, records: list[bytes], room: int) -> tuple[ArgSlot, ...]:
-        ordered = sorted(struct.unpack("<4xHHI", record) for record in records)
-        places = [(offset, flags >> PARAMETER_SIZE_SHIFT) for _, offset, flags in ordered]
-        if any(offset + size > room for offset, size in places):
-            raise ValueError("a parameter lies outside the bank")
-        # Another compiler does not say which parameters are pointers, so any of that size may be one.
-        kinds = self._declared_kinds(name) or [
-            ArgKind.WRITE if size == POINTER_BYTES else ArgKind.VALUE for _, size in places
-        ]
-        return tuple(ArgSlot(offset, size, kind) for (offset, size), kind in zip(places, kinds, strict=True))
 
     def _declared_kinds(self, name: str) -> list[ArgKind]:
         kinds = {ord(letter): kind for kind, letter in CUBIN_ARG_LETTERS.items()}
@@ -241,6 +228,16 @@ class Cubin:
         if size > self.chip.max_shared_bytes:
             raise CompileError(f"kernel {name!r} needs {format_bytes(size)} of shared memory, more than the GPU has")
         return size
+
+
+def _arguments(records: list[bytes], room: int, kinds: list[ArgKind]) -> tuple[ArgSlot, ...]:
+    ordered = sorted(struct.unpack("<4xHHI", record) for record in records)
+    places = [(offset, flags >> PARAMETER_SIZE_SHIFT) for _, offset, flags in ordered]
+    if any(offset + size > room for offset, size in places):
+        raise ValueError("a parameter lies outside the bank")
+    # Another compiler does not say which parameters are pointers, so any of that size may be one.
+    kinds = kinds or [ArgKind.WRITE if size == POINTER_BYTES else ArgKind.VALUE for _, size in places]
+    return tuple(ArgSlot(offset, size, kind) for (offset, size), kind in zip(places, kinds, strict=True))
 
 
 def _dimensions(value: bytes) -> tuple[int, int, int]:

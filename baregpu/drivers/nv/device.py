@@ -60,6 +60,12 @@ class NvDevice(Device):
         program = program or self._programs.setdefault(digest, Program(self, cubin))
         return NvKernel(self, self.card, program, info)
 
+    def drop_caches(self) -> None:
+        for queue in self.queues:
+            assert isinstance(queue, NvQueue)
+            queue.drop_local_memory()
+        super().drop_caches()
+
     def poll_fault(self) -> DeviceFault | None:
         return self.transport.poll_fault()
 
@@ -69,4 +75,4 @@ class NvDevice(Device):
         return Sensors(memory_used_bytes=total - self.free_bytes(host=False), memory_total_bytes=total)
 
     def report(self) -> list[str]:
-        return self.transport.report()
+        return [] if self._forked else self.transport.report()

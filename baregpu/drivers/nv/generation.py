@@ -4,9 +4,18 @@ import dataclasses
 import importlib
 from dataclasses import dataclass
 from types import ModuleType
+from typing import NamedTuple
 
 from baregpu.core.chips import SM_86, SM_89, SM_90, SM_120, Chip
 from baregpu.core.units import KIB
+
+
+class ClusterSlots(NamedTuple):
+    size: int
+    inverse_size: int
+    """Like `size` and `grid`, one for each axis, but as floats."""
+    grid: int
+    blocks: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +38,9 @@ class BankLayout:
     own_address_bias: int
     """`own_address` holds the bank's address plus this, for pointers to `__grid_constant__` parameters."""
     parameters: int
+    shared_scratch: int | None = None
+    """Where cooperative groups may keep their barriers. From sm_90 on that is at 0, and before, behind all else."""
+    clusters: ClusterSlots | None = None
 
 
 AMPERE_BANK = BankLayout(
@@ -45,6 +57,7 @@ AMPERE_BANK = BankLayout(
     own_address=0x40,
     own_address_bias=0,
     parameters=0x160,
+    shared_scratch=0x124,
 )
 HOPPER_BANK = dataclasses.replace(
     AMPERE_BANK,
@@ -53,6 +66,8 @@ HOPPER_BANK = dataclasses.replace(
     own_address=0x198,
     own_address_bias=0x210,
     parameters=0x210,
+    shared_scratch=None,
+    clusters=ClusterSlots(size=0x144, inverse_size=0x150, grid=0x15C, blocks=0x188),
 )
 BLACKWELL_BANK = BankLayout(
     block=0x360,
@@ -68,6 +83,7 @@ BLACKWELL_BANK = BankLayout(
     own_address=0x348,
     own_address_bias=0x380,
     parameters=0x380,
+    clusters=ClusterSlots(size=0x2A0, inverse_size=0x2B0, grid=0x2C0, blocks=0x2CC),
 )
 
 
@@ -137,4 +153,5 @@ BLACKWELL = Generation(
     blocks_per_sm=24,
     shared_configurations=AMPERE.shared_configurations,
 )
-GENERATIONS = (AMPERE, ADA, HOPPER, BLACKWELL)
+GENERATIONS = {generation.sm_version: generation for generation in (AMPERE, ADA, HOPPER, BLACKWELL)}
+GENERATIONS[0xC00] = BLACKWELL  # ctrl2080gr.h says that RM will come to call it 12.0.

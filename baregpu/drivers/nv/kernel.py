@@ -61,6 +61,11 @@ class NvKernel(Kernel):
         SIZES.pack_into(data.content, start + layout.block, *block)
         SIZES.pack_into(data.content, start + layout.grid, *grid)
         WORD.pack_into(data.content, start + layout.dynamic_shared_bytes, shared)
+        if layout.clusters:
+            SIZES.pack_into(data.content, start + layout.clusters.grid, *grid)
+        if layout.shared_scratch:
+            end = align_up(self.signature.shared_bytes + shared, SHARED_GRANULE)
+            WORD.pack_into(data.content, start + layout.shared_scratch, end)
         data.place(start + layout.own_address, stream.data_address(start + layout.own_address_bias), ADDRESS.size)
         data.place_arguments(start + layout.parameters, self.signature, args)
         return stream.data_address(start)
@@ -75,6 +80,10 @@ def _blank_bank(card: Card, parameter_bytes: int, user_constants: Bank | None) -
     WORD.pack_into(bank, layout.stack_pointer, LOCAL_TOP - ABOVE_STACK_BYTES)
     WORD.pack_into(bank, layout.reserved_shared_bytes, RESERVED_SHARED_BYTES)
     WORD.pack_into(bank, layout.sm_count, card.sm_count)
+    if layout.clusters:  # Each block is a cluster by itself.
+        SIZES.pack_into(bank, layout.clusters.size, 1, 1, 1)
+        struct.pack_into("<3f", bank, layout.clusters.inverse_size, 1, 1, 1)
+        WORD.pack_into(bank, layout.clusters.blocks, 1)
     return bytes(bank)
 
 

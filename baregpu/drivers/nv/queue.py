@@ -58,12 +58,12 @@ class NvQueue(Queue):
         self._state_sent = False
 
     def encoder(self, stream: Stream) -> Encoder:
-        return ComputeEncoder(stream, self.device) if self.kind == "compute" else CopyEncoder(stream)
+        return ComputeEncoder(stream, self) if self.kind == "compute" else CopyEncoder(stream)
 
     def push(self, commands: Buffer, encoder: Encoder, value: int) -> None:
         assert isinstance(encoder, CopyEncoder)
         if encoder.local_bytes:
-            self._reserve_local_memory(encoder.local_bytes)
+            self.in_flight[-1].keep(self.reserve_local_memory(encoder.local_bytes))
         ring, tail = self.ring, value * TAIL.size % self._tails.nbytes
         entries = gpfifo_entries(commands.address, commands.nbytes) + gpfifo_entries(
             self._tails.address + tail, TAIL.size
@@ -96,13 +96,18 @@ class NvQueue(Queue):
         self.ring = Ring(self.channel.ring)
         self._state_sent = False
 
-    def _reserve_local_memory(self, bytes_per_thread: int) -> None:
-        """Recorded commands never name it, so it can be replaced while they exist."""
-        if self._local is None or self._local.bytes_per_thread < bytes_per_thread:
-            local = LocalMemory(self.device, self.device.card, bytes_per_thread)
-            state = self._write_state(local)
-            self._state_sent, self._state, self._local = False, state, local
-        self.in_flight[-1].keep(self._local)
+    def reserve_local_memory(self, bytes_per_thread: int) -> LocalMemory:
+        """Recorded commands never name it, so it can be replaced or dropped while they exist."""
+        with self.lock:
+            local = self._local
+            if local is None or local.bytes_per_thread < bytes_per_thread:
+                local = LocalMemory(self.device, self.device.card, bytes_per_thread)
+                self._state_sent, self._state, self._local = False, self._write_state(local), local
+            return local
+
+    def drop_local_memory(self) -> None:
+        """Queued work keeps what it uses."""
+        self._local = None
 
     def _write_state(self, local: LocalMemory | None = None) -> Buffer:
         """A pushbuffer that sets up a fresh channel."""

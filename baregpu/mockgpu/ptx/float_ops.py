@@ -70,6 +70,8 @@ ARITHMETIC = {
 
 
 def arithmetic(opcode: Opcode) -> Operation:
+    if opcode.name in ("add", "sub", "fma") and opcode.types in (("f32", "f16"), ("f32", "bf16")):
+        return _mixed(opcode)
     arity, types, modifiers, _ = ARITHMETIC[opcode.name]
     opcode.allow(modifiers)
     type_name, rounding = opcode.only_type(types), opcode.choice(floats.ROUNDINGS, "rn")
@@ -84,6 +86,18 @@ def arithmetic(opcode: Opcode) -> Operation:
         (element,) * (arity + ("+three" in opcode.modifiers)),
         on_halves(function) if type_name.endswith("x2") else function,
     )
+
+
+def _mixed(opcode: Opcode) -> Operation:
+    """From sm_100 on: all operands but the last are halves, and are widened first."""
+    opcode.allow(f"{floats.ROUNDINGS} sat")
+    half, wide = opcode.types[1], arithmetic(opcode._replace(types=("f32",)))
+
+    def function(*operands: Value) -> Value:
+        result: Value = wide.function(*(floats.decode(bits, half) for bits in operands[:-1]), operands[-1])
+        return result
+
+    return Operation(opcode, wide.outputs, (TYPES[half],) * (len(wide.inputs) - 1) + (F32,), function)
 
 
 def copy_sign(opcode: Opcode) -> Operation:

@@ -26,8 +26,11 @@ MMU_FAULT, PBDMA_ERROR, REMOVED = 31, 32, 45
 NON_STALL = rm.NV01_EVENT_NONSTALL_INTR | rm.NV01_EVENT_WITHOUT_EVENT_DATA
 
 
+@pytest.fixture
 def channel_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("mockgpu channel")]
+    """Those of this test. The suite's own machine has channels too."""
+    others = set(threading.enumerate())
+    return lambda: [thread for thread in set(threading.enumerate()) - others if "mockgpu channel" in thread.name]
 
 
 def test_the_order_of_the_set_up(host, gpu):
@@ -154,8 +157,9 @@ def test_a_page_fault_takes_down_its_group_and_no_other(host, client, gpu, chann
     assert (entry.faultAddress, entry.faultType, entry.accessType) == (page, 6, 1)
 
 
-def test_unregistering_a_channel_stops_it(client, gpu, channel):
+def test_unregistering_a_channel_stops_it(channel_threads, client, gpu, channel):
     channel.submit(acquire(gpu.buffer()[0], 1))
+    assert channel_threads()
     client.uvm("UNREGISTER_CHANNEL", hClient=client.root, hChannel=channel.handle)
     assert (channel.error.info32, channel_threads()) == (REMOVED, [])
 
@@ -165,7 +169,8 @@ def test_closing_the_file_that_holds_the_mm_stops_all_channels(client, channel):
     assert channel.run() == REMOVED
 
 
-def test_the_end_of_the_process_stops_its_channels(host, gpu, channel):
+def test_the_end_of_the_process_stops_its_channels(channel_threads, host, gpu, channel):
     channel.submit(acquire(gpu.buffer()[0], 1))
+    assert channel_threads()
     host.exit_process()
     assert channel_threads() == []

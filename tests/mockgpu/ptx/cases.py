@@ -9,6 +9,7 @@ GROUPS = {
     "integers": integer_cases.arithmetic,
     "logic": integer_cases.logic,
     "floats": float_cases.arithmetic,
+    "mixed precision": float_cases.mixed_precision,
     "approximations": float_cases.approximations,
     "comparisons": float_cases.comparisons,
     "conversions": float_cases.conversions,

@@ -90,6 +90,20 @@ def arithmetic():
         yield each(f"copysign.{kind}", f"{form.bits} = {form.bits} {form.bits}", [form.edges()] * 2, copy_sign)
 
 
+def mixed_precision():
+    single = FORMATS["f32"]
+    for opcode in words_of("add.rn.f32.f16 add.f32.bf16 sub.rz.sat.f32.f16 fma.rn.f32.f16 fma.rm.f32.bf16"):
+        words = opcode.split(".")
+        (arity, function), half = EXACT[words[0]], FORMATS[words[-1]]
+
+        def reference(*row, words=words, function=function, half=half):
+            mode = next((word for word in words if word in MODES), "rn")
+            return finish(single, function(mode, *map(half.value, row[:-1]), single.value(row[-1])), words)
+
+        columns = [half.edges()] * (arity - 1) + [single.edges()]
+        yield each(opcode, "32 =" + " 16" * (arity - 1) + " 32", columns, reference, since=100)
+
+
 def approximation(opcode, function, relative, absolute=0.0, since=86, limit=math.inf):
     """The bounds are the manual's, doubled at most. Beyond `limit` it gives none."""
     form, flush = FORMATS[opcode.split(".")[-1]], "ftz" in opcode

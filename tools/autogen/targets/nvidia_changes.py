@@ -34,6 +34,7 @@ CHANGES = (
     _after(580, "NVOS46_PARAMETERS", "flags", "NvV32 flags2; NvV32 kindOverride;"),
     _after(580, "NV_VASPACE_ALLOCATION_PARAMETERS", "vaBase", "NvU32 pasid;"),
     _after(580, "NVA06F_CTRL_GPFIFO_SCHEDULE_PARAMS", "bSkipSubmit", "NvBool bSkipEnable;"),
+    _value(610, "NV2080_CTRL_GPU_INFO_MAX_LIST_SIZE", 72),
     _after(610, "NV_CHANNEL_ALLOC_PARAMS", "hVASpace", "NvHandle hHandleVASpace;"),
     _without(610, "UVM_FREE_PARAMS", "length"),
     _without(610, "UVM_UNREGISTER_CHANNEL_PARAMS", "gpuUuid"),

@@ -56,8 +56,9 @@ class AddressSpace:
         with self._lock, contextlib.ExitStack() as undo:
             run = self._addresses.allocate(size + GUARD_BYTES, HUGE_PAGE_BYTES)
             undo.callback(self._addresses.free, run)
+            # First, since Ctrl-C is raised as the call returns. A range left behind would fail every later `map`.
+            undo.callback(self._free_range_if_any, run.address, size)
             self._call("CREATE_EXTERNAL_RANGE", base=run.address, length=size)
-            undo.callback(self._free_range, run.address, size)
             self._call(
                 "MAP_EXTERNAL_ALLOCATION",
                 base=run.address,
@@ -84,6 +85,10 @@ class AddressSpace:
         """This also takes the channel off its engine."""
         gpu = {"gpuUuid": self._uuid} if hasattr(self._abi.UVM_UNREGISTER_CHANNEL_PARAMS, "gpuUuid") else {}
         self._call("UNREGISTER_CHANNEL", hClient=self._owner["hClient"], hChannel=channel, **gpu)
+
+    def _free_range_if_any(self, address: int, size: int) -> None:
+        with contextlib.suppress(RmError):
+            self._free_range(address, size)
 
     def _free_range(self, address: int, size: int) -> None:
         self._call("FREE", base=address, **({"length": size} if hasattr(self._abi.UVM_FREE_PARAMS, "length") else {}))

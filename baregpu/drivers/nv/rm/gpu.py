@@ -65,9 +65,9 @@ class Gpu:
             "LITTER_NUM_SM_PER_TPC",
             "MAX_WARPS_PER_SM",
         )
-        generation = next((known for known in GENERATIONS if known.sm_version == version), None)
+        generation = GENERATIONS.get(version)
         if generation is None:
-            known = ", ".join(known.chip.name for known in GENERATIONS)
+            known = ", ".join(dict.fromkeys(known.chip.name for known in GENERATIONS.values()))
             raise DeviceUnavailable(f"the GPU's SM version is {version:#x}, but baregpu drives only {known}")
         return Card(
             generation=generation,

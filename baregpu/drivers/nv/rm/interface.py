@@ -60,7 +60,11 @@ class Rm(ABC):
         """A new object of the class with that number."""
         new = Handle(next(self._handles))
         name = self.abi.CLASS_NAMES.get(number, f"class {number:#x}")
-        check(f"RM_ALLOC of {name}", self.send_alloc(parent, new, number, parameters), parameters)
+        try:
+            check(f"RM_ALLOC of {name}", self.send_alloc(parent, new, number, parameters), parameters)
+        except KeyboardInterrupt:  # Python raises it as the call returns, so the object may exist.
+            self.send_free(parent, new)
+            raise
         return new
 
     def control(self, target: Handle, name: str, **members: Any) -> Any:

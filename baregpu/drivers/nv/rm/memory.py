@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from baregpu.core.errors import OutOfMemory
-from baregpu.core.units import align_up, format_bytes
+from baregpu.core.units import KIB, MIB, align_up, format_bytes
 from baregpu.drivers.nv.rm.address_space import HUGE_PAGE_BYTES, AddressSpace
 from baregpu.drivers.nv.rm.client import Client
 from baregpu.drivers.nv.rm.gpu import Gpu
@@ -14,6 +14,10 @@ from baregpu.host.interface import Host
 from baregpu.host.limits import available_memory
 from baregpu.host.memory import PAGE_BYTES, Mapping
 
+BIG_PAGE_BYTES = 64 * KIB
+SMALLEST_ROUNDED_UP = 16 * MIB
+"""From here on, whole huge pages waste little, and spare the TLB."""
+VRAM_PAGES = {HUGE_PAGE_BYTES: "HUGE", BIG_PAGE_BYTES: "BIG"}
 OWNER = int.from_bytes(b"bare")
 """RM wants a tag that is not zero."""
 
@@ -32,7 +36,9 @@ class Memory:
         self._space = space
 
     def allocate(self, size: int, host: bool) -> RmRegion:
-        size = align_up(size, PAGE_BYTES if host else HUGE_PAGE_BYTES)
+        size = align_up(
+            size, PAGE_BYTES if host else HUGE_PAGE_BYTES if size >= SMALLEST_ROUNDED_UP else BIG_PAGE_BYTES
+        )
         # RM would take pages until the kernel starts killing processes.
         if host and size > (available_memory(self._host) or size):
             raise OutOfMemory(f"no {format_bytes(size)} of host memory left")
@@ -55,12 +61,13 @@ class Memory:
         return handle, self._map(handle, PAGE_BYTES, host, undo)
 
     def _create(self, size: int, host: bool, undo: contextlib.ExitStack) -> Handle:
-        abi, huge = self._client.abi, not host and size >= HUGE_PAGE_BYTES
+        abi = self._client.abi
+        page = PAGE_BYTES if host else next((page for page in VRAM_PAGES if size % page == 0), PAGE_BYTES)
         parameters = abi.NV_MEMORY_ALLOCATION_PARAMS(
             owner=OWNER,
             type=abi.NVOS32_TYPE_IMAGE,
             size=size,
-            alignment=HUGE_PAGE_BYTES if huge else PAGE_BYTES,
+            alignment=page,
             flags=abi.NVOS32_ALLOC_FLAGS_ALIGNMENT_FORCE
             | abi.NVOS32_ALLOC_FLAGS_IGNORE_BANK_PLACEMENT
             | abi.NVOS32_ALLOC_FLAGS_MAP_NOT_REQUIRED
@@ -68,12 +75,14 @@ class Memory:
             | (0 if host else abi.NVOS32_ALLOC_FLAGS_PERSISTENT_VIDMEM),
             attr=abi.NVOS32_ATTR.encode(
                 LOCATION="PCI" if host else "VIDMEM",
-                PAGE_SIZE="HUGE" if huge else "4KB",
+                PAGE_SIZE=VRAM_PAGES.get(page, "4KB"),
                 PHYSICALITY="CONTIGUOUS" if size == PAGE_BYTES else "NONCONTIGUOUS" if host else "ALLOW_NONCONTIGUOUS",
                 COHERENCY="CACHED" if host else "UNCACHED",
             ),
             attr2=abi.NVOS32_ATTR2.encode(
-                ZBC="PREFER_NO_ZBC", GPU_CACHEABLE="NO" if host else "YES", PAGE_SIZE_HUGE="2MB" if huge else "DEFAULT"
+                ZBC="PREFER_NO_ZBC",
+                GPU_CACHEABLE="NO" if host else "YES",
+                PAGE_SIZE_HUGE="2MB" if page == HUGE_PAGE_BYTES else "DEFAULT",
             ),
         )
         kind = abi.NV01_MEMORY_SYSTEM if host else abi.NV01_MEMORY_LOCAL_USER
