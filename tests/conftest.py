@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from tests.machines import DEVICES, MOCK_MACHINE
+from tests.machines import DEVICES, ENGINES, MOCK_MACHINE
 
 os.environ["MOCKGPU"] = MOCK_MACHINE
 for name in ("MOCKGPU_OPTIONS", "BAREGPU_DEVICE", "BAREGPU_DEBUG"):
@@ -19,6 +19,14 @@ if "BAREGPU_CACHE" not in os.environ:
 @pytest.fixture(params=DEVICES, ids=DEVICES.get)
 def device(request):
     """Each device of the test process in turn, opened."""
+    import baregpu as bg
+
+    return bg.device(request.param)
+
+
+@pytest.fixture(params=ENGINES, ids=DEVICES.get)
+def engine(request):
+    """As `device`, but only `cpu` and one mock of each vendor."""
     import baregpu as bg
 
     return bg.device(request.param)

@@ -9,6 +9,8 @@ from __future__ import annotations
 import ctypes
 
 from baregpu.autogen.nv_rm import (
+    NV_MEMORY_DESC_PARAMS,
+    NVXXXX_CTRL_XXX_INFO,
     NVOS32_PARAMETERS_data_AllocOsDesc,
     NVOS32_PARAMETERS_data_AllocSize,
     NVOS32_PARAMETERS_data_AllocSizeRange,
@@ -20,8 +22,6 @@ from baregpu.autogen.nv_rm import (
     NVOS32_PARAMETERS_data_Info,
     NVOS32_PARAMETERS_data_ReacquireCompr,
     NVOS32_PARAMETERS_data_ReleaseCompr,
-    NVXXXX_CTRL_XXX_INFO,
-    NV_MEMORY_DESC_PARAMS,
 )
 from baregpu.autogen.nv_uvm import (
     NvUuid,

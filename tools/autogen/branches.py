@@ -70,7 +70,10 @@ class Branched(Target):
             statements, varying = _survey(target, root)
             mine = {name: text for name, text in statements[self.branch].items() if name in varying}
             used = set(re.findall(r"\w+", re.sub(r'"[^"\n]*"', "", "".join(mine.values()))))
-            if needed := sorted(used & statements[self.branch].keys() - varying):
+            # In ruff's order: constants, then classes, each without regard to case.
+            if needed := sorted(
+                used & statements[self.branch].keys() - varying, key=lambda n: (not n.isupper(), n.lower())
+            ):
                 imports += f"from baregpu.autogen.{module} import (\n" + "".join(f"    {n},\n" for n in needed) + ")\n"
             own |= mine
         return f"{imports}\n\n{_joined(own)}".lstrip()

@@ -31,6 +31,7 @@ def run(name: str, *, provoking: bool) -> None:
     machines = importlib.import_module("tests.machines")
     vars(machines).update(
         DEVICES={name: name},
+        ENGINES=[name],
         GPUS=[name] * (name != "cpu"),
         NVIDIA=[name] * name.startswith(("nv:", "cuda:")),
         MOCK_MACHINE=settings.mock_machine(),
