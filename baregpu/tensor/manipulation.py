@@ -5,7 +5,8 @@ from typing import Any
 
 from baregpu.compiler.graph import build
 from baregpu.tensor import arithmetic, shapes
-from baregpu.tensor.tensor import Tensor, derived, node_of, operands, permuted, shape_of, taken, view
+from baregpu.tensor.subscripts import taken
+from baregpu.tensor.tensor import Tensor, derived, node_of, operands, permuted, shape_of, view
 
 
 def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None) -> Tensor:

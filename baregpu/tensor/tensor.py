@@ -11,48 +11,23 @@ import numpy as np
 
 from baregpu.compiler.graph import build
 from baregpu.compiler.graph.node import Node, buffer
-from baregpu.compiler.index import Shape, lower, upper
+from baregpu.compiler.index import Shape, upper
 from baregpu.compiler.ops import Op
-from baregpu.core.dtypes import DType, as_dtype, bool_
+from baregpu.core.dtypes import DType, as_dtype
 from baregpu.hcq.buffer import as_bytes
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
-from baregpu.tensor import arithmetic, indexing, shapes
+from baregpu.tensor import arithmetic, shapes
 from baregpu.tensor.cell import Cell, View, context, evaluate_cells, refuse_while_recording
+from baregpu.tensor.operators import Operators
 from baregpu.tensor.program import Storage
+from baregpu.tensor.subscripts import Subscripts
 from baregpu.tensor.symbol import Varying, wrap
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
 
-def _binary(op: Op, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        if not isinstance(other, (Tensor, int, float, Varying, np.generic, np.ndarray)):
-            if isinstance(other, list | tuple):  # or == would quietly answer False
-                raise TypeError(f"cannot combine a tensor with a {type(other).__name__}; convert it with bg.asarray")
-            return NotImplemented  # type: ignore[no-any-return]
-        return elementwise(op, other, self) if swapped else elementwise(op, self, other)
-
-    return method
-
-
-def _in_place(operation: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        result = operation(self, other)
-        old, new = self._cell.node, result._cell.node
-        if new.shape != old.shape:
-            raise ValueError(f"a result of shape {new.shape} cannot replace a tensor of shape {old.shape}")
-        if new.dtype.kind != old.dtype.kind:
-            raise TypeError(f"a result of {new.dtype} cannot replace a tensor of {old.dtype}")
-        value = Cell(self.device, build.cast(new, old.dtype))
-        del old, new, result  # or they would count as readers of the old contents
-        self._cell.assign(value)
-        return self
-
-    return method
-
-
-class Tensor:
+class Tensor(Operators, Subscripts):
     """A lazy array on one device. Make one with `asarray`, `zeros` and the like."""
 
     __slots__ = ("__weakref__", "_cell")
@@ -155,79 +130,6 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
 
-    def __getitem__(self, key: Any) -> Tensor:
-        """Integers, slices, None and ... give a view, as in NumPy. One array of integers may be among them."""
-        chosen = indexing.select(shape_of(self), key)
-        result = view(self, chosen.shape, chosen.read, chosen.write)
-        if chosen.array is None:
-            return result
-        rank, axis = result.ndim, chosen.array_axis
-        result = taken(result, chosen.array, axis)
-        if chosen.array_leads:
-            own = range(axis, axis + 1 + result.ndim - rank)
-            result = permuted(result, [*own, *(other for other in range(result.ndim) if other not in own)])
-        return result
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        chosen = indexing.select(shape_of(self), key)
-        if chosen.array is not None:
-            raise IndexError("assignment takes integers, slices, None and ..., but no array of indices")
-        value = host_array(value, self.dtype) if isinstance(value, list | tuple) else value
-        new = arithmetic.as_node(operands(self, value)[1][1], self.dtype)
-        extra = max(len(new.shape) - len(chosen.shape), 0)
-        if shapes.broadcast_shapes(new.shape, chosen.shape) != (1,) * extra + chosen.shape:
-            raise ValueError(f"cannot assign shape {new.shape} to shape {chosen.shape}")
-        source = Cell(self.device, build.broadcast(build.reshape(new, new.shape[extra:]), chosen.shape))
-        del new  # or it would count as a reader of the old contents
-        view(self, chosen.shape, chosen.read, chosen.write)._cell.assign(source)
-
-    def __neg__(self) -> Tensor:
-        return elementwise(Op.NEGATE, self)
-
-    def __pos__(self) -> Tensor:
-        return self.__copy__()
-
-    def __abs__(self) -> Tensor:
-        return elementwise(Op.ABS, self)
-
-    def __invert__(self) -> Tensor:
-        return self ^ (True if self.dtype is bool_ else self.dtype.limits[1] if self.dtype.kind == "uint" else -1)
-
-    def __pow__(self, exponent: float) -> Tensor:
-        if isinstance(exponent, int | np.integer):
-            return derived(self, arithmetic.power(self._cell.node, int(exponent)))
-        if isinstance(exponent, float) and exponent.is_integer():
-            return (self if self.dtype.is_float else self * 1.0) ** int(exponent)
-        raise TypeError(f"** takes a whole Python number, not {exponent!r}; use bg.sqrt, or bg.exp and bg.log")
-
-    def __matmul__(self, other: Tensor | Array) -> Tensor:
-        return matmul(self, other)
-
-    def __rmatmul__(self, other: Array) -> Tensor:
-        return matmul(other, self)
-
-    __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, True)
-    __sub__, __rsub__ = _binary(Op.SUBTRACT), _binary(Op.SUBTRACT, True)
-    __mul__, __rmul__ = _binary(Op.MULTIPLY), _binary(Op.MULTIPLY, True)
-    __truediv__, __rtruediv__ = _binary(Op.DIVIDE), _binary(Op.DIVIDE, True)
-    __and__, __rand__ = _binary(Op.AND), _binary(Op.AND, True)
-    __or__, __ror__ = _binary(Op.OR), _binary(Op.OR, True)
-    __xor__, __rxor__ = _binary(Op.XOR), _binary(Op.XOR, True)
-    __lt__, __gt__ = _binary(Op.LESS), _binary(Op.LESS, True)
-    __le__, __ge__ = _binary(Op.LESS_EQUAL), _binary(Op.LESS_EQUAL, True)
-    __eq__, __ne__ = _binary(Op.EQUAL), _binary(Op.NOT_EQUAL)  # type: ignore[assignment]
-    __hash__ = object.__hash__
-
-    __iadd__ = _in_place(operator.add)
-    __isub__ = _in_place(operator.sub)
-    __imul__ = _in_place(operator.mul)
-    __itruediv__ = _in_place(operator.truediv)
-    __ipow__ = _in_place(operator.pow)
-    __imatmul__ = _in_place(operator.matmul)
-    __iand__ = _in_place(operator.and_)
-    __ior__ = _in_place(operator.or_)
-    __ixor__ = _in_place(operator.xor)
-
 
 def node_of(x: Tensor) -> Node:
     if not isinstance(x, Tensor):
@@ -306,28 +208,6 @@ def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
     back = [order.index(axis) for axis in range(len(order))]
     shape = tuple(shape_of(x)[axis] for axis in order)
     return view(x, shape, lambda base: build.permute(base, order), lambda _, value: build.permute(value, back))
-
-
-def taken(x: Tensor, indices: Any, axis: int) -> Tensor:
-    """Indices on the host are checked. Those on the device cannot be, and are clamped to the axis."""
-    source = node_of(x)
-    length = source.shape[axis]
-    if not isinstance(indices, Tensor):
-        indices = np.asarray(indices)
-        indices = indices if indices.size else indices.astype(np.int64)
-    if not (indices.dtype.is_integer if isinstance(indices, Tensor) else indices.dtype.kind in "iu"):
-        raise IndexError(f"an array of indices must hold integers, not {indices.dtype}")
-    if not isinstance(indices, Tensor) and indices.size:
-        for extreme in (int(indices.min()), int(indices.max())):
-            if not -lower(length) <= extreme < lower(length):
-                raise IndexError(f"index {extreme} is out of range for an axis of size {length}")
-    positions = operands(x, indices)[1][1]
-    assert isinstance(positions, Node)
-    if length == 0 and 0 not in positions.shape:
-        raise IndexError("cannot take elements from an empty axis")
-    shape = shapes.within_limits((*source.shape[:axis], *positions.shape, *source.shape[axis + 1 :]))
-    flat = build.reshape(positions, shapes.reshaped(positions.shape, -1))
-    return derived(x, build.reshape(build.take(source, flat, axis), shape))
 
 
 def eval(*tensors: Tensor, timeout: float | None = None) -> None:
