@@ -81,7 +81,8 @@ def _innermost_axis(fused: Fused) -> int | None:
 
 def _along_depth(fused: Fused) -> list[tuple[int, bool]]:
     """For each factor of the reduction: the size of the largest array that it reads, and if it does so in order."""
-    step = Var("step", upper(fused.depth) - 1)
+    # Only one vector's steps: a convolution's windows and quantised blocks are in order within short runs.
+    step = Var("step", min(upper(fused.depth), GPU_VECTOR) - 1)
     indices = tuple(Var(f"axis{axis}", upper(size) - 1).index for axis, size in enumerate(fused.shape))
     found = []
     for factor in fused.bind(TileKernel("probe", (1, 1, 1), (1, 1, 1))).factors(indices, step.index, TRUE):
