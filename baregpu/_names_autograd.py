@@ -1,1 +1,4 @@
-__all__: list[str] = []
+from baregpu import autograd
+from baregpu.tensor.gradients.mode import enable_grad, is_grad_enabled, no_grad
+
+__all__ = ["autograd", "enable_grad", "is_grad_enabled", "no_grad"]

@@ -1,4 +1,4 @@
-"""The changing part of a tensor: which node of the pure graph it stands for now.
+"""The changing part of a tensor: which node of the pure graph it stands for now, and with what history.
 
 Assignment gives a cell a new node. Memory is overwritten only when nothing else can see the old
 contents, which Python's own reference counting tells us.
@@ -9,16 +9,25 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from baregpu.compiler.graph import build
-from baregpu.compiler.graph.node import Kind, Node, buffer
+from baregpu.compiler.graph.history import with_zero_gradient
+from baregpu.compiler.graph.node import Kind, Node, Tracked, buffer, topological, untracked
 from baregpu.compiler.index import Shape
 from baregpu.core.dtypes import DType
 from baregpu.core.errors import Error
 from baregpu.hcq.device import Device
+from baregpu.tensor.context import context as context
+from baregpu.tensor.context import refuse_while_recording as refuse_while_recording
+from baregpu.tensor.context import state_changed
 from baregpu.tensor.eager import evaluate
 from baregpu.tensor.program import Storage
+
+if TYPE_CHECKING:
+    from baregpu.tensor.tensor import Tensor
+
+_settling = threading.Lock()
 
 
 class View(NamedTuple):
@@ -31,48 +40,10 @@ class View(NamedTuple):
     """The base's new node, from its old one and the view's new one. None for a view that is read-only."""
 
 
-class Trace:
-    """What a function does to tensors while jit records it."""
-
-    def __init__(self, device: Device | None) -> None:
-        self.device = device
-        self.born: weakref.WeakSet[Cell] = weakref.WeakSet()
-        self.captured: dict[Cell, Node] = {}
-        """Tensors from outside, and the leaf that stood for each when it was first used."""
-        self.changed: dict[Cell, Node] = {}
-        """What was assigned to them. They themselves change only when the recording runs."""
-
-    def node_of(self, cell: Cell) -> Node:
-        if cell not in self.captured:
-            self.device = self.device or cell.device
-            context.trace = None
-            try:
-                self.captured[cell] = alias(cell.leaf())
-            finally:
-                context.trace = self
-        return self.changed.get(cell) or self.captured[cell]
-
-
-class _Context(threading.local):
-    trace: Trace | None = None
-
-
-context = _Context()
-_settling = threading.Lock()
-
-
-def alias(leaf: Node) -> Node:
-    """The same storage under a leaf of its own, so that a recording can tell two tensors apart."""
-    return buffer(leaf.arg, leaf.dtype, leaf.shape)
-
-
-def refuse_while_recording(action: str) -> None:
-    if context.trace is not None:
-        raise Error(f"cannot {action} inside a jitted function, since replays would not repeat it; do that outside")
-
-
 class Cell:
-    __slots__ = ("__weakref__", "_copy", "_node", "device", "recorded", "view")
+    __slots__ = (
+        "__weakref__", "_copy", "_node", "anchor", "device", "grad", "history", "recorded", "retired", "view", "wanted",
+    )  # fmt: skip
 
     moves = 0
     """Counts the times that a `recorded` cell left its buffer, so that replays need not look at each one."""
@@ -85,11 +56,28 @@ class Cell:
         """A view's evaluated contents, and the node of the root that they came from."""
         self.recorded = False
         """Some command buffer holds this cell's address."""
+        self.retired = False
+        """Its tensor has another cell now, so recordings that use this one are out of date."""
+        self.wanted = False
+        """It is a leaf that requires a gradient."""
+        self.grad: Tensor | None = None
+        self.history: Tracked | None = None
+        self.anchor: Cell | None = None
+        """The base whose history a view shares. None for a view that is detached, which has its own."""
+        if view is not None:
+            anchor = view.base.anchor or view.base
+            if context.grad or not anchor.requires_grad:
+                self.anchor = anchor
+        elif isinstance(node, Tracked):
+            self._node = node.value
+            if context.grad:
+                self.history = self._marked((node,), node.value)
         if context.trace is not None:
             context.trace.born.add(self)
 
     @property
-    def node(self) -> Node:
+    def value(self) -> Node:
+        """With no history."""
         if self.view is None:
             trace = context.trace
             if trace is not None and self not in trace.born:
@@ -97,12 +85,41 @@ class Cell:
             assert self._node is not None
             return self._node
         root, views = self._chain()
-        current = root.node
+        current = root.value
         if self._copy is not None and self._copy[0]() is current:
             return self._copy[1]
         for view in views:
             current = view.read(current)
         return current
+
+    @property
+    def node(self) -> Node:
+        """What operations build on: with its history, if it has one and this thread keeps them."""
+        if self.view is None and self.history is None and not self.wanted:
+            return self.value
+        if not (context.grad and self.requires_grad):
+            return self.value
+        anchor = self.anchor or self
+        history, value = anchor.history, anchor.value
+        if history is None:
+            history = anchor._marked((), value)
+        elif history.value is not value:  # changed behind the history's back, as under no_grad
+            history = Tracked(Kind.TENSOR, (history,), None, value)
+        for cell, view in self._chain_from(anchor):
+            history = cell._marked((view.read(history),), view.read(history.value))
+        return history
+
+    @property
+    def requires_grad(self) -> bool:
+        anchor = self.anchor or self
+        if context.trace is not None:
+            context.trace.note_role(self)
+            context.trace.note_role(anchor)
+        return anchor.wanted or anchor.history is not None
+
+    def _marked(self, sources: tuple[Node, ...], value: Node) -> Tracked:
+        """A node that stands for this tensor alone. No fold looks through it."""
+        return Tracked(Kind.TENSOR, sources, weakref.ref(self), value)
 
     @property
     def root(self) -> Cell:
@@ -115,33 +132,62 @@ class Cell:
             cell = cell.view.base
         return cell, views[::-1]
 
+    def _chain_from(self, anchor: Cell) -> list[tuple[Cell, View]]:
+        cell, chain = self, []
+        while cell is not anchor and cell.view is not None:
+            chain.append((cell, cell.view))
+            cell = cell.view.base
+        return chain[::-1]
+
     def leaf(self) -> Node:
         """Queue the work, if there is any."""
-        current = self.node
-        if current.op is not Kind.BUFFER:
-            current = self.settle(evaluate(self.device, [current])[0])
-        return current
+        current = self.value
+        if current.op is Kind.BUFFER:
+            return current
+        if self.view is not None and current is (root := self.root).value:
+            return root.leaf()
+        # A loss is read before its backward pass, which would otherwise have to multiply everything again.
+        kept = _lazy_products(self.history) if self.history is not None and not current.shape else []
+        leaf, *others = evaluate(self.device, [current, *kept])
+        for each, other in zip(kept, others, strict=True):
+            each.value = other
+        return self.settle(leaf)
 
     def settle(self, leaf: Node) -> Node:
         """Note where the present value now lies."""
         if self.view is not None:
-            self._copy = weakref.ref(self.root.node), leaf
+            self._copy = weakref.ref(self.root.value), leaf
             return leaf
         with _settling:
             # Another thread may have been first, and a recording may already hold that buffer.
             if self._node is None or self._node.op is not Kind.BUFFER:
-                self._node = leaf
+                self.rephrase(leaf)
+            assert self._node is not None
             return self._node
 
+    def rephrase(self, same: Node) -> None:
+        """Another way to compute the present value of a cell that is no view."""
+        if self.history is not None and self.history.value is self._node:
+            self.history.value = same
+        self._node = same
+
     def replace(self, new: Node) -> None:
-        """A new value for a cell that is no view."""
-        trace = context.trace
+        """A new value for a cell that is no view. Its history stays."""
+        new, trace = untracked(new), context.trace
         if trace is not None and self not in trace.born:
             trace.node_of(self)
             trace.changed[self] = new
         else:
             self._node = new
             Cell.moves += self.recorded
+
+    def continue_from(self, history: Node) -> None:
+        """Gradients of this tensor go to `history` from now on. Not for a view that has an anchor."""
+        had_none = not self.requires_grad
+        self.history = self._marked((history,), untracked(history))
+        self.history.value = self.value
+        if had_none:
+            state_changed()
 
     def own(self) -> Node:
         """Make the storage this cell's alone, by copying it if anything else refers to it. Not for views."""
@@ -163,16 +209,30 @@ class Cell:
         root, views = self._chain()
         if any(view.write is None for view in views):
             raise ValueError("cannot assign to a broadcast view, whose elements share memory")
-        if value.node is self.node:
+        if not (context.grad and (self.requires_grad or value.requires_grad)):
+            root._write(views, self, value)
+            return
+        anchor = self.anchor or self
+        if anchor.wanted:
+            raise Error("cannot change a leaf that requires a gradient, or a view of one; do it under bg.no_grad()")
+        old = anchor.node
+        history = _written(old, [view for _, view in self._chain_from(anchor)], value.node)
+        root._write(views, self, value)
+        anchor.continue_from(history if history.tracked else with_zero_gradient(history, [old]))
+
+    def _write(self, views: Sequence[View], part: Cell, value: Cell) -> None:
+        if value.value is part.value:
             return
         if context.trace is not None or not views:
-            root.replace(_written(root.node, views, value.node))
+            self.replace(_written(self.value, views, value.value))
+            if context.trace is None:
+                context.assigned[self] = None
             return
-        # Done at once, or each later reader would make a copy of its own. The value goes first: it may read `root`.
-        source = value.node if build.is_constant(value.node) else value.leaf()
-        old = root.own()
+        # Done at once, or each later reader would make a copy of its own. The value goes first: it may read this cell.
+        source = value.value if build.is_constant(value.value) else value.leaf()
+        old = self.own()
         new = _written(old, views, source)
-        root.replace(new if new.op is Kind.BUFFER else evaluate(self.device, [new], old)[0])
+        self.replace(new if new.op is Kind.BUFFER else evaluate(self.device, [new], old)[0])
 
 
 def _written(root: Node, views: Sequence[View], value: Node) -> Node:
@@ -185,11 +245,26 @@ def _written(root: Node, views: Sequence[View], value: Node) -> Node:
     return value
 
 
+def _lazy_products(history: Tracked) -> list[Tracked]:
+    """The matrix products that computing `history` involves."""
+    computed = set(topological([history.value]))
+    found, seen, stack = [], {history}, [history]
+    while stack:
+        each = stack.pop()
+        if each.op is Kind.MATMUL:
+            found.append(each)
+        for source in each.sources:
+            if isinstance(source, Tracked) and source not in seen and source.value.op is not Kind.BUFFER:
+                seen.add(source)
+                stack.append(source)
+    return [each for each in found if each.value in computed]
+
+
 def evaluate_cells(cells: Sequence[Cell]) -> None:
     """Queue the work of several cells together, so that what they share is computed once."""
     for device in dict.fromkeys(cell.device for cell in cells):
-        if lazy := [cell for cell in cells if cell.device is device and cell.node.op is not Kind.BUFFER]:
-            leaves = evaluate(device, [cell.node for cell in lazy])
+        if lazy := [cell for cell in cells if cell.device is device and cell.value.op is not Kind.BUFFER]:
+            leaves = evaluate(device, [cell.value for cell in lazy])
             # Views last, since they note the node of their root.
             for cell, leaf in sorted(zip(lazy, leaves, strict=True), key=lambda pair: pair[0].view is not None):
                 cell.settle(leaf)

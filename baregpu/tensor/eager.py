@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from baregpu.compiler.graph.node import Kind, Node, buffer, symbols, topological
+from baregpu.compiler.graph.node import Kind, Node, buffer, symbols, topological, untracked
 from baregpu.core.errors import Error
 from baregpu.hcq.device import Device
 from baregpu.tensor.program import Program
@@ -17,6 +17,7 @@ _lock = threading.Lock()
 
 def evaluate(device: Device, roots: Sequence[Node], donated: Node | None = None) -> list[Node]:
     """Queue the work, and return a leaf for each root. The leaf `donated` may be overwritten."""
+    roots = list(map(untracked, roots))
     order = topological(roots)
     numbers: dict[Node, int] = {}
     leaves = []

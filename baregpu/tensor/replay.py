@@ -14,10 +14,11 @@ from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor import trees
-from baregpu.tensor.cell import Cell, Trace, alias, context
+from baregpu.tensor.cell import Cell, context
 from baregpu.tensor.program import Program, Storage
 from baregpu.tensor.symbol import Symbol, Varying, wrap
 from baregpu.tensor.tensor import Tensor
+from baregpu.tensor.trace import Trace, alias
 
 
 class _Output(NamedTuple):

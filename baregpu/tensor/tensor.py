@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, Self
 
 import numpy as np
 
 from baregpu.compiler.graph import build
-from baregpu.compiler.graph.node import Node, buffer
+from baregpu.compiler.graph.node import Kind, Node, buffer
 from baregpu.compiler.index import Shape, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import DType, as_dtype
+from baregpu.core.errors import Error
 from baregpu.hcq.buffer import as_bytes
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor import arithmetic, shapes
 from baregpu.tensor.cell import Cell, View, context, evaluate_cells, refuse_while_recording
+from baregpu.tensor.context import state_changed
+from baregpu.tensor.gradients import custom, leaves, passes
+from baregpu.tensor.gradients.mode import no_grad
 from baregpu.tensor.operators import Operators
 from baregpu.tensor.program import Storage
 from baregpu.tensor.subscripts import Subscripts
 from baregpu.tensor.symbol import Varying, wrap
 
 Array = np.ndarray[Any, np.dtype[Any]]
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+MAX_SHOWN_ELEMENTS = 1000
 
 
 class Tensor(Operators, Subscripts):
@@ -45,7 +55,7 @@ class Tensor(Operators, Subscripts):
 
     @property
     def dtype(self) -> DType:
-        return (self._cell.view or self._cell.node).dtype
+        return (self._cell.view or self._cell.value).dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -93,7 +103,73 @@ class Tensor(Operators, Subscripts):
         if target is self.device:
             return self
         refuse_while_recording("move a tensor to another device")
-        return from_numpy(self.numpy(), target)
+        moved, home = from_numpy(self.numpy(), target), self.device
+        return custom.custom_gradient(moved, [self], lambda gradient, *_: [gradient.to_device(home)])
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._cell.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if not isinstance(wanted, bool):
+            raise TypeError(f"requires_grad must be a bool, not {type(wanted).__name__}")
+        if wanted and not self.dtype.is_float:
+            raise TypeError(f"only a floating-point tensor can require a gradient, not one of {self.dtype}")
+        leaves.set_requires_grad(self._cell, wanted)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def is_leaf(self) -> bool:
+        return self._cell.wanted or not self.requires_grad
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients that `backward` found for this leaf."""
+        return leaves.gradient_of(self._cell)
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if gradient is not None and _layout(gradient) != _layout(self):
+            raise ValueError(f"a gradient of {_layout(gradient)} does not fit a tensor of {_layout(self)}")
+        leaves.set_gradient(self._cell, gradient)
+
+    def backward(
+        self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
+        """Add this tensor's gradient to the `grad` of each leaf that it depends on."""
+        passes.backward(self, [gradient], retain_graph, create_graph)
+
+    def detach(self) -> Tensor:
+        """A view of the whole tensor, with no history."""
+        result = view(self, shape_of(self), _whole, lambda _, value: value)
+        result._cell.anchor = None
+        return result
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """With another shape, dtype or device, the tensor loses its gradient, and its views keep the old value."""
+        old = self._cell
+        if _layout(new) == _layout(self):
+            with no_grad():
+                old.assign(new._cell)
+            return
+        refuse_while_recording("give a tensor another shape, dtype or device")
+        self._cell = Tensor(Cell(new.device, new._cell.value)).requires_grad_(old.wanted)._cell
+        old.retired = True
+        state_changed()
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(f"the Array API versions are {', '.join(API_VERSIONS)}, not {api_version!r}")
+        return sys.modules["baregpu"]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -122,13 +198,49 @@ class Tensor(Operators, Subscripts):
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
-    def __copy__(self, _memo: object = None) -> Tensor:
+    def __copy__(self) -> Tensor:
+        """Gradients pass through the copy."""
         return Tensor(Cell(self.device, self._cell.node))
 
-    __deepcopy__ = __copy__
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A leaf of its own, with no history."""
+        result = object.__new__(type(self))
+        result._cell = Cell(self.device, self._cell.value)
+        result._cell.wanted = self._cell.wanted
+        result.grad = copy.deepcopy(self.grad, memo)
+        return result
 
     def __repr__(self) -> str:
-        return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
+        """Never computes or waits, since debuggers call it: it shows a small tensor's values if they are ready."""
+        if context.trace is not None or (leaf := self._cell.value).op is not Kind.BUFFER:
+            return self._described(None)
+        writer = leaf.arg.writer
+        if self.size > MAX_SHOWN_ELEMENTS or not (writer is None or writer.done()):
+            return self._described(None)
+        try:
+            return self._described(self.numpy())
+        except Error:
+            return self._described(None)
+
+    def __str__(self) -> str:
+        """Computes the values, except inside a jitted function."""
+        return self._described(self.numpy() if context.trace is None else None)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def _described(self, values: Array | None) -> str:
+        shown = "" if values is None else np.array2string(values, separator=", ", prefix="Tensor(") + ", "
+        gradient = ", requires_grad=True" if self.requires_grad else ""
+        return f"Tensor({shown}shape={self.shape}, dtype={self.dtype}, device={self.device.name!r}{gradient})"
+
+
+def _layout(x: Tensor) -> str:
+    return f"shape {shape_of(x)} and {x.dtype} on {x.device.name}"
+
+
+def _whole(base: Node) -> Node:
+    return base
 
 
 def node_of(x: Tensor) -> Node:
@@ -138,7 +250,7 @@ def node_of(x: Tensor) -> Node:
 
 
 def shape_of(x: Tensor) -> Shape:
-    return ((isinstance(x, Tensor) and x._cell.view) or node_of(x)).shape
+    return ((x._cell.view or x._cell.value) if isinstance(x, Tensor) else node_of(x)).shape
 
 
 def derived(like: Tensor, node: Node) -> Tensor:
@@ -217,7 +329,7 @@ def eval(*tensors: Tensor, timeout: float | None = None) -> None:
     if context.trace is not None:
         for cell in (tensor._cell for tensor in tensors):
             if cell.view is None and cell in context.trace.born:
-                cell.replace(build.stored(cell.node))
+                cell.rephrase(build.stored(cell.value))
         return
     if len(tensors) > 1:
         evaluate_cells([tensor._cell for tensor in tensors])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import weakref
 from collections.abc import Container, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from baregpu.compiler.index import Index, Shape, Var, capacity, lower, variables
+from baregpu.compiler.index import Dim, Index, Shape, Var, capacity, lower, variables
 from baregpu.compiler.ops import Op, type_problem
 from baregpu.core.dtypes import DType
 from baregpu.core.errors import CompileError
@@ -30,16 +31,49 @@ class Kind(enum.StrEnum):
     MATMUL = enum.auto()  # [..., m, k] and [..., k, n]
     UPDATE = enum.auto()  # x, and the value for a slice of it; (start, step) for each axis
     STORED = enum.auto()  # x, which is kept in memory and not fused onward
+    PAD = enum.auto()  # x, and the scalar that surrounds it; where x lies, as (start, positive step) for each axis
+    WINDOW = enum.auto()  # x; a Window for each new last axis
+    FOLD = enum.auto()  # what WINDOW gives, summed back into the shape that it came from; the same Windows
+    GATHER = enum.auto()  # x, and indices of the result's shape, which are clamped; the axis
+    SCAN = enum.auto()  # x; (axis, Op)
+    SEARCH = enum.auto()  # sorted integers, and those to find places for; (axis, whether after their equals)
+    SORT_RUNS = enum.auto()  # [..., records, words], ordered by their first word; the length of the runs to sort
+    MERGE = enum.auto()  # such records, and the length of their sorted runs, which doubles; records for each thread
+    SCATTER = enum.auto()  # x, values, indices, their argsort, each output's range in that; (axis, whether to add)
+
+    # Only in a history, which no plan ever sees.
+    TENSOR = enum.auto()  # x, or none for a leaf; a weak reference to the tensor's cell, or None
+    CUSTOM = enum.auto()  # any; the rule that gives their gradients
+    BARRIER = enum.auto()  # none; why no gradient can pass
 
 
-VIEWS = frozenset([Kind.RESHAPE, Kind.PERMUTE, Kind.BROADCAST, Kind.SLICE])
-REDUCTIONS = frozenset([Kind.REDUCE, Kind.MATMUL])
+VIEWS = frozenset([Kind.RESHAPE, Kind.PERMUTE, Kind.BROADCAST, Kind.SLICE, Kind.WINDOW])
+REDUCTIONS = frozenset([Kind.REDUCE, Kind.MATMUL, Kind.FOLD])
+ROUTINES = frozenset([Kind.SCAN, Kind.SEARCH, Kind.SORT_RUNS, Kind.MERGE, Kind.SCATTER])
+"""Each is a kernel with a template of its own, and nothing is fused after it."""
+_SOURCES_OF_OWN_DTYPE = {Kind.TAKE: 1, Kind.GATHER: 1, Kind.SEARCH: 0, Kind.MERGE: 1, Kind.SCATTER: 2}
+"""The others are positions."""
+
+
+class Window(NamedTuple):
+    axis: int
+    size: int
+    stride: int = 1
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def positions(self, length: Dim) -> Dim:
+        return (length - self.span) // self.stride + 1
 
 
 class Node:
     """Made by `node`, so that equal nodes are the same object, or by `buffer`."""
 
     __slots__ = ("__weakref__", "arg", "dtype", "op", "shape", "sources")
+    tracked = False
 
     def __init__(self, op: Op | Kind, dtype: DType, shape: Shape, sources: tuple[Node, ...], arg: Any) -> None:
         self.op = op
@@ -54,6 +88,30 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"
+
+
+class Tracked(Node):
+    """A node of a history: a floating-point value that depends on a tensor which requires a gradient.
+
+    `node` makes one whenever a source is one. It is never interned, since equal values can have different gradients.
+    """
+
+    __slots__ = ("formula", "serial", "value")
+    tracked = True
+    serials = itertools.count()
+
+    def __init__(self, op: Op | Kind, sources: tuple[Node, ...], arg: Any, value: Node) -> None:
+        super().__init__(op, value.dtype, value.shape, sources, arg)
+        self.formula = value
+        """The same operation on the values of the sources."""
+        self.value = value
+        """The formula, until a buffer holds its result."""
+        self.serial = next(self.serials)
+
+
+def untracked(x: Node) -> Node:
+    """The value without its history: no gradient passes."""
+    return x.value if isinstance(x, Tracked) else x
 
 
 class _Entry(weakref.ref[Node]):
@@ -75,6 +133,10 @@ def node(op: Op | Kind, dtype: DType, shape: Shape, sources: tuple[Node, ...] = 
     entry = _interned.get(key)
     found = None if entry is None else entry()
     if found is None:
+        for source in sources:
+            if source.tracked:
+                value = node(op, dtype, shape, tuple(map(untracked, sources)), arg)
+                return Tracked(op, sources, arg, value) if dtype.is_float and op is not Op.BITCAST else value
         found = Node(op, dtype, shape, sources, arg)
         entry = _Entry(found, _forget)
         entry.key = key
@@ -152,7 +214,7 @@ def _problem(each: Node) -> str | None:
         return "a size may be negative"
     if isinstance(each.op, Op):
         return type_problem(each.op, each.dtype, dtypes) or (None if set(shapes) == {shape} else "the shapes differ")
-    if any(dtype is not each.dtype for dtype in dtypes[: 1 if each.op is Kind.TAKE else None]):
+    if any(dtype is not each.dtype for dtype in dtypes[: _SOURCES_OF_OWN_DTYPE.get(each.op)]):
         return "the dtypes differ"
     match each.op:
         case Kind.RESHAPE:
@@ -175,8 +237,26 @@ def _problem(each: Node) -> str | None:
             fine = shape == shapes[0][:-1]
         case Kind.MATMUL:
             fine = shapes == [(*shape[:-1], shapes[0][-1]), (*shape[:-2], shapes[0][-1], shape[-1])]
-        case Kind.STORED:
+        case Kind.STORED | Kind.SCAN | Kind.SORT_RUNS:
             fine = shapes == [shape]
+        case Kind.PAD:
+            fine = len(each.arg) == len(shape) == len(shapes[0]) and shapes[1] == ()
+        case Kind.WINDOW | Kind.FOLD:
+            whole, slid = (shapes[0], shape) if each.op is Kind.WINDOW else (shape, shapes[0])
+            counts = {window.axis: window.positions(whole[window.axis]) for window in each.arg}
+            fine = slid == (*(counts.get(*pair) for pair in enumerate(whole)), *(window.size for window in each.arg))
+        case Kind.GATHER:
+            fine = dtypes[1].is_integer and shape == shapes[1] and _agree_off(each.arg, shapes)
+        case Kind.SEARCH:
+            fine = dtypes[0] is dtypes[1] and shape == shapes[1] and _agree_off(each.arg[0], shapes)
+        case Kind.MERGE:
+            fine = shapes == [shape, ()] and lower(shape[-2]) % each.arg == 0
+        case Kind.SCATTER:
+            fine = shape == shapes[0] and _agree_off(each.arg[0], shapes[:2]) and _agree_off(each.arg[0], shapes[2:])
         case _:
             fine = not shapes
     return None if fine else "the shapes do not fit the operation"
+
+
+def _agree_off(axis: int, shapes: list[Shape]) -> bool:
+    return len({(shape[:axis], shape[axis + 1 :]) for shape in shapes}) == 1

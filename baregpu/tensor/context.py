@@ -1,0 +1,41 @@
+"""What the calling thread is doing: recording a jitted function, and keeping histories or not."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+from baregpu.core.errors import Error
+
+if TYPE_CHECKING:
+    from baregpu.tensor.cell import Cell
+    from baregpu.tensor.trace import Trace
+
+
+class _Context(threading.local):
+    trace: Trace | None = None
+    grad = True
+
+    def __init__(self) -> None:
+        self.assigned: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
+        """Cells that were given a lazy value in place. A backward pass computes them, so that they cannot pile up."""
+
+
+context = _Context()
+
+
+class Version:
+    """Counts the changes of Python state that a recording may have assumed, so that replays need not look at it all."""
+
+    count = 0
+
+
+def state_changed() -> None:
+    """Makes each recording check its assumptions before its next replay. Call it after the change."""
+    Version.count += 1
+
+
+def refuse_while_recording(action: str) -> None:
+    if context.trace is not None:
+        raise Error(f"cannot {action} inside a jitted function, since replays would not repeat it; do that outside")
