@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 
 from baregpu.compiler.graph import build
-from baregpu.compiler.graph.node import Node
-from baregpu.compiler.ops import COMPARISONS, Op, accepts
+from baregpu.compiler.graph.node import Node, node
+from baregpu.compiler.ops import COMPARISONS, FLOAT_ONLY, ROUNDINGS, Op, accepts
 from baregpu.core.dtypes import DTYPES, DType, bool_, float32, int64, integer
 from baregpu.tensor.shapes import broadcast_shapes, within_limits
 from baregpu.tensor.symbol import Varying
@@ -16,8 +16,7 @@ Operand = Node | Scalar
 DEFAULT_FLOAT = float32
 DEFAULT_INTEGER = int64
 _RANKS = {"bool": 0, "int": 1, "uint": 1, "float": 2}
-_FLOAT_RESULTS = frozenset([Op.DIVIDE, Op.SQRT, Op.EXP, Op.LOG, Op.TANH])
-_DIRECT = frozenset((op, dtype) for op in Op for dtype in DTYPES.values() if accepts(op, dtype) and not dtype.is_half)
+_DIRECT = frozenset((op, dtype) for op in Op for dtype in DTYPES.values() if accepts(op, dtype) and not dtype.is_narrow)
 """What needs no conversion."""
 
 
@@ -26,7 +25,7 @@ def promote(a: DType, b: DType) -> DType:
     if _RANKS[a.kind] != _RANKS[b.kind]:
         return max(a, b, key=lambda dtype: _RANKS[dtype.kind])
     if a.kind == b.kind:
-        return float32 if a is not b and a.is_half and b.is_half else max(a, b, key=lambda dtype: dtype.bits)
+        return float32 if a is not b and a.bits == b.bits else max(a, b, key=lambda dtype: dtype.bits)
     signed, unsigned = (a, b) if a.kind == "int" else (b, a)
     if unsigned.bits == 64:
         raise TypeError(f"no dtype holds both {a} and {b}; convert one with bg.astype")
@@ -61,7 +60,7 @@ def as_node(operand: Operand, dtype: DType) -> Node:
 
 
 def working_dtype(dtype: DType) -> DType:
-    return float32 if dtype.is_half else dtype
+    return float32 if dtype.is_narrow else dtype
 
 
 def apply(op: Op, *operands: Operand) -> Node:
@@ -75,16 +74,26 @@ def apply(op: Op, *operands: Operand) -> Node:
     ):
         return build.elementwise(op, *(a, b)[: len(operands)])
     dtype = result_dtype(operands)
-    if op in _FLOAT_RESULTS and not dtype.is_float:
+    if op in ROUNDINGS and not dtype.is_float:
+        return as_node(a, dtype)
+    if op in FLOAT_ONLY and not dtype.is_float:
         dtype = DEFAULT_FLOAT
     if not accepts(op, dtype):
         raise TypeError(f"{op} is not defined for {dtype}")
-    # A scalar keeps its precision in arithmetic, but is compared as the tensor's dtype would hold it.
-    nodes = [
-        as_node(each, dtype if isinstance(each, Node) or op in COMPARISONS else working_dtype(dtype))
-        for each in operands
-    ]
-    result = build.elementwise(op, *_broadcast([build.cast(each, working_dtype(dtype)) for each in nodes]))
+    if op is Op.POW and dtype.is_integer and isinstance(b, int) and b < 0:
+        raise ValueError("integers cannot be raised to a negative power")
+    working = dtype if op is Op.NEXT_AFTER else working_dtype(dtype)
+
+    def held_as(each: Operand) -> DType:
+        """A scalar keeps its precision in arithmetic, but is compared as the tensor's dtype would hold it."""
+        if isinstance(each, Node):
+            return dtype
+        # Beyond the range of a format with no infinity, it would become NaN.
+        beyond = dtype.is_float and isinstance(each, int | float) and abs(each) > dtype.limits[1]
+        return dtype if op in COMPARISONS and not beyond else working
+
+    nodes = [build.cast(as_node(each, held_as(each)), working) for each in operands]
+    result = build.elementwise(op, *_broadcast(nodes))
     return result if op in COMPARISONS else build.cast(result, dtype)
 
 
@@ -95,19 +104,34 @@ def select(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
     return build.elementwise(Op.WHERE, *_broadcast([condition, as_node(chosen, dtype), as_node(otherwise, dtype)]))
 
 
-def power(x: Node, exponent: int) -> Node:
-    """By repeated squaring."""
-    if x.dtype is bool_:
-        raise TypeError("** is not defined for bool")
-    if exponent < 0 and not x.dtype.is_float:
-        raise ValueError("integers cannot be raised to a negative power")
-    square, result = build.cast(x, working_dtype(x.dtype)), None
-    for bit in reversed(f"{abs(exponent):b}"):
-        if bit == "1":
-            result = square if result is None else apply(Op.MULTIPLY, result, square)
-        square = apply(Op.MULTIPLY, square, square)
-    result = result or build.constant(1, x.dtype, x.shape)
-    return build.cast(apply(Op.DIVIDE, 1.0, result) if exponent < 0 else result, x.dtype)
+def bitcast(x: Node, dtype: DType) -> Node:
+    """Between dtypes of different sizes, the last axis grows or shrinks, and the first element has the low bits."""
+    if bool_ in (x.dtype, dtype):
+        raise TypeError("bitcast is not defined for bool; use bg.astype")
+    if x.dtype.bits == dtype.bits:
+        if 0 in x.shape:
+            return build.constant(0, dtype, x.shape)
+        x = x.sources[0] if x.op is Op.BITCAST else x
+        return x if x.dtype is dtype else node(Op.BITCAST, dtype, x.shape, (x,))
+    old, new = integer(x.dtype.bits, signed=False), integer(dtype.bits, signed=False)
+    length = x.shape[-1] if x.shape else None
+    if not isinstance(length, int) or length * old.bits % new.bits:
+        raise ValueError(
+            f"cannot bitcast {x.dtype} of shape {x.shape} to {dtype}: the last axis must hold a whole number of them"
+        )
+    shape = within_limits((*x.shape[:-1], length * old.bits // new.bits))
+    if old.bits > new.bits:
+        shifts = build.arange(0, new.bits, (old.bits // new.bits,), old)
+        pieces = apply(Op.SHIFT_RIGHT, build.reshape(bitcast(x, old), (*x.shape, 1)), shifts)
+        return bitcast(build.reshape(build.cast(pieces, new), shape), dtype)
+    count, whole = new.bits // old.bits, ((0, 1),) * (len(shape) - 1)
+    parts = [
+        apply(
+            Op.SHIFT_LEFT, build.cast(bitcast(build.slice_of(x, (*whole, (n, count)), shape), old), new), n * old.bits
+        )
+        for n in range(count)
+    ]
+    return bitcast(functools.reduce(functools.partial(apply, Op.OR), parts), dtype)
 
 
 def matmul(a: Node, b: Node) -> Node:

@@ -11,7 +11,7 @@ import numpy as np
 from baregpu.compiler.graph import build
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import bool_
-from baregpu.tensor import arithmetic, tensor
+from baregpu.tensor import tensor
 from baregpu.tensor.cell import Cell
 from baregpu.tensor.symbol import Varying
 
@@ -59,15 +59,9 @@ def _abs(self: Tensor) -> Tensor:
 
 
 def _invert(self: Tensor) -> Tensor:
+    if self.dtype.is_float:
+        raise TypeError(f"~ is not defined for {self.dtype}")
     return self ^ (True if self.dtype is bool_ else self.dtype.limits[1] if self.dtype.kind == "uint" else -1)
-
-
-def _pow(self: Tensor, exponent: float) -> Tensor:
-    if isinstance(exponent, int | np.integer):
-        return tensor.derived(self, arithmetic.power(self._cell.node, int(exponent)))
-    if isinstance(exponent, float) and exponent.is_integer():
-        return (self if self.dtype.is_float else self * 1.0) ** int(exponent)
-    raise TypeError(f"** takes a whole Python number, not {exponent!r}; use bg.sqrt, or bg.exp and bg.log")
 
 
 def _matmul(self: Tensor, other: Tensor | Array) -> Tensor:
@@ -84,12 +78,16 @@ class Operators:
     __slots__ = ()
 
     __neg__, __pos__, __abs__, __invert__ = _neg, _pos, _abs, _invert
-    __pow__ = _pow
     __matmul__, __rmatmul__ = _matmul, _rmatmul
     __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, True)
     __sub__, __rsub__ = _binary(Op.SUBTRACT), _binary(Op.SUBTRACT, True)
     __mul__, __rmul__ = _binary(Op.MULTIPLY), _binary(Op.MULTIPLY, True)
     __truediv__, __rtruediv__ = _binary(Op.DIVIDE), _binary(Op.DIVIDE, True)
+    __floordiv__, __rfloordiv__ = _binary(Op.FLOOR_DIVIDE), _binary(Op.FLOOR_DIVIDE, True)
+    __mod__, __rmod__ = _binary(Op.REMAINDER), _binary(Op.REMAINDER, True)
+    __pow__, __rpow__ = _binary(Op.POW), _binary(Op.POW, True)
+    __lshift__, __rlshift__ = _binary(Op.SHIFT_LEFT), _binary(Op.SHIFT_LEFT, True)
+    __rshift__, __rrshift__ = _binary(Op.SHIFT_RIGHT), _binary(Op.SHIFT_RIGHT, True)
     __and__, __rand__ = _binary(Op.AND), _binary(Op.AND, True)
     __or__, __ror__ = _binary(Op.OR), _binary(Op.OR, True)
     __xor__, __rxor__ = _binary(Op.XOR), _binary(Op.XOR, True)
@@ -102,6 +100,10 @@ class Operators:
     __isub__ = _in_place(operator.sub)
     __imul__ = _in_place(operator.mul)
     __itruediv__ = _in_place(operator.truediv)
+    __ifloordiv__ = _in_place(operator.floordiv)
+    __imod__ = _in_place(operator.mod)
+    __ilshift__ = _in_place(operator.lshift)
+    __irshift__ = _in_place(operator.rshift)
     __ipow__ = _in_place(operator.pow)
     __imatmul__ = _in_place(operator.matmul)
     __iand__ = _in_place(operator.and_)

@@ -24,6 +24,7 @@ class Code(enum.StrEnum):
     REMAINDER = enum.auto()  # likewise
     VECTOR = enum.auto()  # its elements
     ELEMENTS = enum.auto()  # a vector; which of its elements
+    GREATEST = enum.auto()  # a vector of bools, or of integers that are not negative
     LOAD = enum.auto()  # a byte offset, perhaps a vector mask; an Access
     STORE = enum.auto()  # a byte offset, the value, perhaps a vector mask; an Access
     SHUFFLE = enum.auto()  # a uint32; the distance

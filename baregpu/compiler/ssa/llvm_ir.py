@@ -23,11 +23,21 @@ _FLOAT_INSTRUCTIONS: dict[Op | Code, str] = {
     Op.EQUAL: "fcmp oeq",
     Op.NOT_EQUAL: "fcmp une",
 }
-_FLOAT_INTRINSICS: dict[Op | Code, str] = {Op.ABS: "fabs", Op.SQRT: "sqrt", Op.MULTIPLY_ADD: "fmuladd"}
+_FLOAT_INTRINSICS: dict[Op | Code, str] = {
+    Op.ABS: "fabs",
+    Op.SQRT: "sqrt",
+    Op.FLOOR: "floor",
+    Op.CEIL: "ceil",
+    Op.TRUNC: "trunc",
+    Op.ROUND: "roundeven",
+    Op.MULTIPLY_ADD: "fmuladd",
+    Op.FMA: "fma",
+}
 _UNSIGNED_INSTRUCTIONS: dict[Op | Code, str] = {
     Op.ADD: "add",
     Op.SUBTRACT: "sub",
     Op.MULTIPLY: "mul",
+    Op.TRUNCATED_DIVIDE: "udiv",
     Op.AND: "and",
     Op.OR: "or",
     Op.XOR: "xor",
@@ -40,11 +50,16 @@ _UNSIGNED_INSTRUCTIONS: dict[Op | Code, str] = {
     Code.QUOTIENT: "udiv",
     Code.REMAINDER: "urem",
 }
-_SIGNED_INSTRUCTIONS = _UNSIGNED_INSTRUCTIONS | {Op.SHIFT_RIGHT: "ashr", Op.LESS: "icmp slt", Op.LESS_EQUAL: "icmp sle"}
+_SIGNED_INSTRUCTIONS = _UNSIGNED_INSTRUCTIONS | {
+    Op.TRUNCATED_DIVIDE: "sdiv",
+    Op.SHIFT_RIGHT: "ashr",
+    Op.LESS: "icmp slt",
+    Op.LESS_EQUAL: "icmp sle",
+}
 
 
 def scalar_type(dtype: DType) -> str:
-    """bfloat16 is an i16: only its bits are ever handled."""
+    """bfloat16 and the 8-bit floats are integers: only their bits are ever handled."""
     return _FLOAT_TYPES.get(dtype) or ("i1" if dtype is bool_ else f"i{dtype.bits}")
 
 
@@ -178,6 +193,11 @@ class LlvmPrinter(ABC):
                 return self.assign(f"extractelement {operands[0]}, i32 {value.arg[0]}")
             case Code.ELEMENTS:
                 return self.select_elements(type_of(value.operands[0]), self.names[value.operands[0]], value.arg)
+            case Code.GREATEST:
+                name = "or" if value.dtype is bool_ else "umax"
+                return self.assign(f"call {kind} @llvm.vector.reduce.{name}({operands[0]})")
+            case Op.MULTIPLY_HIGH:
+                return self.multiply_high(value, operands)
             case Code.LOAD | Code.STORE:
                 return self.access(value, value.arg, operands[1:])
             case Op.WHERE:
@@ -212,6 +232,15 @@ class LlvmPrinter(ABC):
             else _UNSIGNED_INSTRUCTIONS
         )
         return self.assign(f"{table[op]} {', '.join([operands[0], *names[1:]])}")
+
+    def multiply_high(self, value: Value, operands: list[str]) -> str:
+        bits = value.dtype.bits
+        wide, count = f"i{2 * bits}", str(bits)
+        if value.width > 1:
+            wide, count = f"<{value.width} x {wide}>", f"splat ({wide} {count})"
+        a, b = (self.assign(f"zext {operand} to {wide}") for operand in operands)
+        high = self.assign(f"lshr {wide} {self.assign(f'mul {wide} {a}, {b}')}, {count}")
+        return self.assign(f"trunc {wide} {high} to {type_of(value)}")
 
     def cast(self, value: Value, source: Value) -> str:
         old, new = source.dtype, value.dtype

@@ -207,7 +207,24 @@ class _Lowering:
             case Form.PART:
                 positions = substitute(value.arg[1], self.fixed)
                 return self.elements(operands[0], range(lower(positions), upper(positions) + 1))
+            case Form.REPEAT:
+                return self.repeat(operands[0], operands[1:], *value.arg)
+            case Form.RESULT:
+                result: Value = operands[0].results[value.arg]
+                return result
         return self.operation(value.op, value.dtype, *operands)
+
+    def repeat(self, count: Value, first: list[Value], state: Sequence[Expr], following: Sequence[Expr]) -> Value:
+        width = max(value.width for value in (count, *first))
+        first = [self.widened(value, width) for value in first]
+
+        def fill(inputs: tuple[Value, ...]) -> list[Value]:
+            self.known.update(zip(map(self.key, state), inputs[1:] or first, strict=True))
+            return [self.widened(self.value(each), width) for each in following]
+
+        head = count if count.width == 1 else self.emit(Code.GREATEST, count.dtype, 1, (count,))
+        self.nested(Code.IF if count.dtype is bool_ else Code.LOOP, head, first, fill)
+        return self.body.instructions[-1]
 
     def load(self, array: Array, index: Dim, mask: Expr) -> Value:
         if array.space is Space.REGISTER:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,9 @@ class Form(enum.StrEnum):
     LOAD = enum.auto()  # perhaps a mask, where false gives zero; (array, index)
     SHUFFLE = enum.auto()  # a uint32; n: its value in the thread whose place in the wave is ours xor n
     PART = enum.auto()  # a vector; (lane, index): its elements at an index that is constant or in a shorter lane
+    REPEAT = enum.auto()  # a count, then the first state; (the STATE values, the next state in terms of them)
+    STATE = enum.auto()  # none
+    RESULT = enum.auto()  # a REPEAT; which part of its last state
 
 
 Number = int | float
@@ -99,10 +102,23 @@ class Expr:
     def __or__(self, other: Expr | int) -> Expr:
         return apply(Op.OR, self, self.like(other))
 
-    def __lshift__(self, other: int) -> Expr:
+    def __xor__(self, other: Expr | int) -> Expr:
+        return apply(Op.XOR, self, self.like(other))
+
+    def __invert__(self) -> Expr:
+        """Of a condition."""
+        return self ^ TRUE
+
+    def __neg__(self) -> Expr:
+        return apply(Op.NEGATE, self)
+
+    def __abs__(self) -> Expr:
+        return apply(Op.ABS, self)
+
+    def __lshift__(self, other: Expr | int) -> Expr:
         return apply(Op.SHIFT_LEFT, self, self.like(other))
 
-    def __rshift__(self, other: int) -> Expr:
+    def __rshift__(self, other: Expr | int) -> Expr:
         return apply(Op.SHIFT_RIGHT, self, self.like(other))
 
     def __lt__(self, other: Expr | Number) -> Expr:
@@ -111,11 +127,21 @@ class Expr:
     def __gt__(self, other: Expr | Number) -> Expr:
         return apply(Op.LESS, self.like(other), self)
 
+    def __le__(self, other: Expr | Number) -> Expr:
+        return apply(Op.LESS_EQUAL, self, self.like(other))
+
+    def equals(self, other: Expr | Number) -> Expr:
+        return apply(Op.EQUAL, self, self.like(other))
+
     def differs(self, other: Expr | Number) -> Expr:
         return apply(Op.NOT_EQUAL, self, self.like(other))
 
     def times_plus(self, factor: Expr | Number, addend: Expr | Number) -> Expr:
         return apply(Op.MULTIPLY_ADD, self, self.like(factor), self.like(addend))
+
+    def fma(self, factor: Expr | Number, addend: Expr | Number) -> Expr:
+        """As `times_plus`, but with one rounding on every processor."""
+        return apply(Op.FMA, self, self.like(factor), self.like(addend))
 
     def cast(self, dtype: DType) -> Expr:
         """As the hardware converts; `functions.convert` covers every pair of dtypes."""
@@ -153,6 +179,23 @@ def where(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     if condition is TRUE or condition is FALSE:
         return chosen if condition is TRUE else otherwise
     return apply(Op.WHERE, condition, chosen, otherwise)
+
+
+def repeat(count: Expr, first: Sequence[Expr], step: Callable[..., Sequence[Expr]]) -> list[Expr]:
+    """The state after `count` steps, an int32 or a bool. A step may also use whatever `count` and `first` do.
+
+    All elements of a vector take as many steps as any of them needs, so a further step must do no harm.
+    """
+    state = tuple(Expr(Form.STATE, value.dtype) for value in first)
+    loop = Expr(Form.REPEAT, bool_, (count, *first), (state, tuple(step(*state))))
+    return [Expr(Form.RESULT, value.dtype, (loop,), number) for number, value in enumerate(first)]
+
+
+def rarely(condition: Expr, chosen: Sequence[Expr], otherwise: Sequence[Expr]) -> list[Expr]:
+    """As `where`, but `chosen` is computed only if some element of the vector wants it."""
+    return repeat(
+        condition, otherwise, lambda *_: [where(condition, *pair) for pair in zip(chosen, otherwise, strict=True)]
+    )
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:

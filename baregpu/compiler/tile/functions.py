@@ -1,36 +1,17 @@
 """Operations that are written in terms of simpler ones, and so give the same results on every device."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from decimal import Decimal
+from collections.abc import Callable
 
 from baregpu.compiler.ops import Op
-from baregpu.compiler.tile.expr import Expr, Form, apply, where
-from baregpu.core.dtypes import DType, bfloat16, bool_, float32, float64, int32, int64, uint16, uint32, uint64
+from baregpu.compiler.tile.expr import Expr, Form, apply, constant, repeat, where
+from baregpu.compiler.tile.maths import division, exponential, floats, logarithm, trigonometry
+from baregpu.compiler.tile.maths.conversion import convert as convert
+from baregpu.compiler.tile.maths.philox import philox
+from baregpu.core.dtypes import float32, int32, integer, uint32, uint64
 
-LN2 = Decimal("0.693147180559945309417232121458176568")
-
-
-@dataclass(frozen=True)
-class FloatFormat:
-    integer: DType
-    fraction_bits: int
-    bias: int
-    exp_terms: int
-    log_terms: int
-    """How many terms of each Taylor series reach full precision on the reduced range."""
-
-    @property
-    def ln2(self) -> tuple[float, float]:
-        """In two parts. The first is short enough that its product with any exponent is exact."""
-        scale = 1 << self.fraction_bits - 11
-        high = int(LN2 * scale) / scale
-        return high, float(LN2 - Decimal(high))
-
-
-FORMATS = {float32: FloatFormat(int32, 23, 127, 7, 5), float64: FloatFormat(int64, 52, 1023, 13, 11)}
-TANH_SATURATES = 20.0
+SHORT_EXPONENT_BITS = 8
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
@@ -46,108 +27,102 @@ def _pick(first_wins: Expr, a: Expr, b: Expr) -> Expr:
     return where(first_wins | a.differs(a) if a.dtype.is_float else first_wins, a, b)
 
 
-def _clamp(x: Expr, low: float, high: float) -> Expr:
-    return where(x < low, x.like(low), where(x > high, x.like(high), x))
+def _shift(op: Op, x: Expr, count: Expr) -> Expr:
+    """A count that is negative, or the width or more, shifts every bit out. The instructions differ there."""
+    last = x.dtype.bits - 1
+    too_far = count.bitcast(integer(x.dtype.bits, signed=False)) > last
+    if op is Op.SHIFT_RIGHT and x.dtype.kind == "int":
+        return x >> where(too_far, x.like(last), count)
+    return where(too_far, x.like(0), apply(op, x, count & last))
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = result.times_plus(x, coefficient)
-    return result
+def _square_root(x: Expr) -> Expr:
+    """As a power, which differs from sqrt at -0 and at -inf."""
+    return where(x.equals(-math.inf), x.like(math.inf), abs(floats.sqrt(x)))
 
 
-def _power_of_two(exponent: Expr, dtype: DType) -> Expr:
-    return ((exponent + FORMATS[dtype].bias) << FORMATS[dtype].fraction_bits).bitcast(dtype)
+_SIMPLE_POWERS: dict[float, Callable[[Expr], Expr]] = {
+    0: lambda x: x.like(1),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    -1: lambda x: x.like(1) / x,
+    -2: lambda x: x.like(1) / x / x,
+    0.5: _square_root,
+    -0.5: lambda x: x.like(1) / _square_root(x),
+}
 
 
-def _split_exp(x: Expr) -> tuple[Expr, Expr]:
-    """An integer n and a small p such that exp(x) = 2^n * (1 + p)."""
-    form = FORMATS[x.dtype]
-    # Adding this number rounds to an integer, and leaves that integer in the low bits.
-    rounder = 1.5 * 2**form.fraction_bits
-    shifted = x.times_plus(1 / math.log(2), rounder)
-    whole, (high, low) = shifted - rounder, form.ln2
-    rest = whole.times_plus(-low, whole.times_plus(-high, x))
-    series = _polynomial(rest, [1 / math.factorial(n) for n in range(2, form.exp_terms + 1)])
-    return shifted.bitcast(form.integer) - x.dtype.encode(rounder), (rest * rest).times_plus(series, rest)
+def _power(x: Expr, y: Expr) -> Expr:
+    if (
+        y.op is Form.CONSTANT
+        and (known := y.dtype.decode(y.arg)) in _SIMPLE_POWERS
+        and (known >= 0 or x.dtype.is_float)
+    ):
+        return _SIMPLE_POWERS[known](x)
+    return logarithm.power(x, y) if x.dtype.is_float else _integer_power(x, y)
 
 
-def exp(x: Expr) -> Expr:
-    form = FORMATS[x.dtype]
-    exponent, rest = _split_exp(
-        _clamp(x, -(form.bias + form.fraction_bits + 2) * float(LN2), (form.bias + 2) * float(LN2))
-    )
-    # In two steps, so that results reach infinity and the subnormal numbers.
-    half = exponent >> 1
-    return (rest + 1) * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
+def _integer_power(x: Expr, y: Expr) -> Expr:
+    """By repeated squaring. A negative power is truncated, as in PyTorch: 0, unless the base is 1 or -1."""
+
+    def step(result: Expr, square: Expr, bits: Expr) -> list[Expr]:
+        return [where((bits & 1).differs(0), result * square, result), square * square, bits >> 1]
+
+    exponent = y.bitcast(integer(y.dtype.bits, signed=False))
+    short = exponent <= (1 << SHORT_EXPONENT_BITS) - 1
+    steps = where(short, constant(SHORT_EXPONENT_BITS, int32), constant(y.dtype.bits, int32))
+    result = repeat(steps, [x.like(1), x, exponent], step)[0]
+    return where((y < 0) & abs(x).differs(1), x.like(0), result)
 
 
-def tanh(x: Expr) -> Expr:
-    size = apply(Op.ABS, x)
-    exponent, rest = _split_exp(where(size > TANH_SATURATES, x.like(TANH_SATURATES), size) * 2)
-    scale = _power_of_two(exponent, x.dtype)
-    grown = scale.times_plus(rest, scale - 1)  # exp(2|x|) - 1, with no cancellation near zero
-    integer = FORMATS[x.dtype].integer
-    return ((grown / (grown + 2)).bitcast(integer) | (x.bitcast(integer) & int(integer.limits[0]))).bitcast(x.dtype)
-
-
-def log(x: Expr) -> Expr:
-    form = FORMATS[x.dtype]
-    subnormal = x < 2.0 ** (1 - form.bias)
-    bits = where(subnormal, x * 2.0**form.fraction_bits, x).bitcast(form.integer)
-    # x = 2^exponent * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
-    exponent = (bits - x.dtype.encode(math.sqrt(0.5))) >> form.fraction_bits
-    f = (bits - (exponent << form.fraction_bits)).bitcast(x.dtype) - 1
-    power = where(subnormal, exponent - form.fraction_bits, exponent).cast(int32).cast(x.dtype)
-    # log(1 + f) = 2 atanh(s), and 2s = f - fs keeps the rounding error of s out of the leading term.
-    s = f / (f + 2)
-    square = s * s
-    tail = square * _polynomial(square, [2 / (2 * n + 3) for n in range(form.log_terms)])
-    high, low = form.ln2
-    result = power.times_plus(high, power.times_plus(low, s.times_plus(tail - f, f)))
-    special = where(x < 0, x.like(math.nan), where(x.differs(0), x, x.like(-math.inf)))
-    return where((x > 0) & (x < math.inf), result, special)
+def _next_after(x: Expr, target: Expr) -> Expr:
+    a, b = (convert(each, float32) if each.dtype.is_narrow else each for each in (x, target))
+    bits, goal = floats.bits_of(x), floats.bits_of(target)
+    moved = where((a < b).equals(a > 0), bits + 1, bits - 1)
+    moved = where(a.equals(0), goal & -(1 << x.dtype.bits - 1) | 1, moved)
+    return where(floats.is_nan(a), bits, where((a < b) | (a > b), moved, goal)).bitcast(x.dtype)
 
 
 COMPOSITES: dict[Op, Callable[..., Expr]] = {
+    Op.SHIFT_LEFT: functools.partial(_shift, Op.SHIFT_LEFT),
+    Op.SHIFT_RIGHT: functools.partial(_shift, Op.SHIFT_RIGHT),
     Op.MAXIMUM: maximum,
     Op.MINIMUM: minimum,
-    Op.EXP: exp,
-    Op.LOG: log,
-    Op.TANH: tanh,
+    Op.FLOOR_DIVIDE: division.floor_divide,
+    Op.REMAINDER: division.remainder,
+    Op.POW: _power,
+    Op.COPY_SIGN: floats.copy_sign,
+    Op.NEXT_AFTER: _next_after,
+    Op.EXP: exponential.exp,
+    Op.EXPM1: exponential.expm1,
+    Op.SINH: exponential.sinh,
+    Op.COSH: exponential.cosh,
+    Op.TANH: exponential.tanh,
+    Op.ERF: exponential.erf,
+    Op.LOG: logarithm.log,
+    Op.LOG1P: logarithm.log1p,
+    Op.LOG2: logarithm.log2,
+    Op.LOG10: logarithm.log10,
+    Op.LOG_ADD_EXP: logarithm.log_add_exp,
+    Op.ASINH: logarithm.asinh,
+    Op.ACOSH: logarithm.acosh,
+    Op.ATANH: logarithm.atanh,
+    Op.SIN: trigonometry.sin,
+    Op.COS: trigonometry.cos,
+    Op.TAN: trigonometry.tan,
+    Op.ASIN: trigonometry.asin,
+    Op.ACOS: trigonometry.acos,
+    Op.ATAN: trigonometry.atan,
+    Op.ATAN2: trigonometry.atan2,
+    Op.HYPOT: trigonometry.hypot,
+    Op.PHILOX_LOW: functools.partial(philox, 0),
+    Op.PHILOX_HIGH: functools.partial(philox, 1),
 }
 
 
 def compute(op: Op, *operands: Expr) -> Expr:
     return COMPOSITES[op](*operands) if op in COMPOSITES else apply(op, *operands)
-
-
-def convert(x: Expr, dtype: DType) -> Expr:
-    """Round to nearest even between floats. From float to integer: truncate, saturate, and make NaN zero."""
-    if x.dtype is dtype:
-        return x
-    if x.dtype.is_half:
-        wide = (x.bitcast(uint16).cast(uint32) << 16).bitcast(float32) if x.dtype is bfloat16 else x.cast(float32)
-        return convert(wide, dtype)
-    if dtype is bool_:
-        return x.differs(0)
-    if not dtype.is_half:
-        return x.cast(dtype)
-    single = _round_to_odd(x.cast(float64)) if x.dtype is not float32 and x.dtype.bits > 16 else x.cast(float32)
-    if dtype is not bfloat16:
-        return single.cast(dtype)
-    bits = single.bitcast(uint32)
-    rounded = where(single.differs(single), bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1))
-    return (rounded >> 16).cast(uint16).bitcast(bfloat16)
-
-
-def _round_to_odd(x: Expr) -> Expr:
-    """To float32, in such a way that rounding once more gives what rounding directly would have."""
-    nearest = x.cast(float32)
-    back = nearest.cast(float64)
-    truncated = nearest.bitcast(uint32) - (apply(Op.ABS, back) > apply(Op.ABS, x)).cast(uint32)
-    return (truncated | back.differs(x).cast(uint32)).bitcast(float32)
 
 
 def shuffle(x: Expr, distance: int) -> Expr:

@@ -54,6 +54,9 @@ def _name(value: Expr, names: dict[Expr, str], indent: str, lines: list[str]) ->
         parts = [_name(operand, names, indent, lines) for operand in value.operands]
         if value.op is Form.LOAD:
             parts.insert(0, f"{value.arg[0].name}[{_index(value.arg[1], names, indent, lines)}]")
+        elif value.op is Form.REPEAT:
+            state, following = ([_name(each, names, indent + "  ", lines) for each in side] for side in value.arg)
+            parts.append(f"({', '.join(state)}) -> ({', '.join(following)})")
         elif value.arg is not None:
             parts.append(_index(value.arg, names, indent, lines))
         names[value] = f"%{len(names)}"

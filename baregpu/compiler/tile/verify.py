@@ -93,6 +93,13 @@ class _Verifier:
                 self.require(problem is None and value.op not in COMPOSITE, problem or f"{value.op} was not expanded")
             elif value.op is Form.LOAD:
                 self.access(value.arg[0], variables(value.arg[1]))
+            elif value.op is Form.REPEAT:
+                state, following = value.arg
+                self.require([v.dtype for v in state] == [v.dtype for v in following], "a state changes its dtypes")
+                self.require(
+                    all(v.variables <= value.variables for v in following), "a step reads what its start does not"
+                )
+                stack += following
             elif value.op is Form.SHUFFLE:
                 self.require(0 < value.arg < self.chip.wave_size, f"a shuffle by {value.arg} leaves the wave")
         return root.variables
