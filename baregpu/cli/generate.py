@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from baregpu import machine
 from baregpu.cli.devices import open_device
+from baregpu.cli.main import CHAT_TOKENS, TEXT_TOKENS
 from baregpu.core.dtypes import as_dtype
 from baregpu.core.errors import Error
 from baregpu.tensor.program import compile_listener
@@ -20,8 +21,9 @@ try:
     from huggingface_hub import logging as hub_logging
     from tqdm import tqdm
 
-    from baregpu.models.generation import Generator
-    from baregpu.models.weights import Weights
+    from baregpu.models.files import ModelFiles
+    from baregpu.models.language import LanguageModel
+    from baregpu.models.source import ModelSource
 except ModuleNotFoundError as missing:
     raise Error(
         f"generate needs the package {missing.name}; install baregpu with its `models` extra: pip install '.[models]'"
@@ -31,53 +33,59 @@ except ModuleNotFoundError as missing:
 def run(options: argparse.Namespace) -> None:
     if "," in (options.device or ""):
         raise Error("generate runs on one device; name only one with --device")
+    if options.temperature is None:
+        options.temperature = 0.0 if options.top_p == 1 else 1.0  # or --top-p alone would do nothing
+    if options.max_tokens is None:
+        options.max_tokens = CHAT_TOKENS if options.chat else TEXT_TOKENS
     device = open_device(options.device)
     # The hub's client warns of each retry, and the error that follows says it all.
     hub_logging.set_verbosity(logging.ERROR)
-    generator = Generator(options.model)
-    prompt = generator.encode(options.prompt)
-    weights = Weights(generator.source)
+    files = ModelFiles(ModelSource(options.model))
+    prompt = files.encode([{"role": "user", "content": options.prompt}] if options.chat else options.prompt)
+    files.check_length(prompt)
+    weights = files.weights()
     where = f"{device.name} (mock {device.chip.name})" if machine.is_mock(device.name) else device.name
     with _progress(f"loading onto {where}", "tensors") as bar:
         weights.on_read = bar.update
-        generator.load(weights, as_dtype(options.dtype), device)
+        model = LanguageModel(files, weights, as_dtype(options.dtype), device)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    timed = ((token, time.perf_counter()) for token in generator.generate(prompt, options.max_tokens))
+    tokens: list[int] = []
+    times: list[float] = []
+
+    def timed() -> Iterator[int]:
+        for token in model.generate_tokens(
+            prompt,
+            max_tokens=options.max_tokens,
+            temperature=options.temperature,
+            top_p=options.top_p,
+            seed=options.seed,
+        ):
+            tokens.append(token)
+            times.append(time.perf_counter())
+            yield token
+
+    rest = timed()
     with _compile_progress():
         # The first two tokens each make a recording. Nothing is printed meanwhile, as the bar would tear the line.
-        first = list(itertools.islice(timed, 2))
-    if not options.json:
-        print(options.prompt, end="")
-    tokens, times, shown = [], [], ""
-    try:
-        for token, moment in itertools.chain(first, timed):
-            tokens.append(token)
-            times.append(moment)
-            if not options.json:
-                text = generator.tokenizer.decode_complete(tokens)
-                print(text[len(shown) :], end="", flush=True)
-                shown = text
-    except (Error, KeyboardInterrupt):
-        if not options.json:
-            print(flush=True)  # The failure gets a line of its own.
-        raise
-
-    text, rate = generator.tokenizer.decode(tokens), _decode_rate(times)
+        first = list(itertools.islice(rest, 2))
+    pieces = files.tokenizer.pieces(itertools.chain(first, rest), [] if options.chat else prompt)
     if options.json:
-        mock = machine.is_mock(device.name)
-        print(
-            json.dumps(
-                {"tokens": tokens, "text": text, "decode_tokens_per_s": rate, "device": device.name, "mock": mock}
-            )
-        )
+        text, mock = "".join(pieces), machine.is_mock(device.name)
+        result = {"tokens": tokens, "text": text, "decode_tokens_per_s": _decode_rate(times)}
+        print(json.dumps(result | {"device": device.name, "mock": mock}))
     else:
-        print(text[len(shown) :], flush=True)
-        if rate is not None:
+        try:
+            for piece in itertools.chain([] if options.chat else [options.prompt], pieces):
+                print(piece, end="", flush=True)
+        finally:
+            print(flush=True)  # A failure, too, gets a line of its own.
+        if (rate := _decode_rate(times)) is not None:
             print(f"{len(tokens)} tokens, {rate:.1f} tokens/s on {where}", file=sys.stderr)
-    if len(tokens) < options.max_tokens and tokens[-1] not in generator.config.end_tokens:
-        print(f"stopped early: the model's context of {generator.config.context} tokens is full", file=sys.stderr)
+    if len(tokens) < options.max_tokens and tokens[-1] not in model.end_tokens:
+        full = f"the model's context of {model.context_length} tokens is full{files.context_note}"
+        print(f"stopped early: {full}", file=sys.stderr)
 
 
 def _decode_rate(times: list[float]) -> float | None:

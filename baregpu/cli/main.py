@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import math
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ from baregpu.core import settings
 from baregpu.core.errors import Error
 
 DEFAULT_MODEL = "openai-community/gpt2"
+TEXT_TOKENS = 32
+CHAT_TOKENS = 256
 USAGE_STATUS = 2
 SIGNAL_STATUS = 128
 
@@ -25,6 +28,31 @@ def _count(text: str) -> int:
     if not text.isdecimal() or len(text) > 18:
         raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number, 0 or more")
     return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or len(text) > 20 or int(text) >= 1 << 64:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number from 0 to 2^64 - 1")
+    return int(text)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _temperature(text: str) -> float:
+    if not 0 <= _number(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a number, 0 or more")
+    return float(text)
+
+
+def _share(text: str) -> float:
+    if not 0 < _number(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a number above 0 and at most 1")
+    return float(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,12 +69,30 @@ def _parser() -> argparse.ArgumentParser:
     command("devices", "list the devices, and why any cannot be used")
     command("smi", "show each card's clocks, temperature, power and memory")
     command("selftest", "climb from opening a device to a replayed graph", "D")
-    generate = command("generate", "continue a text, greedily", "D")
+    generate = command("generate", "continue a text, or answer a question", "D")
     generate.add_argument("prompt", metavar="PROMPT")
-    generate.add_argument("--model", default=DEFAULT_MODEL, metavar="ID_OR_PATH", help="default: %(default)s")
-    generate.add_argument("--max-tokens", type=_count, default=32, metavar="N", help="default: %(default)s")
     generate.add_argument(
-        "--dtype", choices=["float32", "float16", "bfloat16"], default="float32", help="of the weights in memory"
+        "--model",
+        default=DEFAULT_MODEL,
+        metavar="ID_OR_PATH",
+        help="a folder, a GGUF file, a hub id or OWNER/REPOSITORY/FILE.gguf (default: %(default)s)",
+    )
+    generate.add_argument("--chat", action="store_true", help="answer PROMPT, through the model's chat template")
+    generate.add_argument(
+        "--max-tokens", type=_count, metavar="N", help=f"default: {TEXT_TOKENS}, or {CHAT_TOKENS} with --chat"
+    )
+    generate.add_argument(
+        "--temperature", type=_temperature, metavar="T", help="0 is greedy (default: 0, or 1 with --top-p)"
+    )
+    generate.add_argument(
+        "--top-p", type=_share, default=1.0, metavar="P", help="draw from the likeliest tokens that add up to P"
+    )
+    generate.add_argument("--seed", type=_seed, metavar="N", help="makes sampling repeatable")
+    generate.add_argument(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        default="float32",
+        help="of unquantised weights in memory",
     )
     bench = command("bench", "measure a device", "D[,D...]")
     bench.add_argument("name", choices=["launch", "matmul"])

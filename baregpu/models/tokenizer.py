@@ -1,45 +1,73 @@
-"""Text to tokens, and tokens back to text as they arrive."""
+"""Text to tokens, and tokens back to text."""
 
-from collections.abc import Sequence
+import abc
+import json
+from collections.abc import Iterable, Iterator, Sequence
 
 import tokenizers
 
 from baregpu.core.errors import Error
 from baregpu.models.source import ModelSource, one_line, read_text
 
-INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 END_OF_TEXT = "<|endoftext|>"
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+LEAD_TOKENS = 8
 
 
-class Tokenizer:
-    def __init__(self, source: ModelSource) -> None:
-        whole = source.find("tokenizer.json")
-        parts = [] if whole else [source.find("vocab.json"), source.find("merges.txt")]
-        if None in parts:
-            raise Error(f"the model {source.name!r} has no tokenizer.json, nor vocab.json with merges.txt")
-        text = read_text(whole) if whole else ""
-        try:
-            if whole:
-                self._tokenizer = tokenizers.Tokenizer.from_str(text)
-            else:
-                self._tokenizer = tokenizers.ByteLevelBPETokenizer(*map(str, parts))
-                self._tokenizer.add_special_tokens([END_OF_TEXT])
-        except Exception as error:  # the library raises nothing narrower
-            raise Error(f"{whole or parts[0]} is not a tokenizer: {one_line(error)}") from None
+class Tokenizer(abc.ABC):
+    @abc.abstractmethod
+    def encode(self, text: str, framed: bool) -> list[int]:
+        """`framed` adds what the model expects around a text, such as a start token."""
+
+    @abc.abstractmethod
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Without special tokens."""
+
+    def pieces(self, new: Iterable[int], before: Sequence[int]) -> Iterator[str]:
+        """The text of tokens as they arrive. SentencePiece drops a text's first space, so `before` matters."""
+        tokens = list(before[-LEAD_TOKENS:])
+        shown = len(self.decode(tokens))
+        for token in new:
+            tokens.append(token)
+            # A character's bytes may be spread over several tokens.
+            if piece := self.decode(tokens).rstrip(INCOMPLETE)[shown:]:
+                shown += len(piece)
+                yield piece
+        if rest := self.decode(tokens)[shown:]:
+            yield rest
+
+
+class LibraryTokenizer(Tokenizer):
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        self._tokenizer = tokenizer
         # A file may ask for these, and would then change a long or short prompt in silence.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
 
-    def encode(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise Error("the prompt is not valid UTF-8") from None
-        return list(self._tokenizer.encode(text).ids)
+    def encode(self, text: str, framed: bool) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=framed).ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
 
-    def decode_complete(self, tokens: Sequence[int]) -> str:
-        """The text that later tokens cannot change: a character's bytes may be spread over several."""
-        return self.decode(tokens).rstrip(INCOMPLETE)
+
+def read_tokenizer(source: ModelSource, architecture: str) -> Tokenizer:
+    whole = source.find("tokenizer.json")
+    if whole is None and architecture != "gpt2":
+        # The two older files do not say how the text is split, and only GPT-2's way is known.
+        raise Error(f"the model {source.name!r} has no tokenizer.json; save its tokenizer with transformers")
+    found = [whole] if whole else [source.find("vocab.json"), source.find("merges.txt")]
+    texts = [read_text(path) for path in found if path]
+    if None in found:
+        raise Error(f"the model {source.name!r} has no tokenizer.json, nor vocab.json with merges.txt")
+    try:
+        return LibraryTokenizer(tokenizers.Tokenizer.from_str(*texts) if whole else _from_parts(*texts))
+    except Exception as error:  # the library raises nothing narrower
+        raise Error(f"{' with '.join(map(str, found))} is not a tokenizer: {one_line(error)}") from None
+
+
+def _from_parts(vocabulary: str, merges: str) -> tokenizers.Tokenizer:
+    pairs = [tuple(line.split()) for line in merges.splitlines() if line.strip() and not line.startswith("#version")]
+    tokenizer = tokenizers.ByteLevelBPETokenizer(json.loads(vocabulary), pairs)
+    tokenizer.add_special_tokens([END_OF_TEXT])
+    return tokenizer

@@ -45,12 +45,12 @@ def test_streamed_text_is_the_prompt_and_the_decoded_tokens(cli, model):
 
 
 def test_an_interruption_ends_the_line_of_text(cli, model, monkeypatch):
-    def generate(*_):
+    def generate(*_, **__):
         yield from tiny.greedy("abc", 3)
         raise KeyboardInterrupt
 
     arguments = ("generate", "--model", model, "--device", "cpu", "abc")
-    monkeypatch.setattr("baregpu.models.generation.Generator.generate", generate)
+    monkeypatch.setattr("baregpu.models.language.LanguageModel.generate_tokens", generate)
     status, out, err = cli.run(*arguments)
     assert (status, out[:3], out[-1]) == (130, "abc", "\n")
     assert err.endswith("baregpu: interrupted\n")

@@ -1,7 +1,8 @@
-"""A tiny GPT-2 with random weights in a folder, and the same network in plain NumPy."""
+"""A tiny GPT-2 with random weights in a folder or a GGUF file, and the same network in plain NumPy."""
 
 import json
 
+import gguf
 import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
@@ -51,6 +52,54 @@ def write_model(folder, weights=None, **settings):
     save_file(make_weights() if weights is None else weights, folder / "model.safetensors")
     make_tokenizer().save(str(folder / "tokenizer.json"))
     return folder
+
+
+def gguf_vocabulary():
+    vocabulary = make_tokenizer().get_vocab()
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": sorted(vocabulary, key=vocabulary.get),
+        "tokenizer.ggml.token_type": [gguf.TokenType.NORMAL.value] * 256 + [gguf.TokenType.CONTROL.value],
+        "tokenizer.ggml.bos_token_id": 256,
+        "tokenizer.ggml.eos_token_id": 256,
+    }
+
+
+def save_gguf(path, architecture, metadata, tensors, kind="F32"):
+    """Matrices get the type `kind`; those of bytes are taken to be in it already. A value of None is left out."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in metadata.items():
+        if value is not None:
+            value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, value_type)
+    for name, value in tensors.items():
+        stored = gguf.GGMLQuantizationType[kind if value.ndim == 2 else "F32"]
+        data = value if value.dtype == np.uint8 else gguf.quantize(np.ascontiguousarray(value, np.float32), stored)
+        writer.add_tensor(name, data, raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def write_gguf(path, kind="F32"):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, CONFIG["n_layer"])
+    tensors = {
+        names.get_name(name, try_suffixes=(".weight", ".bias")): value.T if name.startswith("h.") else value
+        for name, value in make_weights().items()
+    }
+    metadata = {
+        "gpt2.context_length": CONFIG["n_positions"],
+        "gpt2.embedding_length": CONFIG["n_embd"],
+        "gpt2.feed_forward_length": 4 * CONFIG["n_embd"],
+        "gpt2.block_count": CONFIG["n_layer"],
+        "gpt2.attention.head_count": CONFIG["n_head"],
+        "gpt2.attention.layer_norm_epsilon": 1e-5,
+    }
+    return save_gguf(path, "gpt2", metadata | gguf_vocabulary(), tensors, kind)
 
 
 def logits(weights, tokens, scale=lambda layer, size: size**-0.5):
