@@ -1,7 +1,9 @@
 """Checks that layers share, and the precision that they compute in."""
 
+import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Concatenate, ParamSpec, TypeVar
 
 from baregpu.tensor.arithmetic import working_dtype
 from baregpu.tensor.creation import astype
@@ -9,6 +11,8 @@ from baregpu.tensor.tensor import Tensor, shape_of
 
 Sizes = int | Sequence[int]
 """One number for every spatial axis, or one for each."""
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def widened(input: Tensor) -> Tensor:
@@ -50,3 +54,23 @@ def check_spatial(input: Tensor, count: int) -> None:
         raise ValueError(f"expected an input with {count + 1} axes, or {count + 2} with a batch, not {input.shape}")
     if not all(isinstance(size, int) and size > 0 for size in input.shape[-count - 1 :]):
         raise ValueError(f"the channels and spatial axes of shape {input.shape} must not be empty or symbolic")
+
+
+def finished(input: Tensor, result: Tensor, inplace: bool = False) -> Tensor:
+    """`result` in the input's dtype, and in the input itself if `inplace`."""
+    result = astype(result, input.dtype)
+    if inplace:
+        input._cell.assign(result._cell)
+    return input if inplace else result
+
+
+def for_each_rank(
+    name: str, function: Callable[Concatenate[int, Arguments], Result]
+) -> list[Callable[Arguments, Result]]:
+    """The functions for 1, 2 and 3 spatial axes, from one that takes their number first."""
+    family: list[Callable[Arguments, Result]] = []
+    for count in (1, 2, 3):
+        member = functools.partial(function, count)
+        vars(member).update(__name__=name.format(count), __doc__=function.__doc__)
+        family.append(member)
+    return family
