@@ -1,1 +1,62 @@
-__all__: list[str] = []
+from baregpu.tensor.gathering import gather, scatter, scatter_add, take_along_axis
+from baregpu.tensor.manipulation import (
+    broadcast_arrays,
+    expand_dims,
+    flip,
+    moveaxis,
+    repeat,
+    roll,
+    squeeze,
+    stack,
+    tile,
+    unstack,
+)
+from baregpu.tensor.padding import pad, sliding_window_view
+from baregpu.tensor.sorting import (
+    argsort,
+    nonzero,
+    searchsorted,
+    sort,
+    topk,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
+from baregpu.tensor.statistics import all, any, count_nonzero, cumulative_prod, cumulative_sum, diff, prod, std
+
+__all__ = [
+    "all",
+    "any",
+    "argsort",
+    "broadcast_arrays",
+    "count_nonzero",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
+    "expand_dims",
+    "flip",
+    "gather",
+    "moveaxis",
+    "nonzero",
+    "pad",
+    "prod",
+    "repeat",
+    "roll",
+    "scatter",
+    "scatter_add",
+    "searchsorted",
+    "sliding_window_view",
+    "sort",
+    "squeeze",
+    "stack",
+    "std",
+    "take_along_axis",
+    "tile",
+    "topk",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+    "unstack",
+]

@@ -1,15 +1,34 @@
 """Reading the key of `x[key]`."""
 
+import operator
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType, NoneType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from baregpu.compiler.graph import build
 from baregpu.compiler.graph.node import Node
 from baregpu.compiler.index import Dim, Shape, lower, upper
+from baregpu.core.dtypes import DType
 from baregpu.tensor.shapes import within_limits
 from baregpu.tensor.symbol import is_size, unwrap
+
+
+class Pick(NamedTuple):
+    """An array in a key: a tensor, or a NumPy array."""
+
+    array: Any
+    axis: int
+    """The first axis of the selection that it picks from. A mask covers as many as it has, and at least one."""
+
+    @property
+    def is_mask(self) -> bool:
+        return _is_mask(self.array)
+
+    @property
+    def axes(self) -> range:
+        return range(self.axis, self.axis + (max(self.array.ndim, 1) if self.is_mask else 1))
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,11 +37,10 @@ class Selection:
     sizes: Shape
     """Of the region: one for each axis of the tensor."""
     shape: Shape
-    """Of the result, in which an array of indices has so far taken its whole axis."""
-    array: Any
-    array_axis: int
-    array_leads: bool
-    """NumPy puts the array's axes first when a slice stands between it and an integer."""
+    """Of the result, in which the arrays have so far taken their whole axes."""
+    picks: tuple[Pick, ...]
+    picks_lead: bool
+    """NumPy puts the arrays' axes first when anything but an integer stands between two arrays or integers."""
 
     def read(self, x: Node) -> Node:
         return build.reshape(build.slice_of(x, self.region, self.sizes), self.shape)
@@ -32,16 +50,10 @@ class Selection:
 
 
 def select(shape: Shape, key: Any) -> Selection:
-    parts = list(key) if isinstance(key, tuple) else [key]
-    if any(isinstance(part, bool | np.bool_ | float | str) for part in parts):
-        raise IndexError("an index is an integer, a slice, None, ... or an array of integers")
-    picks = [
-        place
-        for place, part in enumerate(parts)
-        if not isinstance(part, slice) and part is not None and part is not ...
-    ]
-    ellipses = [place for place, part in enumerate(parts) if part is ...]
-    unnamed = len(shape) - sum(part is not None and part is not ... for part in parts)
+    parts = [_part(part) for part in (key if isinstance(key, tuple) else [key])]
+    places = [at for at, part in enumerate(parts) if not isinstance(part, slice | NoneType | EllipsisType)]
+    ellipses = [at for at, part in enumerate(parts) if part is ...]
+    unnamed = len(shape) - sum(part.ndim if _is_mask(part) else part is not None and part is not ... for part in parts)
     if unnamed < 0 or len(ellipses) > 1:
         raise IndexError(f"too many indices for shape {shape}")
     place = ellipses[0] if ellipses else len(parts)
@@ -50,26 +62,46 @@ def select(shape: Shape, key: Any) -> Selection:
     region: list[tuple[Dim, int]] = []
     sizes: list[Dim] = []
     result: list[Dim] = []
-    array, array_axis = None, 0
+    picks = []
     for part in parts:
         if part is None:
             result.append(1)
-            continue
-        length = shape[len(region)]
-        if is_size(part):
-            region.append((_position(unwrap(part), length), 1))
+        elif is_size(part):
+            region.append((_position(unwrap(part), shape[len(region)]), 1))
             sizes.append(1)
-            continue
-        if not isinstance(part, slice):
-            if array is not None:
-                raise IndexError("only one array of indices is supported in a key")
-            array, array_axis, part = part, len(result), slice(None)
-        start, step, size = _slice(part, length)
-        region.append((start, step))
-        sizes.append(size)
-        result.append(size)
-    apart = bool(picks) and picks[-1] - picks[0] >= len(picks)
-    return Selection(tuple(region), tuple(sizes), within_limits(tuple(result)), array, array_axis, apart)
+        elif isinstance(part, slice):
+            start, step, size = _slice(part, shape[len(region)])
+            region.append((start, step))
+            sizes.append(size)
+            result.append(size)
+        else:
+            covered = shape[len(region) : len(region) + (part.ndim if _is_mask(part) else 1)]
+            if _is_mask(part) and tuple(map(unwrap, part.shape)) != covered and 0 not in part.shape:
+                raise IndexError(f"a mask of shape {part.shape} does not fit the axes {covered} of shape {shape}")
+            picks.append(Pick(part, len(result)))
+            region += [(0, 1)] * len(covered)
+            sizes += covered
+            result += covered or (1,)
+    apart = bool(places) and places[-1] - places[0] >= len(places)
+    return Selection(tuple(region), tuple(sizes), within_limits(tuple(result)), tuple(picks), apart)
+
+
+def _part(part: Any) -> Any:
+    """Lists and Python's booleans become NumPy arrays."""
+    if isinstance(part, slice | NoneType | EllipsisType) or (is_size(part) and not isinstance(part, bool)):
+        return part
+    if isinstance(getattr(part, "dtype", None), DType):
+        return part
+    if hasattr(part, "__index__") and not hasattr(part, "dtype") and not isinstance(part, bool):
+        return operator.index(part)
+    array = np.asarray(part)
+    if array.size and array.dtype.kind not in "biu":
+        raise IndexError("an index is an integer, a slice, None, ..., or an array of integers or booleans")
+    return array
+
+
+def _is_mask(part: Any) -> bool:
+    return hasattr(part, "dtype") and part.dtype.name == "bool"
 
 
 def _from_start(index: Dim, length: Dim) -> Dim:

@@ -68,6 +68,11 @@ def reshaped(old: Shape, request: Any) -> Shape:
     return shape
 
 
+def merged(sizes: Sequence[Dim]) -> Dim:
+    """The size of one axis that stands for several."""
+    return reshaped(tuple(sizes), -1)[0]
+
+
 def _outline(shape: Sequence[Dim]) -> list[tuple[int, Dim]]:
     """Each symbolic size, with the number of elements outside it."""
     return [(capacity(shape[:axis]), size) for axis, size in enumerate(shape) if not isinstance(size, int)]

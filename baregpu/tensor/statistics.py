@@ -1,13 +1,16 @@
 """Reductions. Names and arguments follow the Array API standard."""
 
+import builtins
+import operator
 from collections.abc import Sequence
 
-from baregpu.compiler.graph import build
+from baregpu.compiler.graph import build, scans, windows
 from baregpu.compiler.graph.node import Node
-from baregpu.compiler.index import capacity, upper
+from baregpu.compiler.index import capacity, lower, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import DType, as_dtype, bool_, int32, int64, uint8, uint64
 from baregpu.tensor.arithmetic import DEFAULT_FLOAT, DEFAULT_INTEGER, apply, as_node, select, working_dtype
+from baregpu.tensor.manipulation import concat
 from baregpu.tensor.shapes import as_axes, as_axis, reshaped
 from baregpu.tensor.symbol import wrap
 from baregpu.tensor.tensor import Tensor, derived, node_of
@@ -16,8 +19,12 @@ Axes = int | tuple[int, ...] | None
 
 
 def _reduce(op: Op, x: Node, axes: Sequence[int], keepdims: bool) -> Node:
-    if op is not Op.ADD and any(x.shape[axis] == 0 for axis in axes):
+    if op in (Op.MAXIMUM, Op.MINIMUM) and builtins.any(x.shape[axis] == 0 for axis in axes):
         raise ValueError(f"shape {x.shape} has no {op} over an empty axis")
+    return _total(op, x, axes, keepdims)
+
+
+def _total(op: Op, x: Node, axes: Sequence[int], keepdims: bool) -> Node:
     total = build.reduce(op, build.cast(x, uint8 if x.dtype is bool_ else working_dtype(x.dtype)), axes)
     if keepdims:
         total = build.reshape(total, tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
@@ -42,14 +49,70 @@ def _floating(x: Tensor) -> tuple[Node, DType]:
     return build.cast(source, working_dtype(dtype)), dtype
 
 
-def sum(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
-    """Integers are summed in 64 bits, and half-precision numbers in float32."""
+def _accumulated(x: Tensor, dtype: DType | None) -> Node:
+    """`x` in the dtype of its sums and products."""
     source = node_of(x)
     if dtype is None:
         dtype = source.dtype if source.dtype.is_float else uint64 if source.dtype.kind == "uint" else DEFAULT_INTEGER
     if as_dtype(dtype) is bool_:
-        raise TypeError("sum cannot accumulate in bool")
-    return derived(x, _reduce(Op.ADD, build.cast(source, as_dtype(dtype)), as_axes(axis, x.ndim), keepdims))
+        raise TypeError("sums and products cannot accumulate in bool")
+    return build.cast(source, as_dtype(dtype))
+
+
+def sum(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
+    """Integers are summed in 64 bits, and half-precision numbers in float32."""
+    return derived(x, _reduce(Op.ADD, _accumulated(x, dtype), as_axes(axis, x.ndim), keepdims))
+
+
+def prod(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
+    return derived(x, _reduce(Op.MULTIPLY, _accumulated(x, dtype), as_axes(axis, x.ndim), keepdims))
+
+
+def cumulative_sum(
+    x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
+) -> Tensor:
+    return derived(x, _cumulative(Op.ADD, _accumulated(x, dtype), axis, include_initial))
+
+
+def cumulative_prod(
+    x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
+) -> Tensor:
+    return derived(x, _cumulative(Op.MULTIPLY, _accumulated(x, dtype), axis, include_initial))
+
+
+def _cumulative(op: Op, x: Node, axis: int | None, include_initial: bool) -> Node:
+    x = build.reshape(x, x.shape or (1,))
+    if axis is None and len(x.shape) > 1:
+        raise ValueError(f"a cumulative sum or product needs an axis for shape {x.shape}")
+    along = as_axis(axis or 0, len(x.shape))
+    return windows.pad_axis(scans.scan(op, x, along), along, int(include_initial), 0, build.identity(op, x.dtype))
+
+
+def all(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return derived(x, _total(Op.MINIMUM, build.cast(node_of(x), bool_), as_axes(axis, x.ndim), keepdims))
+
+
+def any(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return derived(x, _total(Op.MAXIMUM, build.cast(node_of(x), bool_), as_axes(axis, x.ndim), keepdims))
+
+
+def count_nonzero(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sum(derived(x, build.cast(node_of(x), bool_)), axis=axis, keepdims=keepdims)
+
+
+def diff(
+    x: Tensor, /, *, axis: int = -1, n: int = 1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    along = as_axis(axis, len(node_of(x).shape))
+    if operator.index(n) < 0:
+        raise ValueError(f"diff needs n >= 0, not {n}")
+    result = node_of(concat([part for part in (prepend, x, append) if part is not None], axis=along))
+    for _ in range(builtins.min(n, upper(result.shape[along]))):
+        if lower(length := result.shape[along] - 1) < 0:
+            raise ValueError(f"axis {axis} of shape {x.shape} can be shorter than n={n}")
+        later, earlier = (build.narrow(result, along, start, length) for start in (1, 0))
+        result = apply(Op.NOT_EQUAL if result.dtype is bool_ else Op.SUBTRACT, later, earlier)
+    return derived(x, result)
 
 
 def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -69,9 +132,20 @@ def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     source, dtype = _floating(x)
-    axes = as_axes(axis, x.ndim)
-    deviation = apply(Op.SUBTRACT, source, _average(source, axes, keepdims=True))
-    return derived(x, build.cast(_average(apply(Op.MULTIPLY, deviation, deviation), axes, keepdims, correction), dtype))
+    return derived(x, build.cast(_variance(source, as_axes(axis, x.ndim), keepdims, correction), dtype))
+
+
+def std(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+    source, dtype = _floating(x)
+    variance = _variance(source, as_axes(axis, x.ndim), keepdims, correction)
+    # The root is kept away from zero, where its slope would turn the gradient into NaN.
+    spread = apply(Op.NOT_EQUAL, variance, 0)
+    return derived(x, build.cast(select(spread, apply(Op.SQRT, select(spread, variance, 1)), 0), dtype))
+
+
+def _variance(x: Node, axes: Sequence[int], keepdims: bool, correction: float) -> Node:
+    deviation = apply(Op.SUBTRACT, x, _average(x, axes, keepdims=True))
+    return _average(apply(Op.MULTIPLY, deviation, deviation), axes, keepdims, correction)
 
 
 def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:

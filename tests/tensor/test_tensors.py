@@ -23,8 +23,8 @@ MISTAKES = {
         "bg.concat([x, 1], axis=None)", "n + bg.astype(n, bg.uint64)", "bg.zeros(2.5)", "len(x[0, 0])", "bg.jit(3)",
     ],
     IndexError: [
-        "x[2]", "x[0, -4]", "x[0, 0, 0]", "x[..., ...]", "x[1.0]", "x[True]", "x[x > 0]", "x[[2]]", "x[[0], [0]]",
-        "x[[0]] = 1", "x[:0][n]", "bg.sum(x, axis=2)", "bg.nn.functional.softmax(x[:0], 2)",
+        "x[2]", "x[0, -4]", "x[0, 0, 0]", "x[..., ...]", "x[1.0]", "x[n > 0]", "x[[2]]", "x[[0, 1], [0, 1, 2]]",
+        "x[[2]] = 1", "x[:0][n]", "bg.sum(x, axis=2)", "bg.nn.functional.softmax(x[:0], 2)",
     ],
 }  # fmt: skip
 

@@ -1,12 +1,14 @@
 """Constructors for graph nodes. They fold what is trivial; checking users' input is the tensor layer's job."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
-from baregpu.compiler.graph.node import VIEWS, Kind, Node, node
+from baregpu.compiler.graph.history import with_gradient, with_zero_gradient, zeros_like
+from baregpu.compiler.graph.node import ROUTINES, VIEWS, Kind, Node, node
 from baregpu.compiler.index import Dim, Shape, capacity, upper
 from baregpu.compiler.ops import COMPARISONS, Op
-from baregpu.core.dtypes import DType, bool_
+from baregpu.core.dtypes import DType, bool_, float32, int32, int64
 
 Region = tuple[tuple[Dim, int], ...]
 """The start and the step on each axis."""
@@ -26,24 +28,60 @@ def arange(start: Dim, step: int, shape: Shape, dtype: DType) -> Node:
     return constant(0, dtype, shape) if 0 in shape else node(Kind.RANGE, dtype, shape, (), (start, step))
 
 
-def _derived(op: Op | Kind, dtype: DType, shape: Shape, sources: tuple[Node, ...], arg: object = None) -> Node:
+def derive(op: Op | Kind, dtype: DType, shape: Shape, sources: tuple[Node, ...], arg: object = None) -> Node:
     """An empty result depends on nothing, so no kernel ever reads an empty buffer."""
-    return constant(0, dtype, shape) if 0 in shape else node(op, dtype, shape, sources, arg)
+    if 0 in shape:
+        return with_zero_gradient(constant(0, dtype, shape), sources)
+    return node(op, dtype, shape, sources, arg)
 
 
 def elementwise(op: Op, *sources: Node) -> Node:
-    return _derived(op, bool_ if op in COMPARISONS else sources[-1].dtype, sources[0].shape, sources)
+    return derive(op, bool_ if op in COMPARISONS else sources[-1].dtype, sources[0].shape, sources)
+
+
+def combine(op: Op, x: Node, other: Node | bool | int | float) -> Node:
+    """A binary operation whose second operand may be a number, or may broadcast to the first."""
+    return elementwise(op, x, broadcast(other if isinstance(other, Node) else constant(other, x.dtype), x.shape))
+
+
+def choose(condition: Node, chosen: Node, otherwise: Node | bool | int | float) -> Node:
+    """The other two broadcast to `chosen`."""
+    otherwise = otherwise if isinstance(otherwise, Node) else constant(otherwise, chosen.dtype)
+    return elementwise(Op.WHERE, broadcast(condition, chosen.shape), chosen, broadcast(otherwise, chosen.shape))
+
+
+def position_dtype(length: Dim) -> DType:
+    """Holds the sum of two positions on an axis of this length."""
+    return int32 if upper(length) < 1 << 30 else int64
+
+
+def positions(shape: Shape, axis: int, dtype: DType) -> Node:
+    """Each element's index on the axis."""
+    return broadcast(reshape(arange(0, 1, (shape[axis],), dtype), resized((1,) * len(shape), axis, shape[axis])), shape)
+
+
+def size_value(size: Dim, dtype: DType) -> Node:
+    return constant(size, dtype) if isinstance(size, int) else cast(arange(size, 0, (), int64), dtype)
+
+
+def resized(shape: Shape, axis: int, size: Dim) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def widened(x: Node) -> Node:
+    """Floats that are too short to compute with, as float32."""
+    return cast(x, float32) if x.dtype.is_narrow else x
 
 
 def cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype is dtype else _derived(Op.CAST, dtype, x.shape, (x,))
+    return x if x.dtype is dtype else derive(Op.CAST, dtype, x.shape, (x,))
 
 
 def reshape(x: Node, shape: Shape) -> Node:
     """A symbolic axis may move among axes of size 1, but is neither split nor merged."""
     if x.op is Kind.RESHAPE:
         x = x.sources[0]
-    return x if x.shape == shape else _derived(Kind.RESHAPE, x.dtype, shape, (x,))
+    return x if x.shape == shape else derive(Kind.RESHAPE, x.dtype, shape, (x,))
 
 
 def permute(x: Node, order: Sequence[int]) -> Node:
@@ -51,7 +89,12 @@ def permute(x: Node, order: Sequence[int]) -> Node:
         x, order = x.sources[0], [x.arg[axis] for axis in order]
     shape = tuple(x.shape[axis] for axis in order)
     moved = [axis for axis in order if x.shape[axis] != 1]
-    return reshape(x, shape) if moved == sorted(moved) else _derived(Kind.PERMUTE, x.dtype, shape, (x,), tuple(order))
+    return reshape(x, shape) if moved == sorted(moved) else derive(Kind.PERMUTE, x.dtype, shape, (x,), tuple(order))
+
+
+def move_axis(x: Node, source: int, destination: int) -> Node:
+    order = [axis for axis in range(len(x.shape)) if axis != source]
+    return permute(x, [*order[:destination], source, *order[destination:]])
 
 
 def broadcast(x: Node, shape: Shape) -> Node:
@@ -60,12 +103,12 @@ def broadcast(x: Node, shape: Shape) -> Node:
     if x.op is Kind.BROADCAST:
         x = x.sources[0]
     if 0 in shape:
-        x = constant(0, x.dtype)
+        x = with_zero_gradient(constant(0, x.dtype), [x])
     x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
     return x if x.shape == shape else node(Kind.BROADCAST, x.dtype, shape, (x,))
 
 
-def _is_whole(x: Node, region: Region, shape: Shape) -> bool:
+def is_whole(x: Node, region: Region, shape: Shape) -> bool:
     return shape == x.shape and all(part == (0, 1) for part in region)
 
 
@@ -76,19 +119,21 @@ def _nested(outer: Region, inner: Region) -> Region:
 def slice_of(x: Node, region: Region, shape: Shape) -> Node:
     if x.op is Kind.SLICE:
         x, region = x.sources[0], _nested(x.arg, region)
-    return x if _is_whole(x, region, shape) else _derived(Kind.SLICE, x.dtype, shape, (x,), region)
+    return x if is_whole(x, region, shape) else derive(Kind.SLICE, x.dtype, shape, (x,), region)
 
 
 def narrow(x: Node, axis: int, start: Dim, size: Dim) -> Node:
     region = tuple((start if each == axis else 0, 1) for each in range(len(x.shape)))
-    return slice_of(x, region, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+    return slice_of(x, region, resized(x.shape, axis, size))
 
 
 def update(x: Node, region: Region, value: Node) -> Node:
     """`x` with one slice replaced. The plan writes in place when nothing else needs the old contents."""
-    if _is_whole(x, region, value.shape):
+    if is_whole(x, region, value.shape):
         return value
-    if 0 in value.shape or value is slice_of(x, region, value.shape):
+    if 0 in value.shape:
+        return unaffected(x, value)
+    if value is slice_of(x, region, value.shape):
         return x
     if value.op is Kind.UPDATE and value.sources[0] is slice_of(x, region, value.shape):
         # A write through a view touches only its own part of the view.
@@ -96,6 +141,13 @@ def update(x: Node, region: Region, value: Node) -> Node:
     if _reads(value, x):
         value = stored(value)  # cheaper than the copy of all of x that the plan would otherwise make
     return node(Kind.UPDATE, x.dtype, x.shape, (x, value), region)
+
+
+def unaffected(x: Node, empty: Node) -> Node:
+    """`x`, to which `empty` adds nothing but must still get a gradient."""
+    if not empty.tracked:
+        return x
+    return with_gradient(x, [x, empty], lambda gradient, _, _x, other: [gradient, zeros_like(other)])
 
 
 def _reads(value: Node, x: Node) -> bool:
@@ -106,28 +158,39 @@ def _reads(value: Node, x: Node) -> bool:
 
 
 def stored(x: Node) -> Node:
-    if x.op in (Kind.BUFFER, Kind.STORED, Kind.UPDATE):
+    if x.op in (Kind.BUFFER, Kind.STORED, Kind.UPDATE) or x.op in ROUTINES:
         return x
-    return _derived(Kind.STORED, x.dtype, x.shape, (x,))
+    return derive(Kind.STORED, x.dtype, x.shape, (x,))
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
     first = parts[0]
-    parts = [part for part in parts if part.shape[axis] != 0] or [first]
+    empty = [part for part in parts if part.shape[axis] == 0]
+    if 0 < len(empty) < len(parts) or len(empty) > 1:
+        rest = concat([part for part in parts if part.shape[axis] != 0] or [first], axis)
+        return functools.reduce(unaffected, empty, rest)
     if len(parts) > MAX_CONCAT_PARTS:
         groups = range(0, len(parts), MAX_CONCAT_PARTS)
         return concat([stored(concat(parts[start : start + MAX_CONCAT_PARTS], axis)) for start in groups], axis)
     shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
-    return parts[0] if len(parts) == 1 else _derived(Kind.CONCAT, first.dtype, shape, tuple(parts), axis)
+    return parts[0] if len(parts) == 1 else derive(Kind.CONCAT, first.dtype, shape, tuple(parts), axis)
 
 
 def take(x: Node, indices: Node, axis: int) -> Node:
-    return _derived(Kind.TAKE, x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), (x, indices), axis)
+    return derive(Kind.TAKE, x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), (x, indices), axis)
+
+
+def gather(x: Node, indices: Node, axis: int) -> Node:
+    """Off the axis, `indices` has the shape of `x` or broadcasts to it."""
+    shape = resized(x.shape, axis, indices.shape[axis])
+    if all(size == 1 for size in resized(indices.shape, axis, 1)):
+        return take(x, reshape(indices, (shape[axis],)), axis)
+    return derive(Kind.GATHER, x.dtype, shape, (x, broadcast(indices, shape)), axis)
 
 
 def identity(op: Op, dtype: DType) -> int | float:
     least, greatest = dtype.limits
-    return {Op.ADD: 0, Op.MAXIMUM: least, Op.MINIMUM: greatest}[op]
+    return {Op.ADD: 0, Op.MULTIPLY: 1, Op.MAXIMUM: least, Op.MINIMUM: greatest}[op]
 
 
 def reduce(op: Op, x: Node, axes: Sequence[int]) -> Node:
@@ -146,7 +209,7 @@ def reduce(op: Op, x: Node, axes: Sequence[int]) -> Node:
 def _reduce_last(op: Op, x: Node) -> Node:
     shape, length = x.shape[:-1], x.shape[-1]
     if length == 0:
-        return constant(identity(op, x.dtype), x.dtype, shape)
+        return with_zero_gradient(constant(identity(op, x.dtype), x.dtype, shape), [x])
     if length == 1:
         return reshape(x, shape)
     if isinstance(length, int) and length >= LONG_REDUCTION and capacity(shape) < FEW_OUTPUTS:
@@ -155,7 +218,7 @@ def _reduce_last(op: Op, x: Node) -> Node:
         body = reshape(narrow(x, len(shape), 0, length - tail), (*shape, chunks, REDUCTION_CHUNK))
         total = _reduce_last(op, _reduce_last(op, body))
         return elementwise(op, total, _reduce_last(op, narrow(x, len(shape), length - tail, tail))) if tail else total
-    return _derived(Kind.REDUCE, x.dtype, shape, (x,), op)
+    return derive(Kind.REDUCE, x.dtype, shape, (x,), op)
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -163,7 +226,7 @@ def matmul(a: Node, b: Node) -> Node:
     shape, depth = (*a.shape[:-1], b.shape[-1]), a.shape[-1]
     if depth in (0, 1) or (capacity(shape[-2:]) == 1 and upper(depth) >= LONG_REDUCTION):
         return plain_matmul(a, b)
-    return _derived(Kind.MATMUL, a.dtype, shape, (a, b))
+    return derive(Kind.MATMUL, a.dtype, shape, (a, b))
 
 
 def plain_matmul(a: Node, b: Node) -> Node:

@@ -10,7 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from baregpu.compiler.graph.node import REDUCTIONS, VIEWS, Kind, Node
+from baregpu.compiler.graph.node import REDUCTIONS, ROUTINES, VIEWS, Kind, Node
+from baregpu.compiler.graph.windows import overlaps
 from baregpu.compiler.ops import Op
 
 MAX_KERNEL_NODES = 96
@@ -38,7 +39,7 @@ def stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
     """In topological order, without the parameters."""
     forced = set(outputs)
     for each in order:
-        if each.op in (Kind.STORED, Kind.UPDATE):
+        if each.op in (Kind.STORED, Kind.UPDATE) or each.op in ROUTINES:
             forced.add(each)
         if each.op is Kind.UPDATE:
             forced.add(each.sources[0])
@@ -55,7 +56,7 @@ def stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
             return True
         if any(sizes[use.kernel] >= MAX_KERNEL_NODES for use in own):
             return False
-        if each.op in VIEWS or _widens(each):
+        if each.op in VIEWS or each.op is Kind.PAD or _widens(each):
             return True
         use, *others = own
         if each.op in REDUCTIONS:
@@ -85,9 +86,20 @@ def stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
 def _access(user: Node, operand: int) -> Access:
     if isinstance(user.op, Op) or user.op in (Kind.RESHAPE, Kind.STORED, Kind.UPDATE):
         return Access.IN_ORDER
-    if user.op in (Kind.BROADCAST, Kind.MATMUL) or (user.op is Kind.TAKE and operand == 1):
-        return Access.REPEATED
-    return Access.ONCE
+    match user.op:
+        case Kind.MATMUL:
+            repeated = user.shape[-1 - operand] != 1  # against a vector, a matrix is read once
+        case Kind.WINDOW:
+            repeated = any(overlaps(window) > 1 for window in user.arg)
+        case Kind.TAKE | Kind.PAD:
+            repeated = operand == 1
+        case Kind.SEARCH:
+            repeated = operand == 0
+        case Kind.SCATTER:
+            repeated = operand > 1
+        case _:
+            repeated = user.op in (Kind.BROADCAST, Kind.SORT_RUNS, Kind.MERGE)
+    return Access.REPEATED if repeated else Access.ONCE
 
 
 def _regroups(each: Node) -> bool:

@@ -1,10 +1,12 @@
 """A fused kernel, read one element at a time. Movement operations become index arithmetic here."""
 
+import math
 from collections.abc import Sequence
 
-from baregpu.compiler.graph.build import identity
+from baregpu.compiler.graph.build import identity, resized
 from baregpu.compiler.graph.memory import ALIGNMENT
-from baregpu.compiler.graph.node import REDUCTIONS, Kind, Node, symbols, topological
+from baregpu.compiler.graph.node import REDUCTIONS, ROUTINES, Kind, Node, symbols, topological
+from baregpu.compiler.graph.windows import overlaps
 from baregpu.compiler.index import Dim, Shape, capacity, flatten, unflatten, upper
 from baregpu.compiler.ops import Op
 from baregpu.compiler.tile import functions
@@ -25,6 +27,8 @@ class Fused:
         self.reduction = next((each for each in self.order if each.op in REDUCTIONS), None)
         self.shape = (self.reduction or self.value).shape
         self.depth: Dim = self.reduction.sources[0].shape[-1] if self.reduction else 1
+        if self.reduction is not None and self.reduction.op is Kind.FOLD:
+            self.depth = math.prod(map(overlaps, self.reduction.arg))
         self.is_matmul = self.reduction is not None and self.reduction.op is Kind.MATMUL
         if all(isinstance(size, int) for size in self.shape) and not any(map(_needs_axes, self.order)):
             self.shape = (capacity(self.shape),)
@@ -50,7 +54,14 @@ def _needs_axes(each: Node) -> bool:
 
 
 def _is_notable(each: Node) -> bool:
-    return isinstance(each.op, Op) or each.op in (*REDUCTIONS, Kind.TAKE, Kind.CONCAT, Kind.UPDATE)
+    return isinstance(each.op, Op) or each.op in (
+        *REDUCTIONS,
+        *ROUTINES,
+        Kind.TAKE,
+        Kind.GATHER,
+        Kind.CONCAT,
+        Kind.UPDATE,
+    )
 
 
 def inside(indices: Sequence[Dim], shape: Sequence[Dim]) -> Expr:
@@ -81,7 +92,7 @@ class Elements:
 
     @property
     def op(self) -> Op:
-        op: Op = Op.ADD if self.fused.is_matmul else self.reduction.arg
+        op: Op = self.reduction.arg if self.reduction.op is Kind.REDUCE else Op.ADD
         return op
 
     def identity(self) -> Expr:
@@ -91,6 +102,8 @@ class Elements:
         """What one step of the reduction takes in: one value, or the two sides of a product."""
         if not self.fused.is_matmul:
             mask = all_of([mask, inside(indices, self.fused.shape)])
+            if self.reduction.op is Kind.FOLD:
+                return [self._overlap(self.reduction, indices, step, mask)]
             return [self.read(self.reduction.sources[0], (*indices, step), mask)]
         *batch, row, column = indices
         return [self.left(batch, row, step, mask), self.right(batch, step, column, mask)]
@@ -131,6 +144,8 @@ class Elements:
             operands = [self.read(source, indices, mask) for source in each.sources]
             if each.op is Op.CAST:
                 return functions.convert(operands[0], each.dtype)
+            if each.op is Op.BITCAST:
+                return operands[0].bitcast(each.dtype)
             return functions.compute(each.op, *operands)
         match each.op:
             case Kind.PARAMETER:
@@ -139,15 +154,21 @@ class Elements:
                 return Expr(Form.CONSTANT, each.dtype, (), each.arg)
             case Kind.RANGE:
                 return index_value(each.arg[0] + sum(indices) * each.arg[1], each.dtype)
-            case Kind.REDUCE | Kind.MATMUL:
+            case Kind.REDUCE | Kind.MATMUL | Kind.FOLD:
                 assert self._total is not None
                 return self._total
             case Kind.CONCAT:
                 return self._concatenated(each, indices, mask)
-            case Kind.TAKE:
+            case Kind.PAD:
+                return self._padded(each, indices, mask)
+            case Kind.WINDOW:
+                indices, offsets = indices[: -len(each.arg)], indices[-len(each.arg) :]
+                for (axis, _, stride, dilation), offset in zip(each.arg, offsets, strict=True):
+                    indices = resized(indices, axis, indices[axis] * stride + offset * dilation)
+            case Kind.TAKE | Kind.GATHER:
                 axis, length = each.arg, each.sources[0].shape[each.arg]
-                position = _clamped(self.read(each.sources[1], (indices[axis],), mask), length)
-                indices = (*indices[:axis], position, *indices[axis + 1 :])
+                position = self.read(each.sources[1], (indices[axis],) if each.op is Kind.TAKE else indices, mask)
+                indices = resized(indices, axis, _clamped(position, length))
                 mask = all_of([mask, below(0, length)])  # a symbolic axis may be empty, and have no nearest element
             case Kind.RESHAPE:
                 indices = _reshaped(indices, each.shape, each.sources[0].shape)
@@ -158,6 +179,33 @@ class Elements:
             case Kind.SLICE:
                 indices = _placed(indices, each.arg)
         return self.read(each.sources[0], indices, mask)
+
+    def _padded(self, each: Node, indices: Shape, mask: Expr) -> Expr:
+        source, fill = each.sources
+        inner, conditions = [], []
+        for index, (start, step), size, whole in zip(indices, each.arg, source.shape, each.shape, strict=True):
+            inner.append((index - start) // step)
+            if (start, step, size) != (0, 1, whole):
+                conditions += [below(-1, inner[-1]), below(inner[-1], size), below((index - start) % step, 1)]
+        within = all_of(conditions)
+        return where(within, self.read(source, tuple(inner), all_of([mask, within])), self.read(fill, (), mask))
+
+    def _overlap(self, each: Node, indices: Shape, step: Dim, mask: Expr) -> Expr:
+        """One of the places where the windows show the element at `indices`, or zero if there are fewer."""
+        source, offsets, conditions = each.sources[0], [], []
+        turns = unflatten(step, [overlaps(window) for window in each.arg])
+        for (axis, size, stride, dilation), turn in zip(each.arg, turns, strict=True):
+            # Solve position * stride + offset * dilation = index. The offsets that do so lie one period apart.
+            common = math.gcd(stride, dilation)
+            index, period, spacing = indices[axis] // common, stride // common, dilation // common
+            least = index * pow(spacing, -1, period) % period
+            position = (index - least * spacing) // period - turn * spacing
+            offsets.append(least + turn * period)
+            conditions += [below(indices[axis] % common, 1), below(offsets[-1], size)]
+            conditions += [below(-1, position), below(position, source.shape[axis])]
+            indices = resized(indices, axis, position)
+        shown = all_of(conditions)
+        return where(shown, self.read(source, (*indices, *offsets), all_of([mask, shown])), constant(0, each.dtype))
 
     def _concatenated(self, each: Node, indices: Shape, mask: Expr) -> Expr:
         axis, position = each.arg, indices[each.arg]

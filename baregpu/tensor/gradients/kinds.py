@@ -1,10 +1,12 @@
 """The gradients of everything but the elementwise operations. A rule is asked only about floating-point results."""
 
-from baregpu.compiler.graph import build
+from baregpu.compiler.graph import build, scans, scatter, windows
+from baregpu.compiler.graph.build import choose, combine
 from baregpu.compiler.graph.history import Gradients, Rule, zeros_like
 from baregpu.compiler.graph.node import Kind, Node
 from baregpu.compiler.index import Dim
 from baregpu.compiler.ops import Op
+from baregpu.core.dtypes import int32
 from baregpu.tensor.arithmetic import apply, select, working_dtype
 
 
@@ -32,6 +34,12 @@ def _reduce(y: Node, g: Node) -> Gradients:
 
     if y.arg is Op.ADD:
         return [spread(g)]
+    if y.arg is Op.MULTIPLY:
+        # The product of the others, with no division, which a zero would spoil.
+        last = len(y.shape)
+        before = scans.exclusive_scan(Op.MULTIPLY, x, last)
+        after = windows.flip(scans.exclusive_scan(Op.MULTIPLY, windows.flip(x, [last]), last), [last])
+        return [combine(Op.MULTIPLY, combine(Op.MULTIPLY, before, after), spread(g))]
     # Equal extremes share the gradient.
     chosen = apply(Op.OR, apply(Op.EQUAL, x, spread(y)), apply(Op.NOT_EQUAL, x, x))
     count = build.reduce(Op.ADD, build.cast(chosen, g.dtype), [len(y.shape)])
@@ -48,14 +56,51 @@ def _update(y: Node, g: Node) -> Gradients:
     return build.update(g, y.arg, zeros_like(value)), build.slice_of(g, y.arg, value.shape)
 
 
+def _take(y: Node, g: Node) -> Gradients:
+    x, indices = y.sources
+    if y.op is Kind.TAKE:
+        indices = build.reshape(indices, build.resized((1,) * len(x.shape), y.arg, indices.shape[0]))
+    return scatter.scatter(zeros_like(x), indices, g, y.arg, add=True), None
+
+
+def _scatter(y: Node, g: Node) -> Gradients:
+    (_, _, indices, order, bounds), (axis, add) = y.sources, y.arg
+    passed = build.gather(g, indices, axis)
+    if add:
+        return g, passed, None, None, None
+    starts, ends = (build.narrow(bounds, axis, start, y.shape[axis]) for start in (0, 1))
+    last_writer = build.gather(order, combine(Op.SUBTRACT, build.gather(ends, indices, axis), 1), axis)
+    stays = combine(Op.EQUAL, last_writer, build.positions(order.shape, axis, order.dtype))
+    return choose(combine(Op.EQUAL, starts, ends), g, 0), choose(stays, passed, 0), None, None, None
+
+
+def _scan(y: Node, g: Node) -> Gradients:
+    (x,), (axis, op) = y.sources, y.arg
+    if op is Op.ADD:
+        return [scans.backward_sums(g, axis)]
+    # Dividing by an element takes it out of the later products, unless it is zero. Only the first zero matters.
+    is_zero = combine(Op.EQUAL, x, 0)
+    is_first = combine(Op.AND, is_zero, combine(Op.EQUAL, scans.scan(Op.ADD, build.cast(is_zero, int32), axis), 1))
+    without_first = scans.scan(Op.MULTIPLY, select(is_first, 1, x), axis)
+    at_first, elsewhere = (scans.backward_sums(combine(Op.MULTIPLY, g, each), axis) for each in (without_first, y))
+    return [choose(is_first, at_first, combine(Op.DIVIDE, elsewhere, select(is_zero, 1, x)))]
+
+
 RULES: dict[Kind, Rule] = {
     Kind.RESHAPE: lambda y, g: [build.reshape(g, y.sources[0].shape)],
     Kind.PERMUTE: lambda y, g: [build.permute(g, [y.arg.index(axis) for axis in range(len(y.arg))])],
     Kind.BROADCAST: _broadcast,
-    Kind.SLICE: lambda y, g: [build.update(zeros_like(y.sources[0]), y.arg, g)],
+    Kind.SLICE: lambda y, g: [windows.place(g, y.arg, y.sources[0].shape)],
     Kind.CONCAT: _concat,
     Kind.REDUCE: _reduce,
     Kind.MATMUL: lambda y, g: (build.matmul(g, _transposed(y.sources[1])), build.matmul(_transposed(y.sources[0]), g)),
     Kind.UPDATE: _update,
     Kind.STORED: lambda y, g: [g],
+    Kind.PAD: lambda y, g: (build.slice_of(g, y.arg, y.sources[0].shape), None),
+    Kind.WINDOW: lambda y, g: [windows.fold(g, y.arg, y.sources[0].shape)],
+    Kind.FOLD: lambda y, g: [windows.slide(g, y.arg)],
+    Kind.TAKE: _take,
+    Kind.GATHER: _take,
+    Kind.SCATTER: _scatter,
+    Kind.SCAN: _scan,
 }
