@@ -71,11 +71,13 @@ class Op(enum.StrEnum):
 COMPARISONS = frozenset([Op.LESS, Op.LESS_EQUAL, Op.EQUAL, Op.NOT_EQUAL])
 CONVERSIONS = frozenset([Op.CAST, Op.BITCAST])
 ROUNDINGS = frozenset([Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND])
+ON_BITS = frozenset([Op.COPY_SIGN, Op.NEXT_AFTER])
+"""Done in a narrow float's own format: float32 has other steps, and converting may lose the sign of a NaN."""
 _UNARY_FUNCTIONS = frozenset([
     Op.EXP, Op.EXPM1, Op.SINH, Op.COSH, Op.TANH, Op.ERF, Op.LOG, Op.LOG1P, Op.LOG2, Op.LOG10, Op.ASINH, Op.ACOSH,
     Op.ATANH, Op.SIN, Op.COS, Op.TAN, Op.ASIN, Op.ACOS, Op.ATAN,
 ])  # fmt: skip
-_FUNCTIONS = _UNARY_FUNCTIONS | {Op.COPY_SIGN, Op.NEXT_AFTER, Op.LOG_ADD_EXP, Op.ATAN2, Op.HYPOT}
+_FUNCTIONS = _UNARY_FUNCTIONS | ON_BITS | {Op.LOG_ADD_EXP, Op.ATAN2, Op.HYPOT}
 _RANDOM = frozenset([Op.PHILOX_LOW, Op.PHILOX_HIGH])
 COMPOSITE = _FUNCTIONS | _RANDOM | {Op.MAXIMUM, Op.MINIMUM, Op.FLOOR_DIVIDE, Op.REMAINDER, Op.POW}
 FLOAT_ONLY = _FUNCTIONS | ROUNDINGS | {Op.DIVIDE, Op.SQRT, Op.FMA}
@@ -98,7 +100,7 @@ def accepts(op: Op, dtype: DType) -> bool:
 
 
 def type_problem(op: Op, result: DType, operands: list[DType]) -> str | None:
-    """What is wrong with these types, for the verifiers. Narrow floats are only moved, converted and stepped."""
+    """What is wrong with these types, for the verifiers. There is no arithmetic on narrow floats."""
     if len(operands) != _OPERANDS.get(op, 2):
         return f"{op} cannot take {len(operands)} operands"
     if op in CONVERSIONS:
@@ -107,6 +109,6 @@ def type_problem(op: Op, result: DType, operands: list[DType]) -> str | None:
         fine = operands == [bool_, result, result]
     else:
         dtype = operands[0]
-        fine = set(operands) == {dtype} and accepts(op, dtype) and (not dtype.is_narrow or op is Op.NEXT_AFTER)
+        fine = set(operands) == {dtype} and accepts(op, dtype) and (not dtype.is_narrow or op in ON_BITS)
         fine &= result is (bool_ if op in COMPARISONS else dtype)
     return None if fine else f"{op} cannot make {result} from {operands}"

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 
 from baregpu.compiler.graph import build
-from baregpu.compiler.graph.node import Node, node
-from baregpu.compiler.ops import COMPARISONS, FLOAT_ONLY, ROUNDINGS, Op, accepts
+from baregpu.compiler.graph.node import Node, untracked
+from baregpu.compiler.ops import COMPARISONS, FLOAT_ONLY, ON_BITS, ROUNDINGS, Op, accepts
 from baregpu.core.dtypes import DTYPES, DType, bool_, float32, int64, integer
 from baregpu.tensor.shapes import broadcast_shapes, within_limits
 from baregpu.tensor.symbol import Varying
@@ -82,7 +82,7 @@ def apply(op: Op, *operands: Operand) -> Node:
         raise TypeError(f"{op} is not defined for {dtype}")
     if op is Op.POW and dtype.is_integer and isinstance(b, int) and b < 0:
         raise ValueError("integers cannot be raised to a negative power")
-    working = dtype if op is Op.NEXT_AFTER else working_dtype(dtype)
+    working = dtype if op in ON_BITS else working_dtype(dtype)
 
     def held_as(each: Operand) -> DType:
         """A scalar keeps its precision in arithmetic, but is compared as the tensor's dtype would hold it."""
@@ -108,11 +108,10 @@ def bitcast(x: Node, dtype: DType) -> Node:
     """Between dtypes of different sizes, the last axis grows or shrinks, and the first element has the low bits."""
     if bool_ in (x.dtype, dtype):
         raise TypeError("bitcast is not defined for bool; use bg.astype")
+    x = untracked(x)
     if x.dtype.bits == dtype.bits:
-        if 0 in x.shape:
-            return build.constant(0, dtype, x.shape)
         x = x.sources[0] if x.op is Op.BITCAST else x
-        return x if x.dtype is dtype else node(Op.BITCAST, dtype, x.shape, (x,))
+        return x if x.dtype is dtype else build.derive(Op.BITCAST, dtype, x.shape, (x,))
     old, new = integer(x.dtype.bits, signed=False), integer(dtype.bits, signed=False)
     length = x.shape[-1] if x.shape else None
     if not isinstance(length, int) or length * old.bits % new.bits:

@@ -33,7 +33,7 @@ def _binary(op: Op, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
 def _in_place(operation: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
         result = operation(self, other)
-        old, new = self._cell.node, result._cell.node
+        old, new = self._cell.value, result._cell.node
         if new.shape != old.shape:
             raise ValueError(f"a result of shape {new.shape} cannot replace a tensor of shape {old.shape}")
         if new.dtype.kind != old.dtype.kind:

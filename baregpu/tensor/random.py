@@ -23,6 +23,7 @@ from baregpu.tensor.shapes import as_shape, broadcast_shapes
 from baregpu.tensor.statistics import argmax
 from baregpu.tensor.symbol import wrap
 from baregpu.tensor.tensor import Tensor, from_numpy, node_of, shape_of
+from baregpu.tensor.trace import outside
 
 DRAWS_PREFIX = "draws."
 SHORT_SPAN = 1 << 32
@@ -79,11 +80,8 @@ class Generator:
                     old._cell.assign(new._cell)
 
     def _new_stream(self, device: Device) -> _Stream:
-        trace, context.trace = context.trace, None  # it outlives the jitted call that may be the first to draw
-        try:
+        with outside():  # it outlives the jitted call that may be the first to draw
             return _Stream(_word(self._seed, device), _word(self._starts.get(device.name, 0), device))
-        finally:
-            context.trace = trace
 
     def _draw(self, shape: Shape, device: Device, make: Callable[[Block], Node]) -> Tensor:
         with self._lock:

@@ -36,7 +36,7 @@ def flip_sign(x: Expr, sign: Expr) -> Expr:
 
 
 def copy_sign(x: Expr, sign: Expr) -> Expr:
-    return flip_sign(abs(x), sign)
+    return flip_sign(bits_of(x) & (1 << x.dtype.bits - 1) - 1, sign).bitcast(x.dtype)
 
 
 def at_most(x: Expr, limit: Expr | float) -> Expr:

@@ -12,6 +12,7 @@ from baregpu.compiler.tile.maths.floats import (
     bits_of,
     copy_sign,
     exact_product,
+    exact_sum,
     flip_sign,
     is_finite,
     ordered_sum,
@@ -93,8 +94,10 @@ def power(x: Expr, y: Expr) -> Expr:
 
 
 def log_add_exp(a: Expr, b: Expr) -> Expr:
-    distance = where(a.equals(b), a.like(0), abs(a - b))  # equal infinities too
-    return where(a > b, a, b) + log1p(exp(-distance))
+    larger = where(a > b, a, b)
+    high, low = exact_sum(where(a > b, b, a), -larger)
+    high = where(a.equals(b), a.like(0), high)  # equal infinities too
+    return larger + log1p(exp(high, where(abs(a - b) < reach(a), low, a.like(0))))
 
 
 def _log1p_of_sum(x: Expr, ordinary: Expr) -> Expr:
