@@ -2,7 +2,6 @@
 
 import math
 
-
 from baregpu import random
 from baregpu.core.dtypes import float64
 from baregpu.nn.arguments import check_choice

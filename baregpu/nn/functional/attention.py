@@ -4,6 +4,7 @@ import math
 
 from baregpu.core.dtypes import bool_
 from baregpu.nn.arguments import check_probability, widened
+from baregpu.nn.functional.basic import dropout
 from baregpu.tensor import statistics
 from baregpu.tensor.creation import arange, astype
 from baregpu.tensor.elementwise import exp, where
@@ -66,12 +67,10 @@ def _attend(
         scores = where(mask, scores, -math.inf) if mask.dtype is bool_ else scores + astype(mask, scores.dtype)
     if shape_of(scores)[-1] == 0:
         return product(scores, value)
-    peak = statistics.max(scores, axis=-1, keepdims=True)
+    peak = statistics.max(scores.detach(), axis=-1, keepdims=True)
     weights = exp(scores - where(peak == -math.inf, 0.0, peak))
     total = statistics.sum(weights, axis=-1, keepdims=True)
-    if dropout_p:
-        raise ValueError("dropout_p is not supported")
-    return product(weights, value) / where(total == 0, 1.0, total)
+    return product(dropout(weights, dropout_p), value) / where(total == 0, 1.0, total)
 
 
 def _grouped_matmul(rows: Tensor, shared: Tensor) -> Tensor:
