@@ -2,7 +2,7 @@
 
 import msgpack
 
-from baregpu.compiler.graph.node import Node, format_graph
+from baregpu.compiler.graph.node import ROUTINES, Node, format_graph
 from baregpu.compiler.ssa.ir import format_ssa, verify_ssa
 from baregpu.compiler.ssa.lower import lower_tile
 from baregpu.compiler.ssa.targets import PRINTERS, host_vector_bytes, llvm_target, machine_code, toolchain_key
@@ -10,6 +10,7 @@ from baregpu.compiler.tile.fused import Fused
 from baregpu.compiler.tile.loops import build_loops
 from baregpu.compiler.tile.matmul import build_matmul
 from baregpu.compiler.tile.program import TileKernel
+from baregpu.compiler.tile.routines import build_routine
 from baregpu.compiler.tile.schedule import MatmulSchedule, Schedule, default_schedule
 from baregpu.compiler.tile.text import format_tile
 from baregpu.compiler.tile.verify import verify_tile
@@ -37,6 +38,8 @@ def compile_kernel(kernel: Node, chip: Chip) -> KernelImage:
 
 def schedule_kernel(kernel: Node, chip: Chip, schedule: Schedule | None = None) -> TileKernel:
     fused = Fused(kernel)
+    if kernel.op in ROUTINES:
+        return build_routine(fused, chip)
     schedule = schedule or default_schedule(fused, chip, host_vector_bytes())
     if settings.debugging("ir"):
         settings.log("ir", str(schedule))
