@@ -1,4 +1,20 @@
+from baregpu.tensor.creation import (
+    empty,
+    empty_like,
+    eye,
+    full_like,
+    linspace,
+    meshgrid,
+    ones_like,
+    tril,
+    triu,
+    zeros_like,
+)
+from baregpu.tensor.dlpack import from_dlpack
+from baregpu.tensor.einsum import einsum
 from baregpu.tensor.gathering import gather, scatter, scatter_add, take_along_axis
+from baregpu.tensor.inspection import __array_api_version__, __array_namespace_info__
+from baregpu.tensor.linalg import matrix_transpose, tensordot, vecdot
 from baregpu.tensor.manipulation import (
     broadcast_arrays,
     expand_dims,
@@ -26,6 +42,8 @@ from baregpu.tensor.sorting import (
 from baregpu.tensor.statistics import all, any, count_nonzero, cumulative_prod, cumulative_sum, diff, prod, std
 
 __all__ = [
+    "__array_api_version__",
+    "__array_namespace_info__",
     "all",
     "any",
     "argsort",
@@ -34,11 +52,21 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "diff",
+    "einsum",
+    "empty",
+    "empty_like",
     "expand_dims",
+    "eye",
     "flip",
+    "from_dlpack",
+    "full_like",
     "gather",
+    "linspace",
+    "matrix_transpose",
+    "meshgrid",
     "moveaxis",
     "nonzero",
+    "ones_like",
     "pad",
     "prod",
     "repeat",
@@ -52,11 +80,16 @@ __all__ = [
     "stack",
     "std",
     "take_along_axis",
+    "tensordot",
     "tile",
     "topk",
+    "tril",
+    "triu",
     "unique_all",
     "unique_counts",
     "unique_inverse",
     "unique_values",
     "unstack",
+    "vecdot",
+    "zeros_like",
 ]

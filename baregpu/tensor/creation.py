@@ -2,15 +2,16 @@
 
 import copy as copying
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
 from baregpu.compiler.graph import build
-from baregpu.compiler.graph.node import Node
-from baregpu.compiler.index import lower, upper
+from baregpu.compiler.graph.node import Node, untracked
+from baregpu.compiler.index import Shape, lower, upper
 from baregpu.compiler.ops import Op
-from baregpu.core.dtypes import DType, as_dtype, float64
+from baregpu.core.dtypes import DType, as_dtype, float64, int64
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor import arithmetic
@@ -30,12 +31,27 @@ def _device(device: DeviceLike) -> Device:
     return REGISTRY.device(device)
 
 
-def _tensor(node: Node, device: DeviceLike) -> Tensor:
-    return Tensor(Cell(_device(device), node))
+def _tensor(node: Node, device: DeviceLike, requires_grad: bool) -> Tensor:
+    result = Tensor(Cell(_device(device), untracked(node)))
+    return result.requires_grad_(requires_grad) if requires_grad else result
 
 
-def asarray(obj: Any, /, *, dtype: DType | None = None, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
-    """A NumPy array keeps its dtype. Python floats become float32, and Python ints int64."""
+def asarray(
+    obj: Any,
+    /,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    copy: bool | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A NumPy array keeps its dtype. Python floats become float32, and Python ints int64.
+
+    With `requires_grad`, the result is a new leaf.
+    """
+    if requires_grad:
+        result = asarray(obj, dtype=dtype, device=device, copy=copy)
+        return _tensor(node_of(result), result.device, requires_grad)
     if isinstance(obj, Tensor):
         result = astype(obj, obj.dtype if dtype is None else dtype, copy=False, device=device)
         if copy is False and result is not obj:
@@ -59,24 +75,69 @@ def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: DeviceLike 
     return result if device is None else result.to_device(device)
 
 
-def full(shape: Any, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+def full(
+    shape: Any, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
     if not isinstance(value, int | float | Varying):
         raise TypeError(f"fill_value must be a number, not {type(value).__name__}")
     scalar = arithmetic.as_node(value, arithmetic.scalar_dtype(value) if dtype is None else as_dtype(dtype))
-    return _tensor(build.broadcast(scalar, as_shape(shape)), device)
+    return _tensor(build.broadcast(scalar, as_shape(shape)), device, requires_grad)
 
 
-def zeros(shape: Any, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
-    return full(shape, 0.0, dtype=dtype, device=device)
+def zeros(shape: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    return full(shape, 0.0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
-def ones(shape: Any, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
-    return full(shape, 1.0, dtype=dtype, device=device)
+def ones(shape: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    return full(shape, 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def empty(shape: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    """Holds zeros, which cost nothing until they are needed."""
+    return zeros(shape, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def full_like(
+    x: Tensor, /, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    own = node_of(x).dtype
+    return full(
+        x.shape,
+        fill_value,
+        dtype=own if dtype is None else dtype,
+        device=device or x.device,
+        requires_grad=requires_grad,
+    )
+
+
+def zeros_like(
+    x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    return full_like(x, 0, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def ones_like(
+    x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    return full_like(x, 1, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def empty_like(
+    x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    return full_like(x, 0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, *, dtype: DType | None = None, device: DeviceLike = None
+    start: Any,
+    /,
+    stop: Any = None,
+    step: Any = 1,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     if stop is None:
         start, stop = 0, start
@@ -99,4 +160,80 @@ def arange(
         shape = within_limits((max(math.ceil((stop - start) / step), 0),))
         steps = arithmetic.apply(Op.MULTIPLY, build.arange(0, 1, shape, float64), float(step))
         values, default = arithmetic.apply(Op.ADD, steps, float(start)), DEFAULT_FLOAT
-    return _tensor(build.cast(values, default if dtype is None else as_dtype(dtype)), device)
+    return _tensor(build.cast(values, default if dtype is None else as_dtype(dtype)), device, requires_grad)
+
+
+def linspace(
+    start: float,
+    stop: float,
+    /,
+    num: int,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    endpoint: bool = True,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Computed in float64. Integer dtypes round down, as in NumPy."""
+    shape, start, stop = as_shape(operator.index(num)), float(start), float(stop)
+    intervals, dtype = max(num - bool(endpoint), 1), DEFAULT_FLOAT if dtype is None else as_dtype(dtype)
+    places = build.arange(0, 1, shape, float64)
+    values = build.combine(Op.ADD, build.combine(Op.MULTIPLY, places, (stop - start) / intervals), start)
+    values = build.choose(build.combine(Op.NOT_EQUAL, places, intervals), values, stop)
+    if dtype.is_integer:
+        values = build.elementwise(Op.FLOOR, values)
+    return _tensor(build.cast(values, dtype), device, requires_grad)
+
+
+def _against_diagonal(op: Op, shape: Shape, k: int) -> Node:
+    """Compares each element's diagonal, counted upward from the main one, with `k`."""
+    if len(shape) < 2:
+        raise ValueError(f"a triangle needs at least two axes, not shape {shape}")
+    rows, columns = (build.positions(shape[-2:], axis, int64) for axis in (0, 1))
+    offset = unwrap(k)
+    if isinstance(offset, int):
+        offset = min(max(offset, -upper(shape[-2])), upper(shape[-1]))
+    return build.combine(op, build.combine(Op.SUBTRACT, columns, rows), build.size_value(offset, int64))
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    diagonal = _against_diagonal(Op.EQUAL, as_shape((n_rows, n_rows if n_cols is None else n_cols)), k)
+    return _tensor(build.cast(diagonal, DEFAULT_FLOAT if dtype is None else as_dtype(dtype)), device, requires_grad)
+
+
+def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
+    source = node_of(x)
+    return derived(x, build.choose(_against_diagonal(Op.LESS_EQUAL, source.shape, k), source, 0))
+
+
+def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
+    source = node_of(x)
+    below = _against_diagonal(Op.LESS, source.shape, k)
+    return derived(x, build.choose(below, build.constant(0, source.dtype, source.shape), source))
+
+
+def meshgrid(*arrays: Tensor, indexing: str = "xy") -> list[Tensor]:
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"indexing is 'xy' or 'ij', not {indexing!r}")
+    vectors = [node_of(array) for array in arrays]
+    if any(len(vector.shape) != 1 for vector in vectors):
+        raise ValueError(f"meshgrid takes vectors, not shapes {[vector.shape for vector in vectors]}")
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    shape = within_limits(tuple(vectors[axis].shape[0] for axis in axes))
+    return [
+        derived(
+            array, build.broadcast(build.reshape(vector, build.resized((1,) * len(shape), axis, shape[axis])), shape)
+        )
+        for array, vector, axis in zip(arrays, vectors, axes, strict=True)
+    ]

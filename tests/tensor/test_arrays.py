@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import baregpu as bg
+from baregpu.tensor import program
 from baregpu.tensor.padding import overlap_add
 from tests.tensor.programs import same
 
@@ -75,3 +76,29 @@ def test_scatter_with_repeated_indices(engine, count):
     same(bg.scatter_add(x, 1, at, source), added)
     same(bg.scatter(x, 1, at, source), written)
     same(bg.gather(x, 1, at), np.take_along_axis(base[:3], index, 1))
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The distinct kernels that programs load from now on."""
+    kernels, load = set(), program._load
+    monkeypatch.setattr(program, "_load", lambda kernel, device: kernels.add(kernel) or load(kernel, device))
+    return kernels
+
+
+def test_an_eager_loop_does_not_compile_for_each_offset_or_scalar(engine, compiled):
+    array = numbers((60, 5))
+    x = bg.asarray(array, device=engine)
+    for i in range(2, 25):
+        same(x[i], array[i])
+        same(x[i : i + 32] * (i + 0.5), array[i : i + 32] * (i + 0.5))
+        same(bg.arange(i, i + 3, device=engine) * -i, np.arange(i, i + 3) * -i)
+        x[59 - i] = array[59 - i] = i
+    same(x, array)
+    assert len(compiled) <= 8
+
+
+def test_a_long_sort_needs_few_kernels(compiled):
+    array = np.random.default_rng(0).standard_normal(1_000_000, np.float32)
+    same(bg.sort(bg.asarray(array, device="cpu")), np.sort(array))
+    assert len(compiled) <= 8

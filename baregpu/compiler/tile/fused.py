@@ -50,6 +50,8 @@ class Fused:
 def _needs_axes(each: Node) -> bool:
     if each.op is Kind.BROADCAST:
         return capacity(each.sources[0].shape) != 1
+    if each.op is Kind.RANGE:
+        return bool(each.shape)
     return not isinstance(each.op, Op) and each.op not in (Kind.PARAMETER, Kind.CONSTANT, Kind.RESHAPE, Kind.STORED)
 
 
@@ -80,6 +82,7 @@ class Elements:
             each: kernel.pointer(each.dtype, capacity(each.shape), alignment=ALIGNMENT)
             for each in sorted(inputs, key=lambda parameter: parameter.arg)
         }
+        self.arrays |= {each: self.output for each in fused.order if each.op is Kind.PARAMETER and each.arg == "output"}
         for symbol in symbols(fused.order):
             kernel.scalar(symbol)
         self._known: dict[tuple[Node, Shape, Expr], Expr] = {}
