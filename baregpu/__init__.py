@@ -1,6 +1,6 @@
 """GPU compute from Python with no vendor runtime. `__all__` is the public surface; the subpackages are internal."""
 
-from baregpu import nn
+from baregpu import models, nn
 from baregpu._names_arrays import *  # noqa: F403
 from baregpu._names_autograd import *  # noqa: F403
 from baregpu._names_numerics import *  # noqa: F403

@@ -7,7 +7,10 @@ import sys
 
 from benchmarks.report import MACHINE
 
-NAMES = ("matmul", "decode", "replay", "eager", "startup", "first_token", "boot", "transports")
+NAMES = (
+    *("matmul", "decode", "replay", "eager", "startup", "first_token", "boot", "transports"),
+    *("compile", "training_memory", "load_memory"),
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
