@@ -1,6 +1,6 @@
 """Neural networks, with PyTorch's names, arguments and state-dict keys."""
 
-from baregpu.nn import functional, init
+from baregpu.nn import functional, init, utils
 from baregpu.nn.containers import ModuleDict, ModuleList, Sequential
 from baregpu.nn.layers import (
     Conv1d,
@@ -150,4 +150,5 @@ __all__ = [
     "Upsample",
     "functional",
     "init",
+    "utils",
 ]  # fmt: skip

@@ -204,35 +204,46 @@ class Cell:
             self.replace(buffer(Storage(copy, writer), dtype, shape))
         return self._node
 
-    def assign(self, value: Cell) -> None:
-        """Give every element the value of the same element of `value`, which has the same shape and dtype."""
-        root, views = self._chain()
-        if any(view.write is None for view in views):
-            raise ValueError("cannot assign to a broadcast view, whose elements share memory")
-        if not (context.grad and (self.requires_grad or value.requires_grad)):
-            root._write(views, self, value)
-            return
+    def writable_anchor(self) -> Cell:
+        """The cell whose history an assignment to this one changes."""
         anchor = self.anchor or self
         if anchor.wanted:
             raise Error("cannot change a leaf that requires a gradient, or a view of one; do it under bg.no_grad()")
+        return anchor
+
+    def assign(self, value: Cell) -> None:
+        """Give every element the value of the same element of `value`, which has the same shape and dtype."""
+        if not (context.grad and (self.requires_grad or value.requires_grad)):
+            self.write(value)
+            return
+        self._writable_chain()
+        anchor = self.writable_anchor()
         old = anchor.node
         history = _written(old, [view for _, view in self._chain_from(anchor)], value.node)
-        root._write(views, self, value)
+        self.write(value)
         anchor.continue_from(history if history.tracked else with_zero_gradient(history, [old]))
 
-    def _write(self, views: Sequence[View], part: Cell, value: Cell) -> None:
-        if value.value is part.value:
+    def _writable_chain(self) -> tuple[Cell, list[View]]:
+        root, views = self._chain()
+        if any(view.write is None for view in views):
+            raise ValueError("cannot assign to a broadcast view, whose elements share memory")
+        return root, views
+
+    def write(self, value: Cell) -> None:
+        """`assign`, with no regard for histories."""
+        root, views = self._writable_chain()
+        if value.value is self.value:
             return
         if context.trace is not None or not views:
-            self.replace(_written(self.value, views, value.value))
+            root.replace(_written(root.value, views, value.value))
             if context.trace is None:
-                context.assigned[self] = None
+                context.assigned[root] = None
             return
-        # Done at once, or each later reader would make a copy of its own. The value goes first: it may read this cell.
+        # Done at once, or each later reader would make a copy of its own. The value goes first: it may read `root`.
         source = value.value if build.is_constant(value.value) else value.leaf()
-        old = self.own()
+        old = root.own()
         new = _written(old, views, source)
-        self.replace(new if new.op is Kind.BUFFER else evaluate(self.device, [new], old)[0])
+        root.replace(new if new.op is Kind.BUFFER else evaluate(self.device, [new], old)[0])
 
 
 def _written(root: Node, views: Sequence[View], value: Node) -> Node:

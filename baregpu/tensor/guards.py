@@ -1,6 +1,7 @@
 """What a recording assumed about the Python values around its function."""
 
 import contextlib
+import dis
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from baregpu.tensor.tensor import Tensor
+from baregpu.tensor.watched import Watched
 
 _MISSING = object()
 
@@ -27,7 +29,7 @@ def value_key(value: Any) -> object:
 
 
 class Guards:
-    """The numbers, strings and tensors that the function's closure, its globals and its object arguments hold.
+    """The numbers, strings, tensors and modules that the function's closure, its globals and its object arguments hold.
 
     Only one level is watched: looking deeper would cost every replay time in proportion to the model.
     """
@@ -58,6 +60,8 @@ class Guards:
 
 def _attribute_names(owner: Any) -> list[str]:
     """Its own, in a dict or in slots, and its classes' plain values. Never a property, which would run code."""
+    if isinstance(owner, Watched):  # the recording itself notes what it reads of these
+        return []
     inherited = [
         name
         for kind in type(owner).__mro__
@@ -68,12 +72,13 @@ def _attribute_names(owner: Any) -> list[str]:
 
 
 def _global_names(code: types.CodeType) -> set[str]:
-    """Also those that its comprehensions and inner functions use."""
-    return set(code.co_names).union(*(_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
+    """Also those that its comprehensions and inner functions use. Not attributes: `optimizer.step` is no `step`."""
+    own = {each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return own.union(*(_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
 
 
 def _watched(value: Any) -> bool:
-    return value is None or isinstance(value, int | float | str | np.generic | Tensor)
+    return value is None or isinstance(value, int | float | str | np.generic | Tensor | Watched)
 
 
 def _same(new: Any, old: Any) -> bool:

@@ -7,12 +7,13 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from baregpu.tensor import trees
 from baregpu.tensor.cell import Cell, context
+from baregpu.tensor.effects import Fit
 from baregpu.tensor.guards import Guards, value_key
 from baregpu.tensor.replay import Replay
 from baregpu.tensor.symbol import Symbol
@@ -20,6 +21,8 @@ from baregpu.tensor.tensor import Tensor
 
 MAX_RECORDINGS = 64
 """For each function; the one used least recently goes first."""
+MAX_VARIANTS = 8
+"""Of one call, for different states of what it uses: training or not, with a gradient to add to or not."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,11 +37,17 @@ def jit(function: Function) -> Function:
     return cast(Function, _Jitted(function))
 
 
+class _Recording(NamedTuple):
+    replay: Replay
+    guards: Guards
+    watchers: list[object]
+
+
 class _Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._recordings: dict[Hashable, tuple[Replay, Guards, list[Any]]] = {}
+        self._recordings: dict[Hashable, list[_Recording]] = {}
         self._lock = threading.RLock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -49,14 +58,15 @@ class _Jitted:
             return self._function(*args, **kwargs)
         values: list[Any] = []
         outline = trees.flatten((args, kwargs), values)
-        parts: list[object] = [outline]
+        parts: list[object] = [outline, context.grad]
         cells: dict[Cell, int] = {}
         symbols: list[int] = []
         objects = []
         for value in values:
             if isinstance(value, Tensor):
                 cell = value._cell
-                parts.append((cells.setdefault(cell, len(cells)), cell.device, cell.leaf().dtype, cell.node.shape))
+                number, leaf = cells.setdefault(cell, len(cells)), cell.leaf()
+                parts.append((number, cell.device, leaf.dtype, leaf.shape, cell.wanted, cell.requires_grad))
             elif isinstance(value, Symbol):
                 symbols.append(value)
                 parts.append((Symbol, value.max))
@@ -67,18 +77,23 @@ class _Jitted:
             else:
                 objects.append(value)
                 parts.append(id(value))
-        key = tuple(parts)
+        key, arguments = tuple(parts), list(cells)
 
         with self._lock:
-            entry = self._recordings.pop(key, None)
-            if entry is None or not entry[1].hold(objects):
-                replay = Replay(self._function, outline, values)
-                entry = replay, Guards(self._function, objects), [self._watch(each, key) for each in objects]
-            if entry[0].repeatable:
-                self._recordings[key] = entry
-                if len(self._recordings) > MAX_RECORDINGS:
-                    self._recordings.pop(next(iter(self._recordings)), None)
-            return entry[0].run(list(cells), symbols)
+            variants = self._recordings.pop(key, [])
+            try:
+                found = _take_fitting(variants, objects, arguments)
+                if found is None:
+                    replay = Replay(self._function, outline, values)
+                    found = _Recording(replay, Guards(self._function, objects), [self._watch(o, key) for o in objects])
+                if found.replay.repeatable:
+                    variants[:] = [found, *variants[: MAX_VARIANTS - 1]]
+            finally:
+                if variants:
+                    self._recordings[key] = variants
+            if len(self._recordings) > MAX_RECORDINGS:
+                self._recordings.pop(next(iter(self._recordings)), None)
+            return found.replay.run(arguments, symbols)
 
     def _watch(self, thing: object, key: Hashable) -> object:
         """An id may be used again once its object is gone, so the recording goes with the object, or keeps it."""
@@ -87,3 +102,14 @@ class _Jitted:
             return weakref.ref(thing, lambda _: recordings.pop(key, None))
         except TypeError:
             return thing
+
+
+def _take_fitting(variants: list[_Recording], objects: list[Any], arguments: list[Cell]) -> _Recording | None:
+    """Removes it from `variants`, and with it those that will not fit again."""
+    for each in list(variants):
+        fit = each.replay.effects.fit(arguments) if each.guards.hold(objects) else Fit.NEVER
+        if fit is not Fit.NOT_NOW:
+            variants.remove(each)
+        if fit is Fit.YES:
+            return each
+    return None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 
 from baregpu.compiler.graph.node import Kind, Node, node, rebuilt, topological
+from baregpu.compiler.graph.overwrite import overwriting
 from baregpu.compiler.graph.plan import make_plan
 from baregpu.compiler.index import Var
 from baregpu.compiler.pipeline import compile_kernel
@@ -54,11 +55,17 @@ class Program:
         outputs: Sequence[Node],
         symbols: Sequence[Var] = (),
         donated: Collection[Node] = (),
+        targets: Mapping[int, int] | None = None,
     ) -> None:
-        """Keeps the graph's structure, and none of its buffers. Call `record` before `run`."""
+        """Keeps the graph's structure, and none of its buffers. Call `record` before `run`.
+
+        `targets` names, for some of the leaves by number, the output that should be written in its place.
+        """
         parameters = [node(Kind.PARAMETER, leaf.dtype, leaf.shape, (), number) for number, leaf in enumerate(leaves)]
         new = rebuilt(topological(outputs), dict(zip(leaves, parameters, strict=True)))
         self.plan = make_plan(parameters, [new[output] for output in outputs], [new[leaf] for leaf in donated])
+        if targets:
+            self.plan = overwriting(self.plan, len(leaves), targets)
         if (largest := max(self.plan.sizes, default=0)) >= MAX_ALLOCATION_BYTES:
             raise OutOfMemory(f"{device.name}: a tensor of {format_bytes(largest)} fits no device")
         self.device = device

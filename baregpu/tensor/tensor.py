@@ -24,8 +24,8 @@ from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor import arithmetic, shapes
 from baregpu.tensor.cell import Cell, View, context, evaluate_cells, refuse_while_recording
 from baregpu.tensor.context import state_changed
+from baregpu.tensor.dlpack import Exchange
 from baregpu.tensor.gradients import custom, leaves, passes
-from baregpu.tensor.gradients.mode import no_grad
 from baregpu.tensor.operators import Operators
 from baregpu.tensor.program import Storage
 from baregpu.tensor.subscripts import Subscripts
@@ -37,7 +37,7 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 MAX_SHOWN_ELEMENTS = 1000
 
 
-class Tensor(Operators, Subscripts):
+class Tensor(Operators, Subscripts, Exchange):
     """A lazy array on one device. Make one with `asarray`, `zeros` and the like."""
 
     __slots__ = ("__weakref__", "_cell")
@@ -158,8 +158,7 @@ class Tensor(Operators, Subscripts):
         """With another shape, dtype or device, the tensor loses its gradient, and its views keep the old value."""
         old = self._cell
         if _layout(new) == _layout(self):
-            with no_grad():
-                old.assign(new._cell)
+            old.write(new._cell)
             return
         refuse_while_recording("give a tensor another shape, dtype or device")
         self._cell = Tensor(Cell(new.device, new._cell.value)).requires_grad_(old.wanted)._cell

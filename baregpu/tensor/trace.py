@@ -60,6 +60,17 @@ class Trace:
     def owner(self, cell: Cell) -> Owner | None:
         return self.arguments.get(cell) if cell in self.born else cell
 
+    def restore_histories(self) -> list[Cell]:
+        """Tensors from outside change only when the recording runs. Returns those that got a new history."""
+        rewired = [cell for cell, (_, history) in self.roles.items() if cell.history is not history]
+        for cell in rewired:
+            cell.history = self.roles[cell][1]
+        return rewired
+
+    def forget_tensors(self) -> None:
+        """So that those which are still alive are the ones that the function left somewhere."""
+        self.incoming, self.gradients, self.read, self.written = {}, {}, {}, {}
+
 
 @contextlib.contextmanager
 def outside() -> Iterator[None]:

@@ -118,7 +118,7 @@ def test_a_cache_is_updated_in_place_by_one_recording_and_one_submission(put, de
         assert result.item() == 4 * position * sum(range(position + 1))
     assert len(traces) == 1
     assert cache._cell.leaf().arg.buffer.address == address
-    ((replay, *_),) = step._recordings.values()
+    (((replay, *_),),) = step._recordings.values()
     assert all(each.kernel is not None for each in replay._program.plan.steps), "the plan copies"
 
 

@@ -60,7 +60,7 @@ def make_plan(parameters: Sequence[Node], outputs: Sequence[Node], donated: Coll
             steps.append(Step(kernel, slots[root], reads, tuple(symbols(topological([kernel])))))
 
     output_slots = [slots[output] for output in outputs]
-    temporaries = _lifetimes(steps, sizes, {*range(len(parameters)), *output_slots})
+    temporaries = lifetimes(steps, sizes, {*range(len(parameters)), *output_slots})
     offsets, arena_bytes = pack(temporaries)
     return Plan(steps, sizes, output_slots, temporaries, offsets, arena_bytes)
 
@@ -77,10 +77,10 @@ def _extract(root: Node, in_memory: set[Node]) -> tuple[Node, list[Node]]:
     return node(root.op, root.dtype, root.shape, operands, root.arg), sources
 
 
-def _lifetimes(steps: Sequence[Step], sizes: Sequence[int], lasting: set[int]) -> dict[int, Lifetime]:
-    lifetimes: dict[int, Lifetime] = {}
+def lifetimes(steps: Sequence[Step], sizes: Sequence[int], lasting: set[int]) -> dict[int, Lifetime]:
+    found: dict[int, Lifetime] = {}
     for number, step in enumerate(steps):
         for slot in (step.writes, *step.reads):
             if slot not in lasting:
-                lifetimes[slot] = Lifetime(sizes[slot], lifetimes[slot].first if slot in lifetimes else number, number)
-    return lifetimes
+                found[slot] = Lifetime(sizes[slot], found[slot].first if slot in found else number, number)
+    return found

@@ -1,0 +1,92 @@
+"""The Python side of a recording: what it assumed about gradients and watched objects, and what it did to them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from baregpu.tensor.cell import Cell
+from baregpu.tensor.context import Version, state_changed
+from baregpu.tensor.gradients.leaves import set_requires_grad
+from baregpu.tensor.guards import value_key
+from baregpu.tensor.trace import Trace
+from baregpu.tensor.watched import attributes, held
+
+if TYPE_CHECKING:
+    from baregpu.tensor.trace import Owner
+
+MAX_WATCHED_DEPTH = 4
+MAX_WATCHED_ITEMS = 100_000
+"""A list or a dict that is deeper or longer counts by its identity."""
+
+
+class Fit(enum.Enum):
+    YES = enum.auto()
+    NOT_NOW = enum.auto()
+    NEVER = enum.auto()
+    """An object that it used was replaced, and keeping the recording would only keep that alive."""
+
+
+def resolved(owner: Owner, arguments: Sequence[Cell]) -> Cell:
+    return arguments[owner] if isinstance(owner, int) else owner
+
+
+class Effects:
+    def __init__(self, trace: Trace) -> None:
+        """Call it when the function has returned."""
+        self._roles = [(cell, wanted, history is None) for cell, (wanted, history) in trace.roles.items()]
+        self._switched = trace.switched
+        self._absent = [(owner, found is None) for owner, found in trace.incoming.items()]
+        self._written = [(ref, name, value) for (_, name), (ref, value) in trace.written.items() if ref() is not None]
+        self._read = []
+        for (_, name), (ref, value) in trace.read.items():
+            if ref() is not None:
+                objects: dict[int, object] = {}
+                self._read.append((ref, name, _contents(value, objects), objects))
+        self._version, self._fit = -1, Fit.YES
+
+    def fit(self, arguments: Sequence[Cell]) -> Fit:
+        if self._version != (version := Version.count):
+            self._fit, self._version = self._check(), version
+        if self._fit is Fit.YES:
+            for owner, absent in self._absent:
+                if (resolved(owner, arguments).grad is None) is not absent:
+                    return Fit.NOT_NOW
+        return self._fit
+
+    def _check(self) -> Fit:
+        fit = Fit.YES
+        for cell, wanted, plain in self._roles:
+            if cell.retired:
+                return Fit.NEVER
+            if (cell.wanted, cell.history is None) != (wanted, plain):
+                fit = Fit.NOT_NOW
+        for ref, name, contents, objects in self._read:
+            now: dict[int, object] = {}
+            if (owner := ref()) is None:
+                return Fit.NEVER
+            if _contents(held(owner, name), now) != contents:
+                if not objects.keys() <= now.keys():
+                    return Fit.NEVER
+                fit = Fit.NOT_NOW
+        return fit
+
+    def repeat(self, arguments: Sequence[Cell]) -> None:
+        for owner, wanted in self._switched.items():
+            set_requires_grad(resolved(owner, arguments), wanted)
+        for ref, name, value in self._written:
+            if (watched := ref()) is not None and held(watched, name) is not value:
+                attributes(watched)[name] = value
+                state_changed()
+
+
+def _contents(value: Any, objects: dict[int, object], depth: int = 0) -> object:
+    """Equal while `value` is the same. `objects` gets those that count by identity, so that their ids stay theirs."""
+    if isinstance(value, dict | list | tuple | set) and depth < MAX_WATCHED_DEPTH and len(value) <= MAX_WATCHED_ITEMS:
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        return type(value), [_contents(part, objects, depth + 1) for part in parts]
+    if (key := value_key(value)) is not None:
+        return key
+    objects[id(value)] = value
+    return id(value)
