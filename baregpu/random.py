@@ -2,7 +2,18 @@
 
 from baregpu.tensor.random import Generator
 
-__all__ = ["Generator", "bernoulli", "categorical", "get_state", "normal", "randint", "seed", "set_state", "uniform"]
+__all__ = [
+    "Generator",
+    "bernoulli",
+    "categorical",
+    "get_state",
+    "normal",
+    "permutation",
+    "randint",
+    "seed",
+    "set_state",
+    "uniform",
+]
 
 _shared = Generator()
 
@@ -13,4 +24,5 @@ uniform = _shared.uniform
 normal = _shared.normal
 randint = _shared.randint
 bernoulli = _shared.bernoulli
+permutation = _shared.permutation
 categorical = _shared.categorical

@@ -31,10 +31,6 @@ class DType:
         return self.kind in ("int", "uint")
 
     @property
-    def is_half(self) -> bool:
-        return self.kind == "float" and self.itemsize == 2
-
-    @property
     def is_narrow(self) -> bool:
         """Such values are stored in 8 or 16 bits, and computed with in float32."""
         return self.kind == "float" and self.itemsize < 4

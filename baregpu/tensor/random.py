@@ -19,7 +19,9 @@ from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor.arithmetic import DEFAULT_FLOAT, DEFAULT_INTEGER, apply, as_node, working_dtype
 from baregpu.tensor.cell import Cell, context, refuse_while_recording
 from baregpu.tensor.creation import DeviceLike, zeros
+from baregpu.tensor.gathering import take
 from baregpu.tensor.shapes import as_shape, broadcast_shapes
+from baregpu.tensor.sorting import argsort
 from baregpu.tensor.statistics import argmax
 from baregpu.tensor.symbol import wrap
 from baregpu.tensor.tensor import Tensor, from_numpy, node_of, shape_of
@@ -173,9 +175,17 @@ class Generator:
         sizes = chances.shape if shape is None else as_shape(shape)
         if broadcast_shapes(chances.shape, sizes) != sizes:
             raise ValueError(f"chances of shape {chances.shape} do not broadcast to {sizes}")
-        if device is not None and _device(device) is not p.device:
-            raise ValueError(f"the chances are on {p.device}, not on {device}; use to_device")
-        return self._draw(sizes, p.device, lambda block: apply(Op.LESS, _fraction(block[0], kind), chances))
+        return self._draw(
+            sizes, _device_of(p, device), lambda block: apply(Op.LESS, _fraction(block[0], kind), chances)
+        )
+
+    def permutation(self, x: int | Tensor, /, *, device: DeviceLike = None) -> Tensor:
+        """The integers below `x` in random order, or a tensor's rows."""
+        if not isinstance(x, Tensor):
+            return argsort(self._draw(as_shape((x,)), _device(device), lambda block: block[0]))
+        if not x.ndim:
+            raise ValueError("a tensor with no axes has no rows to permute")
+        return take(x, self.permutation(x.shape[0], device=_device_of(x, device)), axis=0)
 
     def categorical(self, logits: Tensor, /, *, axis: int = -1) -> Tensor:
         """An index along `axis`, with the chances softmax(logits). The axis goes."""
@@ -213,6 +223,12 @@ def _float_dtype(what: str, dtype: DType | None) -> DType:
 
 def _device(device: DeviceLike) -> Device:
     return zeros((), device=device).device
+
+
+def _device_of(x: Tensor, device: DeviceLike) -> Device:
+    if device is not None and _device(device) is not x.device:
+        raise ValueError(f"the tensor is on {x.device}, not on {device}; use to_device")
+    return x.device
 
 
 def _word(number: int, device: Device) -> Tensor:

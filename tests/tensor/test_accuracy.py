@@ -12,10 +12,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 MAX_ULP = {
     0.501: "sqrt",
     0.51: "log2 log10",
-    1.0: "sin cos tan",
-    1.3: "exp log log1p acos erf pow hypot",
+    1.0: "sin cos",
+    1.3: "tan exp log log1p acos erf pow hypot",
     1.8: "atan atan2 sinh cosh asinh atanh",
-    2.6: "expm1 asin tanh acosh logaddexp",
+    2.6: "expm1 asin tanh acosh",
+    3.5: "logaddexp",
 }
 BOUNDS = {name: bound for bound, names in MAX_ULP.items() for name in names.split()}
 

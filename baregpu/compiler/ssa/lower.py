@@ -212,6 +212,8 @@ class _Lowering:
             case Form.RESULT:
                 result: Value = operands[0].results[value.arg]
                 return result
+            case Form.STATE:
+                raise CompileError("the state of a repeat is used outside its step")
         return self.operation(value.op, value.dtype, *operands)
 
     def repeat(self, count: Value, first: list[Value], state: Sequence[Expr], following: Sequence[Expr]) -> Value:
