@@ -133,7 +133,7 @@ def from_dlpack(x: Any, /, *, device: str | Device | None = None, copy: bool | N
     if copy is False:
         raise BufferError("copy=False, but another library's memory is always copied")
     source = _Relabelled(x)
-    array = np.from_dlpack(source)  # type: ignore[arg-type]
+    array = np.from_dlpack(source)
     return tensor.from_numpy(
         array.view(source.dtype.numpy) if source.dtype else array, REGISTRY.device(device or "cpu")
     )

@@ -2,33 +2,20 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from baregpu.compiler.graph.node import Kind, Node, buffer, rebuilt, symbols, topological, untracked
+from baregpu.compiler.graph.literals import Pattern, outline
+from baregpu.compiler.graph.node import Kind, Node, buffer, symbols, topological, untracked
 from baregpu.core.errors import Error
 from baregpu.hcq.device import Device
-from baregpu.tensor.program import Program, Storage
+from baregpu.tensor.program import Program
 
 CACHED_PROGRAMS = 1024
-MAX_SPECIALISATIONS = 3
-"""Of one graph to different floating-point constants. After that, those that changed are read from memory."""
 
 _programs: dict[tuple[Any, ...], Program] = {}
+_families: dict[tuple[Any, ...], tuple[Pattern, Program]] = {}
+"""The program that serves all the graphs seen so far which differ only in offsets and scalars."""
 _lock = threading.Lock()
-
-
-@dataclass
-class _Constants:
-    """Those of all the graphs that differ in nothing else."""
-
-    first: dict[int, int]
-    """The bits at each place in the first graph."""
-    changed: set[int] = field(default_factory=set)
-    graphs: int = 0
-
-
-_constants: dict[tuple[Any, ...], _Constants] = {}
 
 
 def evaluate(device: Device, roots: Sequence[Node], donated: Node | None = None) -> list[Node]:
@@ -48,18 +35,13 @@ def evaluate(device: Device, roots: Sequence[Node], donated: Node | None = None)
     key = (*structure, *map(numbers.__getitem__, roots))
 
     program = _programs.get(key)
+    values: list[int] = []
     if program is None:
-        if symbols(order):
-            raise Error("this tensor depends on a symbol, which has a value only inside its jitted call")
-        if changing := _changing_constants(order, key):
-            uploaded = {each: _uploaded(each, device) for each in changing}
-            new = rebuilt(order, {leaf: leaf for leaf in leaves} | uploaded)
-            return evaluate(device, [new[root] for root in roots], donated)
-        program = Program(device, leaves, roots, donated=[donated] if donated in leaves else [])
-        program.record({})
-        _remember(_programs, key, program)
+        program, values = _program_for(device, order, roots, donated)
+        if not program.symbols:
+            _remember(_programs, key, program)
 
-    results, submission = program.run([leaf.arg for leaf in leaves])
+    results, submission = program.run([leaf.arg for leaf in leaves], values)
     if donated is not None:
         donated.arg.writer = submission
     outputs = []
@@ -68,26 +50,28 @@ def evaluate(device: Device, roots: Sequence[Node], donated: Node | None = None)
     return outputs
 
 
+def _program_for(
+    device: Device, order: Sequence[Node], roots: Sequence[Node], donated: Node | None
+) -> tuple[Program, list[int]]:
+    """A program, and the values of its symbols."""
+    if symbols(order):
+        raise Error("this tensor depends on a symbol, which has a value only inside its jitted call")
+    structure, literals = outline(order)
+    numbers = {each: number for number, each in enumerate(order)}
+    key = (device, structure, donated and numbers.get(donated), *map(numbers.__getitem__, roots))
+    pattern, program = _families.get(key, (None, None))
+    if pattern is None or program is None or pattern.values(literals) is None:
+        pattern = Pattern(literals, pattern)
+        new, leaves = pattern.applied(order), [each for each in order if each.op is Kind.BUFFER]
+        given_up = [leaf for leaf in leaves if leaf is donated]
+        program = Program(device, leaves, [new[root] for root in roots], pattern.symbols, given_up)
+        program.record({})
+        _remember(_families, key, (pattern, program))
+    return program, pattern.values(literals) or []
+
+
 def _remember(cache: dict[tuple[Any, ...], Any], key: tuple[Any, ...], value: object) -> None:
     with _lock:
         if len(cache) >= CACHED_PROGRAMS:
             del cache[next(iter(cache))]
         cache[key] = value
-
-
-def _changing_constants(order: Sequence[Node], key: tuple[Any, ...]) -> list[Node]:
-    """Python numbers that change from step to step, such as a learning rate, would each cost a compilation."""
-    bits = {place: each.arg for place, each in enumerate(order) if each.op is Kind.CONSTANT and each.dtype.is_float}
-    # The key holds the device, and then the nodes.
-    outline = tuple(order[place].dtype if place in bits else part for place, part in enumerate(key, -1))
-    if (seen := _constants.get(outline)) is None:
-        _remember(_constants, outline, seen := _Constants(bits))
-    seen.changed |= {place for place in bits if bits[place] != seen.first[place]}
-    seen.graphs += 1
-    return [order[place] for place in sorted(seen.changed)] if seen.graphs > MAX_SPECIALISATIONS else []
-
-
-def _uploaded(constant: Node, device: Device) -> Node:
-    memory = device.alloc(constant.nbytes, name="tensor")
-    memory.write(constant.arg.to_bytes(constant.nbytes, "little"))
-    return buffer(Storage(memory), constant.dtype, ())

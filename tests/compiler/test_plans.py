@@ -78,3 +78,14 @@ def test_matmul_against_its_definition(device, batch, rows, depth, columns, flip
     plain = derived(a, build.plain_matmul(node_of(a), node_of(b))).numpy()
     np.testing.assert_array_equal((a @ b).numpy(), plain)
     np.testing.assert_array_equal(plain, a.numpy() @ b.numpy())
+
+
+def test_padding_and_windows_fuse_into_a_matmul():
+    x, w = tensors((2, 9, 9), (18, 4))
+    slid = bg.sliding_window_view(bg.pad(x, ((0, 0), (1, 1), (1, 1))), 3, (1, 2), stride=2)
+    assert len(plan_of(bg.reshape(bg.moveaxis(slid, 0, 2), (25, 18)) @ w, x, w).steps) == 1
+
+
+def test_a_matrix_that_meets_a_vector_is_computed_in_place():
+    x, w = tensors(8, (8, 8))
+    assert len(plan_of(bg.exp(w) @ x, x, w).steps) == 1

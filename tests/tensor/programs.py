@@ -178,3 +178,127 @@ def check_symbolic(seed, device):
     x, w = bg.asarray(array, device=device), bg.asarray(weights, device=device)
     for n in {0, rng.randint(0, limit), limit}:
         same(function(x, w, bg.symbol(n, max=limit)), program(np, array, weights, n), (seed, n))
+
+
+DTYPES = [
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64",
+]  # fmt: skip
+
+
+def small_shape(rng):
+    return tuple(0 if rng.random() < 0.04 else rng.choice([1, 1, 2, 3, 4, 7, 20]) for _ in range(rng.randint(1, 3)))
+
+
+def fancy_key(rng, shape):
+    """Integers, slices, None, ..., index arrays that broadcast, and at most one mask."""
+    key, axis, masked = [], 0, rng.random() < 0.4
+    extent = (1,) if masked else rng.choice([(), (0,), (1,), (3,), (20,), (2, 3)])
+    while axis < len(shape):
+        key += [None] * (rng.random() < 0.1)
+        size, choice = shape[axis], rng.random()
+        if masked and choice < 0.6:
+            covered = shape[axis : axis + rng.randint(0, 2)]
+            key.append(np.asarray(data(rng, covered) > 0))
+            axis, masked = axis + len(covered) - 1, False
+        elif size and choice < 0.55:
+            own = tuple(rng.choice([each, each, 1]) for each in extent)
+            key.append(np.random.default_rng(rng.getrandbits(32)).integers(-size, size, own))
+        else:
+            key.append(random_key(rng, (size,))[-2])
+        axis += 1
+    if rng.random() < 0.3:
+        key.insert(rng.randint(0, len(key)), ...)
+    return tuple(key)
+
+
+def rearranging_step(rng, shape, make):
+    """As `random_step`, of the functions that work on every dtype. `make` gives data of the tensor's dtype."""
+    axis = rng.randrange(len(shape))
+    size, axes = shape[axis], tuple(rng.sample(range(len(shape)), rng.randint(1, len(shape))))
+    number, key, basic = rng.randint(-3, 3), fancy_key(rng, shape), random_key(rng, shape)
+    widths = [(rng.choice([0, 1, 2, 9]), rng.choice([0, 1, 5])) for _ in shape]
+    mode = rng.choice(["constant"] if 0 in shape else ["constant", "reflect", "symmetric", "edge", "wrap"])
+    counts, on_device = np.abs(data(rng, size)), rng.random() < 0.7
+    picks = np.random.default_rng(rng.getrandbits(32)).integers(
+        -size, size or 1, (*shape[:axis], 3, *shape[axis + 1 :])
+    )
+    target = np.empty(shape)[key].shape
+    value = make(tuple(rng.choice([each, each, 1]) for each in target[rng.choice([0, 0, len(target)]) :]))
+
+    def placed(put):
+        return tuple(put(part) if on_device and isinstance(part, np.ndarray) else part for part in key)
+
+    def assign(xp, x, put):
+        x = xp.asarray(x, copy=True)
+        x[placed(put)] = put(value)
+        return x
+
+    def assign_through_views(xp, x, put):
+        x = xp.asarray(x, copy=True)
+        xp.moveaxis(xp.expand_dims(xp.flip(x, axis=axes), axis=0), 0, -1)[(*basic[:-1], 0)] = 1
+        return x
+
+    return rng.choice(
+        [
+            assign,
+            assign,
+            assign_through_views,
+            lambda xp, x, put: x[placed(put)],
+            lambda xp, x, put: x[placed(put)],
+            lambda xp, x, put: x[basic],
+            lambda xp, x, put: xp.pad(x, widths, mode),
+            lambda xp, x, put: xp.roll(x, number, axis=axes),
+            lambda xp, x, put: xp.tile(x, (2, abs(number))),
+            lambda xp, x, put: xp.repeat(x, put(counts) if on_device else abs(number), axis=axis),
+            lambda xp, x, put: xp.stack([x, xp.flip(x, axis=axes)], axis=axis),
+            lambda xp, x, put: xp.stack(xp.unstack(x, axis=axis)[:3] or [x], axis=-1),
+            lambda xp, x, put: xp.sort(x, axis=axis),
+            lambda xp, x, put: xp.take_along_axis(x, put(picks), axis=axis) if size else x,
+            lambda xp, x, put: (xp.tril if on_device else xp.triu)(x, k=number) if x.ndim > 1 else x,
+            lambda xp, x, put: xp.broadcast_to(x, (2, *shape)),
+        ]
+    )
+
+
+def summarising_step(rng, shape, dtype):
+    axis = rng.randrange(len(shape))
+    axes, keep = rng.choice([axis, None]), rng.random() < 0.5
+    steps = [
+        lambda xp, x: xp.argsort(x, axis=axis, stable=True),
+        lambda xp, x: xp.stack(xp.nonzero(x)),
+        lambda xp, x: xp.count_nonzero(x, axis=axes, keepdims=keep),
+        lambda xp, x: xp.all(x, axis=axes, keepdims=keep),
+        lambda xp, x: xp.any(x, axis=axes, keepdims=keep),
+        lambda xp, x: xp.concat([xp.reshape(part, (-1,)) for part in xp.unique_all(x)[1:]]),
+        lambda xp, x: xp.searchsorted(xp.sort(xp.reshape(x, (-1,))), x, side="right" if keep else "left"),
+        lambda xp, x: xp.cumulative_sum(x, axis=axis, dtype="float64", include_initial=keep),
+        lambda xp, x: xp.cumulative_prod(x, axis=axis, dtype="int64"),
+        lambda xp, x: xp.prod(x, axis=axes, dtype="uint8" if dtype.startswith("u") else "int8", keepdims=keep),
+    ]
+    return rng.choice(steps)
+
+
+def check_rearranging(seed, device):
+    """NumPy works in float32 for the floats that it lacks, which hold these values exactly."""
+    rng = random.Random(seed)
+    dtype = DTYPES[seed % len(DTYPES)]
+    host = "float32" if dtype.startswith(("float8", "bfloat")) else dtype
+
+    def make(shape):
+        return np.asarray(np.abs(data(rng, shape)) if dtype.startswith("u") else data(rng, shape), host)
+
+    def put(array):
+        return bg.asarray(array, dtype=dtype if array.dtype == host else None, device=device)
+
+    array = make(small_shape(rng))
+    tensor = put(array)
+    for _ in range(rng.randint(1, 4)):
+        step = rearranging_step(rng, array.shape, make)
+        following = np.asarray(step(np, array, np.asarray))
+        if following.size <= MAX_ELEMENTS and 0 < following.ndim < 6:
+            array, tensor = following, step(bg, tensor, put)
+    summary = summarising_step(rng, array.shape, dtype)
+    same(summary(bg, tensor), summary(np, array), seed)
+    assert tensor.dtype.name == dtype
+    same(bg.astype(tensor, host), array, seed)

@@ -18,3 +18,13 @@ def test_assignments_and_views(device, seed, wrap):
 @pytest.mark.parametrize("seed", range(6))
 def test_symbolic_sizes(device, seed):
     programs.check_symbolic(seed, device)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_rearranging_every_dtype(engine, seed):
+    programs.check_rearranging(seed, engine)
+
+
+@pytest.mark.parametrize("seed", range(15, 45))
+def test_more_rearranging(seed):
+    programs.check_rearranging(seed, "cpu")

@@ -18,7 +18,7 @@ MISTAKES = {
         "bg.ones((2**40, 1)) @ bg.ones((1, 2**40))",
     ],
     TypeError: [
-        "x & x", "x + 'a'", "x == [1, 2, 3]", "n += 0.5", "x ** 0.5", "(x > 0) + (x > 0)", "bg.where(x, x, x)",
+        "x & x", "x + 'a'", "x == [1, 2, 3]", "n += 0.5", "(x > 0) + (x > 0)", "bg.where(x, x, x)",
         "bg.astype(x, None)", "bg.asarray(['a'])", "bg.asarray(1j)", "bg.exp(1.0)", "bg.sum([1])", "bg.eval([x])",
         "bg.concat([x, 1], axis=None)", "n + bg.astype(n, bg.uint64)", "bg.zeros(2.5)", "len(x[0, 0])", "bg.jit(3)",
     ],
