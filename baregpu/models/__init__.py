@@ -7,10 +7,11 @@ from baregpu.core.errors import Error
 
 if TYPE_CHECKING:
     from baregpu.models.language import LanguageModel
+    from baregpu.models.resnet import ResNet
 
-__all__ = ["LanguageModel"]
+__all__ = ["LanguageModel", "ResNet"]
 
-_HOMES = {"LanguageModel": "language"}
+_HOMES = {"LanguageModel": "language", "ResNet": "resnet"}
 
 
 def __getattr__(name: str) -> Any:

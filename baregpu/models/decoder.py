@@ -84,7 +84,10 @@ class Decoder:
         self._config, self._dtype = config, dtype
         self.device = zeros((), device=device).device
         self._network = config.load(weights, dtype, self.device)
-        self.cache = Cache(config, 0, dtype, self.device)
+        self.forget()
+
+    def forget(self) -> None:
+        self.cache = Cache(self._config, 0, self._dtype, self.device)
         self._cached: list[int] = []
 
     def reserve(self, length: int) -> None:
@@ -96,9 +99,6 @@ class Decoder:
             for target, source in zip(new.layers, old.layers if self._cached else (), strict=False):
                 target[:, :, : old.capacity] = source[:, :, : old.capacity]
             self.cache = new
-
-    def forget(self) -> None:
-        self._cached = []
 
     def predict(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
         """The logits after `tokens`, and the greatest one's number. What they share with the last call is reused."""

@@ -24,6 +24,7 @@ SPELLINGS = {
     "attention.key_length": ("head_dim",),
     "attention.layer_norm_epsilon": ("layer_norm_epsilon",),
     "attention.layer_norm_rms_epsilon": ("rms_norm_eps",),
+    "attention.sliding_window": ("sliding_window",),
     "rope.dimension_count": ("rotary_dim",),
     "rope.freq_base": ("rope_theta",),
 }

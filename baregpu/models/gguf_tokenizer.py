@@ -1,14 +1,18 @@
-"""The tokenizer that a GGUF file carries. It gives the tokens that llama.cpp gives (llama-vocab.cpp)."""
+"""The tokenizer that a GGUF file carries. It gives the tokens that llama.cpp gives (llama-vocab.cpp).
+
+The merging is done here: no library takes SentencePiece's bare scores, and a second copy of the
+vocabulary inside `tokenizers` would be a tenth of a small quantised model.
+"""
 
 import abc
 import heapq
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import tokenizers
+import numpy as np
 from gguf import TokenType
-from tokenizers import pre_tokenizers
+from tokenizers import Regex, pre_tokenizers
 
 from baregpu.core.errors import Error
 from baregpu.models.settings import Settings
@@ -46,6 +50,7 @@ def gguf_tokenizer(metadata: Settings) -> "GgufTokenizer":
 class GgufTokenizer(Tokenizer):
     def __init__(self, metadata: Settings, adds_start: bool) -> None:
         self._pieces: list[str] = metadata.items(f"{PREFIX}.tokens", str)
+        self._tokens = {piece: token for token, piece in enumerate(self._pieces)}
         self._types: list[int] = self._per_token(metadata, "token_type", int, TokenType.NORMAL)
         self._special = {
             piece: token
@@ -100,23 +105,62 @@ def _byte_letters() -> dict[str, bytes]:
 _BYTE_LETTERS = _byte_letters()
 
 
+def _merged(text: str, rank: Callable[[str, str], float | None]) -> list[str]:
+    """From single characters, join the neighbours of the lowest rank, the leftmost of equals, while any have one."""
+    ends = {start: start + 1 for start in range(len(text))}
+    starts = {end: start for start, end in ends.items()}
+    queue: list[tuple[float, int, int, int]] = []
+
+    def offer(middle: int) -> None:
+        if middle in starts and middle in ends:
+            start, end = starts[middle], ends[middle]
+            if (place := rank(text[start:middle], text[middle:end])) is not None:
+                heapq.heappush(queue, (place, start, middle, end))
+
+    for middle in range(1, len(text)):
+        offer(middle)
+    while queue:
+        _, start, middle, end = heapq.heappop(queue)
+        if ends.get(start) == middle and ends.get(middle) == end:
+            del starts[middle], ends[middle]
+            ends[start], starts[end] = end, start
+            offer(start)
+            offer(end)
+    return [text[start:end] for start, end in ends.items()]
+
+
 class _BytePairs(GgufTokenizer):
     def __init__(self, metadata: Settings) -> None:
         splitting = metadata.choice(f"{PREFIX}.pre", "default", PATTERNS)
         super().__init__(metadata, adds_start=splitting in _LLAMA3)
-        vocabulary = {piece: token for token, piece in enumerate(self._pieces)}
-        merges = [tuple(merge.split(" ")) for merge in metadata.items(f"{PREFIX}.merges", str, [])]
-        for pair in merges:
-            if len(pair) != 2 or not all(piece in vocabulary for piece in (*pair, "".join(pair))):
-                raise metadata.error(f"{PREFIX}.merges holds {' '.join(pair)!r:.80}, which is not two of its tokens")
-        model = tokenizers.models.BPE(vocabulary, merges, ignore_merges=splitting in _LLAMA3)
-        self._words = tokenizers.Tokenizer(model)
-        splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in PATTERNS[splitting]]
+        self._whole_words = splitting in _LLAMA3
+        # As sorted numbers, the merges take a tenth of the memory of a dict.
+        merges = metadata.items(f"{PREFIX}.merges", str, [])
+        pairs = np.fromiter((self._pair(*merge.partition(" ")[::2]) for merge in merges), np.int64, len(merges))
+        self._pairs, self._ranks = np.unique(pairs, return_index=True)
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PATTERNS[splitting]]
         as_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self._words.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_letters])
+        self._splitter = pre_tokenizers.Sequence([*splits, as_letters])
 
     def _encode_plain(self, text: str) -> list[int]:
-        return list(self._words.encode(text).ids)
+        pieces = []
+        for word, _ in self._splitter.pre_tokenize_str(text):
+            whole = self._whole_words and word in self._tokens
+            for piece in [word] if whole else _merged(word, self._rank):
+                pieces += [piece] if piece in self._tokens else piece
+        # Some vocabularies lack a few control characters, which their own tokenizers leave out too.
+        return [self._tokens[piece] for piece in pieces if piece in self._tokens]
+
+    def _pair(self, left: str, right: str) -> int:
+        known = left in self._tokens and right in self._tokens
+        return self._tokens[left] * len(self._pieces) + self._tokens[right] if known else -1
+
+    def _rank(self, left: str, right: str) -> float | None:
+        pair = self._pair(left, right)
+        place = self._pairs.searchsorted(pair)
+        return (
+            int(self._ranks[place]) if pair >= 0 and place < len(self._pairs) and self._pairs[place] == pair else None
+        )
 
     def _bytes_of(self, token: int) -> bytes:
         piece = self._pieces[token]
@@ -126,47 +170,25 @@ class _BytePairs(GgufTokenizer):
 
 
 class _SentencePiece(GgufTokenizer):
-    """The file has scores and no merges, which neither library can be given."""
-
     def __init__(self, metadata: Settings) -> None:
         super().__init__(metadata, adds_start=True)
         self._scores: list[float] = self._per_token(metadata, "scores", float, 0.0)
-        self._tokens = {piece: token for token, piece in enumerate(self._pieces)}
         self._space_first = metadata.flag(f"{PREFIX}.add_space_prefix", True)
         self._byte_tokens = [self._tokens.get(f"<0x{byte:02X}>") for byte in range(256)]
         self._token_bytes = {token: bytes([byte]) for byte, token in enumerate(self._byte_tokens)}
 
     def _encode_plain(self, text: str) -> list[int]:
         tokens = []
-        for piece in self._merged((" " * self._space_first + text).replace(" ", SPACE)):
+        for piece in _merged((" " * self._space_first + text).replace(" ", SPACE), self._rank):
             found = [self._tokens[piece]] if piece in self._tokens else [self._byte_tokens[b] for b in piece.encode()]
             if None in found:
                 raise Error(f"the model's tokenizer has no token for {piece!r}")
             tokens += [token for token in found if token is not None]
         return tokens
 
-    def _merged(self, text: str) -> list[str]:
-        """Join the neighbours that make the best token, the leftmost of equals, until none make one."""
-        ends = {start: start + 1 for start in range(len(text))}
-        starts = {end: start for start, end in ends.items()}
-        queue: list[tuple[float, int, int, int]] = []
-
-        def offer(middle: int) -> None:
-            if middle in starts and middle in ends:
-                start, end = starts[middle], ends[middle]
-                if (token := self._tokens.get(text[start:end])) is not None:
-                    heapq.heappush(queue, (-self._scores[token], start, middle, end))
-
-        for middle in range(1, len(text)):
-            offer(middle)
-        while queue:
-            _, start, middle, end = heapq.heappop(queue)
-            if ends.get(start) == middle and ends.get(middle) == end:
-                del starts[middle], ends[middle]
-                ends[start], starts[end] = end, start
-                offer(start)
-                offer(end)
-        return [text[start:end] for start, end in ends.items()]
+    def _rank(self, left: str, right: str) -> float | None:
+        token = self._tokens.get(left + right)
+        return None if token is None else -self._scores[token]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return super().decode(tokens).removeprefix(" " * self._space_first)

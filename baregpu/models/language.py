@@ -1,5 +1,6 @@
 """The public face of language models."""
 
+import contextlib
 import operator
 import os
 import threading
@@ -87,8 +88,9 @@ class LanguageModel:
 
     def logits(self, tokens: Iterable[int]) -> Tensor:
         """Of the token that follows."""
-        with self._lock:
-            return self._decoder.predict(self._as_prompt(tokens))[0]
+        prompt = self._as_prompt(tokens)
+        with self._turn():
+            return self._decoder.predict(prompt)[0]
 
     def encode(self, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, str):
@@ -114,16 +116,21 @@ class LanguageModel:
         self._files.check_length(numbers)
         return numbers
 
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except Error:
+                self._decoder.forget()  # work that was queued may never have run
+                raise
+
     def _continued(self, tokens: list[int], max_tokens: int, sampler: Sampler) -> Iterator[int]:
         expected = len(tokens) + min(max_tokens, MAX_RESERVED_TOKENS)
         for _ in range(min(max_tokens, self.context_length + 1 - len(tokens))):
-            with self._lock:
-                try:
-                    self._decoder.reserve(expected)
-                    tokens.append(sampler.choose(*self._decoder.predict(tokens)))
-                except Error:
-                    self._decoder.forget()  # work that was queued may never have run
-                    raise
+            with self._turn():
+                self._decoder.reserve(expected)
+                tokens.append(sampler.choose(*self._decoder.predict(tokens)))
             yield tokens[-1]
             if tokens[-1] in self.end_tokens:
                 return

@@ -74,7 +74,7 @@ def _window(settings: Settings, family: str, layers: int) -> int | None:
         if not settings.flag("use_sliding_window", False) or "sliding_attention" not in kinds:
             return None
     elif family == "llama":
-        return None
+        return int(settings.number("sliding_window", 0)) or None
     return None if settings.is_null("sliding_window") else settings.size("sliding_window", DEFAULT_WINDOW)
 
 

@@ -12,18 +12,18 @@ from safetensors import SafetensorError, safe_open
 
 from baregpu.core.dtypes import DType, as_dtype, bfloat16, float16, float32, float64
 from baregpu.core.errors import Error
-from baregpu.core.units import MIB
+from baregpu.core.units import KIB
 from baregpu.models.quantised import BLOCK_FORMATS, Matrix
 from baregpu.models.source import ModelSource, one_line, read_json
 from baregpu.tensor.creation import DeviceLike, astype
 from baregpu.tensor.manipulation import reshape
 from baregpu.tensor.tensor import Array, Tensor
-from baregpu.tensor.upload import Upload
+from baregpu.tensor.upload import Pool, Upload
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 FLOAT_TYPES = {"F16": float16, "BF16": bfloat16, "F32": float32, "F64": float64}
-CHUNK_BYTES = MIB
+CHUNK_BYTES = 512 * KIB
 HEADER_LENGTH_BYTES = 8
 
 Shape = tuple[int, ...]
@@ -52,6 +52,7 @@ class Weights:
         if entries is None:
             entries = {name: entry for path in _weight_files(source) for name, entry in _entries(path).items()}
         self._entries = entries
+        self._pool = Pool()
 
     def stored_name(self, name: str) -> str:
         return name
@@ -75,7 +76,7 @@ class Weights:
         entry = self._entry(name, shape, FLOAT_TYPES | BLOCK_FORMATS)
         if entry.type in BLOCK_FORMATS:
             return astype(reshape(self.matrix(name, shape, dtype, device).values(), shape), dtype)
-        upload, ordered = Upload(shape, dtype, device), self.row_order(name) is not None
+        upload, ordered = Upload(shape, dtype, device, self._pool), self.row_order(name) is not None
         for rows in self._chunks(name, entry, shape[0] if ordered else math.prod(shape)):
             upload.append(rows.view(FLOAT_TYPES[entry.type].numpy))
         return upload.finish()
@@ -90,7 +91,7 @@ class Weights:
         for rows in self._chunks(name, entry, count):
             for field, part in blocks.split(rows).items():
                 if field not in uploads:
-                    uploads[field] = Upload((count, part.shape[1]), as_dtype(part.dtype), device)
+                    uploads[field] = Upload((count, part.shape[1]), as_dtype(part.dtype), device, self._pool)
                 uploads[field].append(part)
         return Matrix({field: upload.finish() for field, upload in uploads.items()}, blocks.decode)
 

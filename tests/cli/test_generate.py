@@ -2,40 +2,76 @@ import json
 
 import pytest
 
+import baregpu as bg
 from tests.machines import DEVICES, ROOT
-from tests.models import tiny
+from tests.models import tiny, tiny_llama
 
 RECORDED = json.loads((ROOT / "tests/models/greedy_tokens.json").read_text())
 """What transformers generates; tests/outside/test_transformers.py checks that it still does."""
+CHIPS = [name for name, card in DEVICES.items() if name.startswith(("amd:", "nv:")) and ":" not in card]
 
 
-# Every device gets GPT-2's long prompt. The other cases differ only above the drivers.
-@pytest.mark.parametrize(
-    ("device", "case"),
-    [
-        pytest.param(name, case, id=f"{label}-{case['model']}-{len(case['prompt'])}")
-        for name, label in DEVICES.items()
-        for case in (RECORDED if name in ("cpu", "amd:0") else RECORDED[1:2])
-    ],
-    indirect=["device"],
-)
-def test_real_models_give_transformers_tokens(cli, device, case):
-    result = cli.json("generate", "--model", case["model"], "--device", device, "--max-tokens", 12, case["prompt"])
-    assert (result["tokens"], result["text"]) == (case["tokens"], case["text"])
+def label(case):
+    return f"{case['model']}-{len(case['prompt'])}"
+
+
+def check_recorded(cli, device, case, count):
+    options = ["--model", case["model"], "--device", device, "--max-tokens", count, *["--chat"] * case["chat"]]
+    result = cli.json("generate", *options, case["prompt"])
+    assert result["tokens"] == case["tokens"][:count]
+    assert result["text"] == (case["text"] if count >= len(case["tokens"]) else case["text"][: len(result["text"])])
     assert result["decode_tokens_per_s"] > 0
     assert result["mock"] is (device.name != "cpu")
 
 
+@pytest.mark.parametrize("device", CHIPS, ids=DEVICES.get, indirect=True)
+def test_gpt2_gives_transformers_tokens_on_each_chip(cli, device):
+    check_recorded(cli, device, RECORDED[0], 4)
+
+
+@pytest.mark.parametrize("case", [RECORDED[1], RECORDED[4]], ids=label)
+def test_long_prompts_give_transformers_tokens(cli, engine, case):
+    check_recorded(cli, engine, case, 12)
+
+
+@pytest.mark.parametrize("case", [*RECORDED[2:4], *RECORDED[5:]], ids=label)
+def test_other_real_models_and_prompts(cli, case):
+    check_recorded(cli, bg.device("cpu"), case, 12)
+
+
+def test_chat_prints_only_the_answer(cli, tmp_path):
+    expected = tiny_llama.greedy("<|endoftext|>[user]hi\n[assistant]", 6)
+    for path in (tiny_llama.write_model(tmp_path), tiny_llama.write_gguf(tmp_path / "m.gguf")):
+        arguments = ("generate", "--model", path, "--device", "cpu", "--max-tokens", 6, "--chat", "hi")
+        assert cli.json(*arguments)["tokens"] == expected
+        assert cli.output(*arguments) == tiny.make_tokenizer().decode(expected) + "\n"
+
+
+def test_chat_needs_a_template(cli, model):
+    assert "has no chat template" in cli.error("generate", "--model", model, "--chat", "hi")
+
+
+def test_sampling_options(cli, model):
+    def tokens(*options):
+        return cli.json("generate", "--model", model, "--device", "cpu", "--max-tokens", 12, *options, "abc")["tokens"]
+
+    warm = ("--temperature", 3)
+    assert tokens(*warm, "--seed", 1) == tokens(*warm, "--seed", 1) != tokens(*warm, "--seed", 2)
+    assert tokens(*warm) != tokens(*warm)
+    assert tokens(*warm, "--top-p", 1e-6) == tokens("--seed", 1) == tiny.greedy("abc", 12)
+    assert tokens("--top-p", 0.99, "--seed", 1) == tokens("--top-p", 0.99, "--seed", 1, "--temperature", 1)
+
+
 @pytest.mark.parametrize("length", [0, 1, 31, 32, 33, 70])
-def test_prompts_around_the_chunk_size(cli, device, model, length):
+def test_prompts_around_the_chunk_size(cli, engine, model, length):
     prompt = ("The quick brown fox jumps over the lazy dog. " * 2)[:length]
-    result = cli.json("generate", "--model", model, "--device", device, "--max-tokens", 6, prompt)
+    result = cli.json("generate", "--model", model, "--device", engine, "--max-tokens", 6, prompt)
     assert result["tokens"] == tiny.greedy(prompt, 6)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_half_precision_weights(cli, device, model, dtype):
-    result = cli.json("generate", "--model", model, "--device", device, "--max-tokens", 3, "--dtype", dtype, "abc")
+def test_half_precision_weights(cli, engine, model, dtype):
+    result = cli.json("generate", "--model", model, "--device", engine, "--max-tokens", 3, "--dtype", dtype, "abc")
     assert result["tokens"] == tiny.greedy("abc", 3)
 
 
@@ -92,6 +128,12 @@ def test_a_prompt_longer_than_the_context(cli, model):
         (["--device", "amd:0,cpu"], "one device"),
         (["--max-tokens", "-1"], "not a whole number"),
         (["--dtype", "int8"], "invalid choice"),
+        (["--model", "absent.gguf"], "there is no file 'absent.gguf'"),
+        (["--temperature", "-1"], "not a number, 0 or more"),
+        (["--temperature", "nan"], "not a number, 0 or more"),
+        (["--top-p", "0"], "above 0 and at most 1"),
+        (["--top-p", "0,9"], "above 0 and at most 1"),
+        (["--seed", str(2**64)], "from 0 to 2^64 - 1"),
     ],
 )
 def test_bad_arguments_get_one_line(cli, arguments, cause):

@@ -1,6 +1,7 @@
 """The forms in which users bring a model, whole or damaged."""
 
 import json
+import os
 import struct
 
 import ml_dtypes
@@ -9,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.machines import run_command
-from tests.models import tiny
+from tests.models import tiny, tiny_llama
 
 
 def tokens(cli, folder):
@@ -33,6 +34,36 @@ def test_several_files_with_an_index_and_a_prefix(cli, model):
         save_file({name: weights[name] for name in weights if files[name] == file}, model / file)
     (model / "model.safetensors").unlink()
     (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert tokens(cli, model) == tiny.greedy("abc", 4)
+
+
+def test_llama_in_several_files_of_bfloat16_saved_on_windows(cli, tmp_path):
+    folder = tiny_llama.write_model(tmp_path / "modèle à moi", comment="déjà vu")
+    weights = {name: value.astype(ml_dtypes.bfloat16) for name, value in tiny_llama.make_weights().items()}
+    files = {name: f"part-{number % 2}.safetensors" for number, name in enumerate(weights)}
+    for file in set(files.values()):
+        save_file({name: weights[name] for name in weights if files[name] == file}, folder / file)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "generation_config.json").write_text('{\n"eos_token_id": 256\n}')
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert tokens(cli, folder) == tiny_llama.greedy("abc", 4)
+
+
+def test_a_tensor_beyond_2_gib(cli, model):
+    path, gap = model / "model.safetensors", 3 << 30
+    data = path.read_bytes()
+    start = 8 + struct.unpack_from("<Q", data)[0]
+    header = {
+        name: entry | {"data_offsets": [offset + gap for offset in entry["data_offsets"]]}
+        for name, entry in json.loads(data[8:start]).items()
+    }
+    text = json.dumps(header | {"gap": {"dtype": "U8", "shape": [gap], "data_offsets": [0, gap]}}).encode()
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.seek(gap, os.SEEK_CUR)
+        file.write(data[start:])
     assert tokens(cli, model) == tiny.greedy("abc", 4)
 
 
