@@ -24,7 +24,7 @@ from baregpu.tensor.gradients.sweep import FROM_OUTSIDE
 from baregpu.tensor.program import Program, Storage
 from baregpu.tensor.symbol import Symbol, Varying, wrap
 from baregpu.tensor.tensor import Tensor
-from baregpu.tensor.trace import Trace, alias
+from baregpu.tensor.trace import Trace, alias, outside
 
 if TYPE_CHECKING:
     from baregpu.tensor.trace import Owner
@@ -74,7 +74,8 @@ class Replay:
         context.trace = trace
         try:
             finals, devices = self._trace(trace, function, outline, values, arguments, leaves)
-            self.effects = Effects(trace)
+            with outside():
+                self.effects = Effects(trace)
             self._note_gradients(trace, leaves, finals)
             self._rewired += trace.restore_histories()
             trace.forget_tensors()
@@ -117,9 +118,8 @@ class Replay:
         leaves: list[Node],
     ) -> tuple[list[Node], set[Device]]:
         """Returns the arguments' final nodes. No tensor of ours outlives this call, so any that does has escaped."""
-        context.trace = None  # the arguments themselves are no part of the recording
-        proxies = {cell: _stand_in(cell, leaf) for cell, leaf in zip(arguments, leaves, strict=True)}
-        context.trace = trace
+        with outside():  # the arguments themselves are no part of the recording
+            proxies = {cell: _stand_in(cell, leaf) for cell, leaf in zip(arguments, leaves, strict=True)}
         cells = [proxy._cell for proxy in proxies.values()]
         histories = [cell.history for cell in cells]
         trace.born |= cells
