@@ -341,5 +341,7 @@ def test_names_order_and_defaults_of_arguments():
         assert_same_arguments(got, expected)
     for name in set(bg.nn.__all__) - {"Parameter", "functional", "init", "utils"}:
         got, expected = (inspect.signature(getattr(library.nn, name)).parameters for library in (bg, torch))
+        if "args" in got and hasattr(layer := getattr(bg.nn, name), "_options"):
+            got = layer._options.parameters
         if "args" not in expected:
             assert_same_arguments(got, expected)

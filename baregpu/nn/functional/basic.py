@@ -18,7 +18,7 @@ _NUMPY_MODES = {"replicate": "edge", "circular": "wrap"}
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if len(shape_of(weight)) not in (1, 2) or shape_of(input)[-1:] != shape_of(weight)[-1:]:
+    if weight.ndim not in (1, 2) or input.shape[-1:] != weight.shape[-1:]:
         raise ValueError(f"an input of shape {input.shape} does not fit a weight of shape {weight.shape}")
     product = input @ (weight.T if weight.ndim == 2 else weight)
     return product if bias is None else product + bias
