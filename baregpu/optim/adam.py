@@ -25,6 +25,9 @@ class Adam(Optimizer):
         flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, rates | flags)
 
+    def _state_names(self, group: Group) -> list[str]:
+        return ["step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+
     def _updated(self, parameter: Tensor, gradient: Tensor, group: Group, rates: dict[str, Tensor]) -> Tensor:
         value, lr, beta1, beta2 = widened(parameter), rates["lr"], rates["beta1"], rates["beta2"]
         if not group.is_zero("weight_decay"):
@@ -33,12 +36,12 @@ class Adam(Optimizer):
             else:
                 gradient = gradient + times(value, rates["weight_decay"])
 
-        step, mean, square = (self._kept(parameter, name) for name in ("step", "exp_avg", "exp_avg_sq"))
+        step, mean, square = (self.state[parameter][name] for name in ("step", "exp_avg", "exp_avg_sq"))
         overwrite(step, step + 1)
         overwrite(mean, widened(mean) + times(gradient - widened(mean), 1 - beta1))
         overwrite(square, times(widened(square), beta2) + times(gradient, 1 - beta2) * gradient)
         if group["amsgrad"]:
-            greatest = self._kept(parameter, "max_exp_avg_sq")
+            greatest = self.state[parameter]["max_exp_avg_sq"]
             overwrite(greatest, maximum(greatest, square))
             square = greatest
 

@@ -67,6 +67,11 @@ class Optimizer(Watched):
         """Update each parameter that has a gradient. Returns what `closure` returns."""
         with enable_grad():
             loss = None if closure is None else closure()
+        for group in self.param_groups:
+            names = self._state_names(group)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._start_state(parameter, names)
         changed = []
         with no_grad():
             for group in self.param_groups:
@@ -85,16 +90,18 @@ class Optimizer(Watched):
         """The parameter's new value. It also advances the parameter's state."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
 
-    def _kept(self, parameter: Tensor, name: str) -> Tensor:
-        """A part of the parameter's state. It starts as zeros, outside any recording, which then serves every step."""
-        state = self.state[parameter]
-        if name not in state:
-            shape, dtype = _layout(parameter, name)
-            with outside():
-                state[name] = zeros(shape, dtype=dtype, device=parameter.device)
-            state_changed()
-        kept: Tensor = state[name]
-        return kept
+    def _state_names(self, group: Group) -> list[str]:
+        """The parts of a parameter's state that start as zeros."""
+        return []
+
+    def _start_state(self, parameter: Tensor, names: list[str]) -> None:
+        """Outside any recording, so that the first step's serves the later ones too."""
+        with outside():
+            for name in names:
+                if name not in self.state[parameter]:
+                    shape, dtype = _layout(parameter, name)
+                    self.state[parameter][name] = zeros(shape, dtype=dtype, device=parameter.device)
+                    state_changed()
 
     def state_dict(self) -> dict[str, Any]:
         """As PyTorch's, but the tensors keep their present values."""

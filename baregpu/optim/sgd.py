@@ -31,6 +31,9 @@ class SGD(Optimizer):
             raise ValueError("nesterov needs a momentum above 0, and no dampening")
         return group
 
+    def _state_names(self, group: Group) -> list[str]:
+        return ["momentum_buffer"] if group.is_zero("dampening") and not group.is_zero("momentum") else []
+
     def _updated(self, parameter: Tensor, gradient: Tensor, group: Group, rates: dict[str, Tensor]) -> Tensor:
         value = widened(parameter)
         if not group.is_zero("weight_decay"):
@@ -48,6 +51,6 @@ class SGD(Optimizer):
                 state_changed()
                 return gradient
             gradient = times(gradient, 1 - rates["dampening"])
-        kept = self._kept(parameter, "momentum_buffer")
+        kept = self.state[parameter]["momentum_buffer"]
         overwrite(kept, times(widened(kept), rates["momentum"]) + gradient)
         return widened(kept)

@@ -68,10 +68,10 @@ class Cell:
             anchor = view.base.anchor or view.base
             if context.grad or not anchor.requires_grad:
                 self.anchor = anchor
-        elif isinstance(node, Tracked):
-            self._node = node.value
+        elif node is not None and node.tracked:
+            self._node = untracked(node)
             if context.grad:
-                self.history = self._marked((node,), node.value)
+                self.history = self._marked((node,), self._node)
         if context.trace is not None:
             context.trace.born.add(self)
 
@@ -95,8 +95,8 @@ class Cell:
     @property
     def node(self) -> Node:
         """What operations build on: with its history, if it has one and this thread keeps them."""
-        if self.view is None and self.history is None and not self.wanted:
-            return self.value
+        if self._node is not None and self.history is None and not self.wanted and context.trace is None:
+            return self._node
         if not (context.grad and self.requires_grad):
             return self.value
         anchor = self.anchor or self

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from baregpu.tensor.cell import Cell
 from baregpu.tensor.context import Version, state_changed
 from baregpu.tensor.gradients.leaves import set_requires_grad
-from baregpu.tensor.guards import value_key
 from baregpu.tensor.trace import Trace
+from baregpu.tensor.values import contents
 from baregpu.tensor.watched import attributes, held
 
 if TYPE_CHECKING:
     from baregpu.tensor.trace import Owner
-
-MAX_WATCHED_DEPTH = 4
-MAX_WATCHED_ITEMS = 100_000
-"""A list or a dict that is deeper or longer counts by its identity."""
 
 
 class Fit(enum.Enum):
@@ -40,10 +36,14 @@ class Effects:
         self._absent = [(owner, found is None) for owner, found in trace.incoming.items()]
         self._written = [(ref, name, value) for (_, name), (ref, value) in trace.written.items() if ref() is not None]
         self._read = []
-        for (_, name), (ref, value) in trace.read.items():
+        self.repeatable = True
+        """False if it changed a list or a dict of a watched object, which only running its Python can do again."""
+        for (_, name), (ref, value, before, _) in trace.read.items():
             if ref() is not None:
                 objects: dict[int, object] = {}
-                self._read.append((ref, name, _contents(value, objects), objects))
+                after = contents(value, objects)
+                self._read.append((ref, name, after, objects))
+                self.repeatable &= name == "__dict__" or after == before  # attributes that were set are repeated
         self._version, self._fit = -1, Fit.YES
 
     def fit(self, arguments: Sequence[Cell]) -> Fit:
@@ -62,11 +62,11 @@ class Effects:
                 return Fit.NEVER
             if (cell.wanted, cell.history is None) != (wanted, plain):
                 fit = Fit.NOT_NOW
-        for ref, name, contents, objects in self._read:
+        for ref, name, seen, objects in self._read:
             now: dict[int, object] = {}
             if (owner := ref()) is None:
                 return Fit.NEVER
-            if _contents(held(owner, name), now) != contents:
+            if contents(held(owner, name), now) != seen:
                 if not objects.keys() <= now.keys():
                     return Fit.NEVER
                 fit = Fit.NOT_NOW
@@ -79,14 +79,3 @@ class Effects:
             if (watched := ref()) is not None and held(watched, name) is not value:
                 attributes(watched)[name] = value
                 state_changed()
-
-
-def _contents(value: Any, objects: dict[int, object], depth: int = 0) -> object:
-    """Equal while `value` is the same. `objects` gets those that count by identity, so that their ids stay theirs."""
-    if isinstance(value, dict | list | tuple | set) and depth < MAX_WATCHED_DEPTH and len(value) <= MAX_WATCHED_ITEMS:
-        parts = [*value, *value.values()] if isinstance(value, dict) else value
-        return type(value), [_contents(part, objects, depth + 1) for part in parts]
-    if (key := value_key(value)) is not None:
-        return key
-    objects[id(value)] = value
-    return id(value)

@@ -1,6 +1,5 @@
 """What a recording assumed about the Python values around its function."""
 
-import contextlib
 import dis
 import types
 from collections.abc import Callable, Sequence
@@ -9,23 +8,10 @@ from typing import Any
 import numpy as np
 
 from baregpu.tensor.tensor import Tensor
+from baregpu.tensor.values import value_key
 from baregpu.tensor.watched import Watched
 
 _MISSING = object()
-
-
-def value_key(value: Any) -> object:
-    """What tells this value from others; None for an object that only has its identity."""
-    if isinstance(value, float | np.generic):
-        return type(value), repr(value)  # 0.0 equals -0.0, and NaN not even itself
-    if value is None or isinstance(value, slice):
-        return repr(value)
-    if getattr(type(value), "__hash__", None) is object.__hash__:
-        return None
-    with contextlib.suppress(TypeError):
-        hash(value)
-        return type(value), value
-    return None
 
 
 class Guards:

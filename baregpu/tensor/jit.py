@@ -14,10 +14,11 @@ import numpy as np
 from baregpu.tensor import trees
 from baregpu.tensor.cell import Cell, context
 from baregpu.tensor.effects import Fit
-from baregpu.tensor.guards import Guards, value_key
+from baregpu.tensor.guards import Guards
 from baregpu.tensor.replay import Replay
 from baregpu.tensor.symbol import Symbol
 from baregpu.tensor.tensor import Tensor
+from baregpu.tensor.values import value_key
 
 MAX_RECORDINGS = 64
 """For each function; the one used least recently goes first."""
@@ -82,12 +83,12 @@ class _Jitted:
         with self._lock:
             variants = self._recordings.pop(key, [])
             try:
-                found = _take_fitting(variants, objects, arguments)
+                found = _first_fitting(variants, objects, arguments)
                 if found is None:
                     replay = Replay(self._function, outline, values)
                     found = _Recording(replay, Guards(self._function, objects), [self._watch(o, key) for o in objects])
-                if found.replay.repeatable:
-                    variants[:] = [found, *variants[: MAX_VARIANTS - 1]]
+                    if replay.repeatable:
+                        variants[:] = [found, *variants[: MAX_VARIANTS - 1]]
             finally:
                 if variants:
                     self._recordings[key] = variants
@@ -104,12 +105,12 @@ class _Jitted:
             return thing
 
 
-def _take_fitting(variants: list[_Recording], objects: list[Any], arguments: list[Cell]) -> _Recording | None:
-    """Removes it from `variants`, and with it those that will not fit again."""
+def _first_fitting(variants: list[_Recording], objects: list[Any], arguments: list[Cell]) -> _Recording | None:
+    """Removes from `variants` those that will not fit again."""
     for each in list(variants):
         fit = each.replay.effects.fit(arguments) if each.guards.hold(objects) else Fit.NEVER
-        if fit is not Fit.NOT_NOW:
-            variants.remove(each)
         if fit is Fit.YES:
             return each
+        if fit is Fit.NEVER:
+            variants.remove(each)
     return None

@@ -19,6 +19,7 @@ from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor import trees
 from baregpu.tensor.cell import Cell, context
+from baregpu.tensor.context import state_changed
 from baregpu.tensor.effects import Effects, resolved
 from baregpu.tensor.gradients.sweep import FROM_OUTSIDE
 from baregpu.tensor.program import Program, Storage
@@ -76,6 +77,8 @@ class Replay:
             finals, devices = self._trace(trace, function, outline, values, arguments, leaves)
             with outside():
                 self.effects = Effects(trace)
+            if not self.effects.repeatable:
+                state_changed()
             self._note_gradients(trace, leaves, finals)
             self._rewired += trace.restore_histories()
             trace.forget_tensors()
@@ -85,7 +88,7 @@ class Replay:
         finally:
             context.trace = None
             trace.restore_histories()
-        self.repeatable = not trace.born
+        self.repeatable = self.effects.repeatable and not trace.born
         """False if the function left new tensors somewhere, which only running its Python can do again."""
 
         devices |= {cell.device for cell in (*arguments, *trace.captured, *trace.born)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baregpu.compiler.graph.node import Node, Tracked, buffer
 from baregpu.hcq.device import Device
@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     """A tensor that outlives the call: one from outside, or an argument by its number."""
 
 MISSING = object()
+
+
+class Reading(NamedTuple):
+    owner: weakref.ref[Any]
+    value: Any
+    contents: object
+    objects: dict[int, object]
 
 
 class Trace:
@@ -41,7 +48,7 @@ class Trace:
         """Gradients from before the call that were looked at: the stand-in for each, and its leaf."""
         self.gradients: dict[Owner, Tensor | None] = {}
         """Gradients that were set."""
-        self.read: dict[tuple[int, str], tuple[weakref.ref[Any], Any]] = {}
+        self.read: dict[tuple[int, str], Reading] = {}
         """The attributes of watched objects that were read before they were set, and what they held."""
         self.written: dict[tuple[int, str], tuple[weakref.ref[Any], Any]] = {}
 

@@ -4,7 +4,8 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from baregpu.tensor.context import context, state_changed
-from baregpu.tensor.trace import MISSING
+from baregpu.tensor.trace import MISSING, Reading, outside
+from baregpu.tensor.values import contents
 
 __all__ = ["Watched", "state_changed"]
 
@@ -48,4 +49,6 @@ def _note_read(owner: Watched, name: str) -> None:
     assert trace is not None
     # An id may have been that of an object which is gone.
     if not any(key in notes and notes[key][0]() is owner for notes in (trace.read, trace.written)):
-        trace.read[key] = weakref.ref(owner), held(owner, name)
+        value, objects = held(owner, name), dict[int, object]()
+        with outside():
+            trace.read[key] = Reading(weakref.ref(owner), value, contents(value, objects), objects)

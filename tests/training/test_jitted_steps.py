@@ -111,6 +111,47 @@ def test_modes_keep_their_recordings_and_are_set_again():
     assert len(traces) == 2
 
 
+def test_a_count_that_an_optimizer_keeps_in_python_is_not_frozen(leaf):
+    class Slowing(bg.optim.Optimizer):
+        @bg.no_grad
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                count = self.state[parameter]["count"] = self.state[parameter].get("count", 0) + 1
+                parameter -= self.param_groups[0]["lr"] / count
+
+    w = leaf(0)
+    step = bg.jit(Slowing([w], {"lr": 6}).step)
+    for _ in range(3):
+        step()
+    assert w.item() == -11
+
+
+def test_a_model_that_changes_its_dtype_is_recorded_anew():
+    run = Run()
+    run.losses(2)
+    forward = bg.jit(run.model.eval())
+    before = forward(run.x).numpy()
+    run.model.to(bg.float64)
+    assert forward(run.x).dtype is bg.float64
+    np.testing.assert_allclose(forward(run.x).numpy(), before, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [bg.float16, bg.bfloat16])
+def test_narrow_parameters_are_updated_in_float32(dtype):
+    w = bg.asarray([1.0, -2.0], dtype=dtype, device="cpu", requires_grad=True)
+    optimizer = bg.optim.Adam([w], lr=0.25)
+    step = bg.jit(lambda: (optimizer.zero_grad(), bg.sum(bg.abs(w)).backward(), optimizer.step()))
+    step(), step()
+    assert (w.dtype, w.grad.dtype) == (dtype, dtype)
+    np.testing.assert_allclose(w.numpy().astype(float), [0.5, -1.5], atol=2**-7)
+
+
+def test_a_gradient_passes_through_a_symbolic_slice(leaf):
+    w = leaf([1, 2, 3])
+    gradient = bg.jit(lambda n: bg.autograd.grad(bg.sum(w[:n] ** 2), w)[0])
+    assert [gradient(bg.symbol(n, max=3)).numpy().tolist() for n in (2, 0)] == [[2, 4, 0], [0, 0, 0]]
+
+
 def test_a_global_named_like_an_attribute_is_not_watched(leaf):
     traces = []
     names = {"optimizer": bg.optim.SGD([leaf(1)]), "traces": traces}
