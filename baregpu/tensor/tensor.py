@@ -13,11 +13,10 @@ from typing import Any, Self
 import numpy as np
 
 from baregpu.compiler.graph import build
-from baregpu.compiler.graph.node import Kind, Node, buffer
+from baregpu.compiler.graph.node import Node, buffer
 from baregpu.compiler.index import Shape, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import DType, as_dtype
-from baregpu.core.errors import Error
 from baregpu.hcq.buffer import as_bytes
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
@@ -27,6 +26,7 @@ from baregpu.tensor.context import state_changed
 from baregpu.tensor.dlpack import Exchange
 from baregpu.tensor.gradients import custom, leaves, passes
 from baregpu.tensor.operators import Operators
+from baregpu.tensor.printing import Printing
 from baregpu.tensor.program import Storage
 from baregpu.tensor.subscripts import Subscripts
 from baregpu.tensor.symbol import Varying, wrap
@@ -34,10 +34,9 @@ from baregpu.tensor.symbol import Varying, wrap
 Array = np.ndarray[Any, np.dtype[Any]]
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
-MAX_SHOWN_ELEMENTS = 1000
 
 
-class Tensor(Operators, Subscripts, Exchange):
+class Tensor(Operators, Printing, Subscripts, Exchange):
     """A lazy array on one device. Make one with `asarray`, `zeros` and the like."""
 
     __slots__ = ("__weakref__", "_cell")
@@ -98,7 +97,9 @@ class Tensor(Operators, Subscripts, Exchange):
         value: bool | int | float = self.numpy().item()
         return value
 
-    def to_device(self, device: str | Device, /) -> Tensor:
+    def to_device(self, device: str | Device, /, *, stream: None = None) -> Tensor:
+        if stream is not None:
+            raise ValueError("to_device does not support stream; leave it None")
         target = REGISTRY.device(device)
         if target is self.device:
             return self
@@ -208,30 +209,6 @@ class Tensor(Operators, Subscripts, Exchange):
         result._cell.wanted = self._cell.wanted
         result.grad = copy.deepcopy(self.grad, memo)
         return result
-
-    def __repr__(self) -> str:
-        """Never computes or waits, since debuggers call it: it shows a small tensor's values if they are ready."""
-        if context.trace is not None or (leaf := self._cell.value).op is not Kind.BUFFER:
-            return self._described(None)
-        writer = leaf.arg.writer
-        if self.size > MAX_SHOWN_ELEMENTS or not (writer is None or writer.done()):
-            return self._described(None)
-        try:
-            return self._described(self.numpy())
-        except Error:
-            return self._described(None)
-
-    def __str__(self) -> str:
-        """Computes the values, except inside a jitted function."""
-        return self._described(self.numpy() if context.trace is None else None)
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
-
-    def _described(self, values: Array | None) -> str:
-        shown = "" if values is None else np.array2string(values, separator=", ", prefix="Tensor(") + ", "
-        gradient = ", requires_grad=True" if self.requires_grad else ""
-        return f"Tensor({shown}shape={self.shape}, dtype={self.dtype}, device={self.device.name!r}{gradient})"
 
 
 def _layout(x: Tensor) -> str:

@@ -175,6 +175,7 @@ def test_a_function_must_give_gradients_that_fit(leaf, gradient, message):
         (lambda x: x.backward(), ValueError, r"shape \(2,\) needs a gradient"),
         (lambda x: x.backward(x[:1]), ValueError, r"\(1,\).*\(2,\)"),
         (lambda x: bg.sum(x.detach()).backward(), bg.Error, "does not require"),
+        (lambda x: x.to_device("cpu", stream=1), ValueError, "stream"),
         (lambda x: x.__iadd__(1), bg.Error, "no_grad"),
         (lambda x: x[:1].__setitem__(0, 1), bg.Error, "no_grad"),
         (lambda x: (x * 2).requires_grad_(False), bg.Error, "detach"),
