@@ -46,4 +46,4 @@ class Printing:
 
     __slots__ = ()
 
-    __repr__, __str__, __format__ = _repr, _str, _format  # type: ignore[assignment]
+    __repr__, __str__, __format__ = _repr, _str, _format
