@@ -47,20 +47,22 @@ def _type_code(capsule: object) -> ctypes.c_uint8:
 
 
 class _Loan:
-    """Read-only bytes for NumPy. While it refers to the storage, an assignment to the tensor moves elsewhere."""
+    """Bytes for NumPy. While it refers to the storage, an assignment to the tensor moves elsewhere."""
 
-    def __init__(self, storage: Storage, nbytes: int) -> None:
+    def __init__(self, storage: Storage, nbytes: int, read_only: bool) -> None:
         self.storage = storage
-        data = (int(storage.buffer.cpu_address or 0), True)
+        data = (int(storage.buffer.cpu_address or 0), read_only)
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": data}
 
 
-def _lent(x: Tensor) -> Array:
+def _lent(x: Tensor, read_only: bool) -> Array:
     refuse_while_recording("read a tensor's value")
     leaf = x._cell.leaf()
     if leaf.arg.writer is not None:
         leaf.arg.writer.wait()
-    return np.asarray(_Loan(leaf.arg, leaf.nbytes)).view(x.dtype.numpy).reshape(tuple(map(upper, leaf.shape)))
+    return (
+        np.asarray(_Loan(leaf.arg, leaf.nbytes, read_only)).view(x.dtype.numpy).reshape(tuple(map(upper, leaf.shape)))
+    )
 
 
 def _device(self: Tensor, /) -> tuple[DeviceType, int]:
@@ -78,15 +80,16 @@ def _export(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    """Memory on cpu is lent read-only. A consumer too old for that flag gets a copy."""
+    """Memory on cpu is lent read-only. A consumer too old for that flag gets a copy, unless it forbids one."""
     if stream is not None:
         raise ValueError("stream must be None: the work is finished before a tensor is exported")
     if tuple(dl_device or _device(self)) != HOST:
-        raise BufferError(f"a tensor on {self.device.name} can be exported only to the cpu; ask for device='cpu'")
-    can_lend = _device(self) == HOST and max_version is not None and max_version[0] >= 1
-    if copy is False and not can_lend:
-        raise BufferError("copy=False needs a tensor on cpu, and a consumer of DLPack 1.0 or later")
-    array = _lent(self) if can_lend and not copy and self.size else self.numpy()
+        raise BufferError(f"a tensor on {self.device.name} can be exported only to the cpu; use to_device('cpu')")
+    if copy is False and _device(self) != HOST:
+        raise BufferError(f"copy=False, but a tensor on {self.device.name} needs a copy to reach the cpu")
+    has_flags = max_version is not None and max_version[0] >= 1
+    lend = _device(self) == HOST and (has_flags if copy is None else not copy)
+    array = _lent(self, read_only=has_flags) if lend and self.size else self.numpy()
     if self.dtype not in TYPE_CODES:
         return array.__dlpack__(max_version=max_version)
     capsule = array.view(f"u{array.itemsize}").__dlpack__(max_version=max_version)

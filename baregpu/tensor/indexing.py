@@ -76,7 +76,9 @@ def select(shape: Shape, key: Any) -> Selection:
             result.append(size)
         else:
             covered = shape[len(region) : len(region) + (part.ndim if _is_mask(part) else 1)]
-            if _is_mask(part) and tuple(map(unwrap, part.shape)) != covered and 0 not in part.shape:
+            if _is_mask(part) and any(
+                unwrap(own) not in (0, size) for own, size in zip(part.shape, covered, strict=True)
+            ):
                 raise IndexError(f"a mask of shape {part.shape} does not fit the axes {covered} of shape {shape}")
             picks.append(Pick(part, len(result)))
             region += [(0, 1)] * len(covered)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from baregpu.compiler.graph import build, scans, scatter
+from baregpu.compiler.graph import build, scans, scatter, windows
 from baregpu.compiler.graph.node import Node
-from baregpu.compiler.index import Dim, Shape, lower, upper
+from baregpu.compiler.index import Dim, Shape, capacity, lower, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import int64
 from baregpu.tensor import arithmetic, indexing, masks, shapes, tensor
@@ -66,7 +66,9 @@ class _Picked:
         self.order = [*others[: self.axis], *own, *others[self.axis :]]
         self.lengths = [chosen.shape[axis] for axis in own]
         self.rest = tuple(chosen.shape[axis] for axis in others)
-        self.shape = self.around((shapes.merged(self.lengths),))
+        # Symbolic axes cannot be merged, so several are first padded to their greatest sizes.
+        self.padded = tuple(self.lengths if len(own) == 1 else map(upper, self.lengths))
+        self.shape = self.around(self.padded if len(own) == 1 else (capacity(self.padded),))
 
     def around(self, middle: Shape) -> Shape:
         return (*self.rest[: self.axis], *middle, *self.rest[self.axis :])
@@ -75,10 +77,12 @@ class _Picked:
         return build.reshape(vector, build.resized((1,) * len(self.shape), self.axis, shapes.merged(vector.shape)))
 
     def read(self) -> Node:
-        return build.reshape(build.permute(tensor.node_of(self.view), self.order), self.shape)
+        apart = build.permute(tensor.node_of(self.view), self.order)
+        return build.reshape(_grown(apart, self.around(self.padded)), self.shape)
 
     def restored(self, merged: Node) -> Node:
-        apart = build.reshape(merged, tuple(self.sizes[axis] for axis in self.order))
+        apart = build.reshape(merged, self.around(self.padded))
+        apart = build.slice_of(apart, ((0, 1),) * len(self.order), self.around(tuple(self.lengths)))
         return build.permute(apart, [self.order.index(axis) for axis in range(len(self.order))])
 
     def positions(self) -> Node:
@@ -107,8 +111,10 @@ class _Picked:
     def assigned(self, value: Node) -> Node:
         """The selection's new contents."""
         first, *others = self.picks
-        if not others and first.is_mask and isinstance(first.array, tensor.Tensor) and 0 not in first.array.shape:
-            return self.restored(self._masked(self.along(array_operand(self.view, first.array)), value))
+        is_device_mask = first.is_mask and isinstance(first.array, tensor.Tensor)
+        if not others and is_device_mask and 0 not in tensor.shape_of(first.array):
+            mask = array_operand(self.view, first.array)
+            return self.restored(self._masked(self.along(_grown(mask, self.padded) if mask.shape else mask), value))
         positions = self.positions()
         value = _fitted(value, self.around(positions.shape))
         value = build.reshape(value, self.around((shapes.merged(positions.shape),)))
@@ -126,6 +132,10 @@ class _Picked:
         if count != 1:
             value = build.gather(value, scans.exclusive_scan(Op.ADD, counts, self.axis), self.axis)
         return build.choose(mask, build.broadcast(value, self.shape), self.read())
+
+
+def _grown(x: Node, shape: Shape) -> Node:
+    return windows.place(x, ((0, 1),) * len(shape), shape)
 
 
 def _fitted(value: Node, shape: Shape) -> Node:

@@ -89,12 +89,13 @@ def test_a_stored_tensor_of_more_than_2_to_the_31_elements():
 def test_a_recording_sorts_scans_and_assigns(engine):
     def steps(xp, x, rows, n):
         x[rows] = xp.sort(x, axis=0)[:3]
-        x[x < -20] = 1
+        x[:n][x[:n] < -20] = 1
+        x[: n + 1][rows * 0, [0, 1, 0]] += 2
         return xp.cumulative_sum(xp.sort(xp.pad(x[:n], ((1, 0), (0, 0))), axis=0), axis=0)
 
     recorded = bg.jit(lambda *arguments: steps(bg, *arguments))
     for n in (0, 17, 150):
-        array, rows = numbers((150, 2), seed=n), np.array([n // 2, 4, -1])
+        array, rows = numbers((151, 2), seed=n), np.array([n // 2, 4, -1])
         x = bg.asarray(array, device=engine)
         same(recorded(x, bg.asarray(rows, device=engine), bg.symbol(n, max=150)), steps(np, array, rows, n))
         same(x, array)

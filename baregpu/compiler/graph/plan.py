@@ -1,6 +1,8 @@
 """A graph as a list of steps over numbered slots of memory."""
 
-from collections.abc import Collection, Sequence
+import contextlib
+import gc
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from baregpu.compiler.graph.fusion import stored_nodes
@@ -31,6 +33,19 @@ class Plan:
     arena_bytes: int
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects and no garbage cycles, so each pass of the collector walks the graph in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def make_plan(parameters: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = ()) -> Plan:
     """The steps may overwrite the `donated` parameters, and no others."""
     order = topological(outputs)

@@ -4,20 +4,18 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-from baregpu.compiler.graph.node import ROUTINES
 from baregpu.compiler.index import Dim, Shape, flatten, unflatten
 from baregpu.compiler.tile.expr import TRUE, Array, Expr, Lane, all_of, below, load, part, where
 from baregpu.compiler.tile.functions import compute, shuffle
 from baregpu.compiler.tile.fused import Fused, inside
 from baregpu.compiler.tile.program import TileKernel
-from baregpu.compiler.tile.routines import build_routine
 from baregpu.compiler.tile.schedule import LoopSchedule
 from baregpu.core.chips import Chip
 from baregpu.core.units import ceil_div
 
 
 def build_loops(fused: Fused, schedule: LoopSchedule, chip: Chip) -> TileKernel:
-    return build_routine(fused, chip) if fused.root.op in ROUTINES else _Loops(fused, schedule, chip).build()
+    return _Loops(fused, schedule, chip).build()
 
 
 class _Loops:

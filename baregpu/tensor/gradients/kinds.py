@@ -4,7 +4,7 @@ from baregpu.compiler.graph import build, scans, scatter, windows
 from baregpu.compiler.graph.build import choose, combine
 from baregpu.compiler.graph.history import Gradients, Rule, zeros_like
 from baregpu.compiler.graph.node import Kind, Node
-from baregpu.compiler.index import Dim
+from baregpu.compiler.index import Dim, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import int32
 from baregpu.tensor.arithmetic import apply, select, working_dtype
@@ -78,12 +78,28 @@ def _scan(y: Node, g: Node) -> Gradients:
     (x,), (axis, op) = y.sources, y.arg
     if op is Op.ADD:
         return [scans.backward_sums(g, axis)]
+    if x.tracked:  # a higher order follows, which the shortcut below would get wrong at zeros
+        return [_undivided_products(x, g, axis)]
     # Dividing by an element takes it out of the later products, unless it is zero. Only the first zero matters.
     is_zero = combine(Op.EQUAL, x, 0)
     is_first = combine(Op.AND, is_zero, combine(Op.EQUAL, scans.scan(Op.ADD, build.cast(is_zero, int32), axis), 1))
     without_first = scans.scan(Op.MULTIPLY, select(is_first, 1, x), axis)
     at_first, elsewhere = (scans.backward_sums(combine(Op.MULTIPLY, g, each), axis) for each in (without_first, y))
     return [choose(is_first, at_first, combine(Op.DIVIDE, elsewhere, select(is_zero, 1, x)))]
+
+
+def _undivided_products(x: Node, g: Node, axis: int) -> Node:
+    """The product before each element, times r[i] = g[i] + x[i + 1] * r[i + 1], which doubling strides solve."""
+    length = x.shape[axis]
+
+    def later(each: Node, stride: int) -> Node:
+        return build.narrow(windows.pad_axis(each, axis, 0, stride, 0), axis, stride, length)
+
+    factors, stride = later(x, 1), 1
+    while stride < upper(length):
+        g = combine(Op.ADD, g, combine(Op.MULTIPLY, factors, later(g, stride)))
+        factors, stride = combine(Op.MULTIPLY, factors, later(factors, stride)), 2 * stride
+    return combine(Op.MULTIPLY, scans.exclusive_scan(Op.MULTIPLY, x, axis), g)
 
 
 RULES: dict[Kind, Rule] = {
