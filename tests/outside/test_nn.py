@@ -260,6 +260,7 @@ def test_the_remaining_functions():
     assert compare("binary_cross_entropy_with_logits", logits, dice.chances(3, 4), **weights)
     assert compare("embedding", np.array([[1, 4, 1], [3, 0, 3]]), dice.floats(5, 3), -2)
     assert compare("linear", dice.floats(2, 3, 4), dice.floats(5, 4), dice.floats(5))
+    assert compare("interpolate", dice.floats(1, 2, 5, 12), scale_factor=1.125, mode="bilinear")
     assert compare("one_hot", np.array([[1, 4], [0, 2]]))
 
 

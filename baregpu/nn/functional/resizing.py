@@ -44,7 +44,8 @@ def interpolate(
     x = input if MODES[mode] is None else widened(input)
     for axis, (new, step) in enumerate(zip(sizes, steps, strict=True), start=2):
         old = x.shape[axis]
-        if new == old and step == 1:
+        # PyTorch's linear modes leave an axis alone whenever its size stays, whatever the scale factor.
+        if new == old and (step == 1 or (mode.endswith("linear") and not antialias)):
             continue
         if MODES[mode] is None:
             x = _nearest(x, axis, new, step, offset=0.5 if mode == "nearest-exact" else 0)
