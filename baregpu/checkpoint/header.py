@@ -24,7 +24,7 @@ _CODES = {
     "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64",
     "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2",
 }  # fmt: skip
-_DTYPES = {_CODES[dtype.numpy.name]: dtype for dtype in DTYPES.values()}
+_DTYPES = {_CODES[dtype.name]: dtype for dtype in DTYPES.values()}
 
 
 class Layout(NamedTuple):
@@ -42,7 +42,7 @@ def encode(layouts: Mapping[str, Layout], metadata: Mapping[str, str]) -> bytes:
     end = 0
     for name, layout in layouts.items():
         offsets = [end, end := end + layout.nbytes]
-        header[name] = {"dtype": _CODES[layout.dtype.numpy.name], "shape": layout.shape, "data_offsets": offsets}
+        header[name] = {"dtype": _CODES[layout.dtype.name], "shape": layout.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % LENGTH_BYTES)
     if len(text) > MAX_HEADER_BYTES:

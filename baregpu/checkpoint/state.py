@@ -73,7 +73,7 @@ def load(path: str | os.PathLike[str], device: str | Device | None = None) -> An
 
 
 def _checksum(data: bytes | memoryview, layout: header.Layout | None = None) -> str:
-    start = 0 if layout is None else zlib.crc32(f"{layout.dtype.numpy.name}{list(layout.shape)}".encode())
+    start = 0 if layout is None else zlib.crc32(f"{layout.dtype.name}{list(layout.shape)}".encode())
     return f"{zlib.crc32(data, start):08x}"
 
 

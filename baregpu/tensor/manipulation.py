@@ -8,7 +8,6 @@ from baregpu.compiler.graph import build, windows
 from baregpu.compiler.graph.node import Node
 from baregpu.compiler.index import Dim, Shape, lower
 from baregpu.tensor import arithmetic, masks, shapes
-from baregpu.tensor.gathering import take as take
 from baregpu.tensor.subscripts import array_operand
 from baregpu.tensor.symbol import is_size, unwrap, wrap
 from baregpu.tensor.tensor import Tensor, derived, node_of, operands, permuted, shape_of, view
