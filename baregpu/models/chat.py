@@ -82,6 +82,8 @@ class ChatTemplate:
                 parts.append(part)
                 if (length := length + max(len(part), 1)) > MAX_TEXT_LENGTH:
                     _refuse(f"it makes more than {MAX_TEXT_LENGTH} characters")
+            if not "".join(parts).strip():
+                _refuse("it makes no text")
         except Exception as error:  # a template is a program, and can raise anything
             raise Error(f"{self._path}: the chat template fails: {one_line(error)[:200]}") from None
         return "".join(parts)

@@ -143,7 +143,7 @@ class _BytePairs(GgufTokenizer):
         self._splitter = pre_tokenizers.Sequence([*splits, as_letters])
 
     def _encode_plain(self, text: str) -> list[int]:
-        pieces = []
+        pieces: list[str] = []
         for word, _ in self._splitter.pre_tokenize_str(text):
             whole = self._whole_words and word in self._tokens
             for piece in [word] if whole else _merged(word, self._rank):

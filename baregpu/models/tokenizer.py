@@ -3,6 +3,7 @@
 import abc
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import tokenizers
 
@@ -66,7 +67,7 @@ def read_tokenizer(source: ModelSource, architecture: str) -> Tokenizer:
         raise Error(f"{' with '.join(map(str, found))} is not a tokenizer: {one_line(error)}") from None
 
 
-def _from_parts(vocabulary: str, merges: str) -> tokenizers.Tokenizer:
+def _from_parts(vocabulary: str, merges: str) -> Any:
     pairs = [tuple(line.split()) for line in merges.splitlines() if line.strip() and not line.startswith("#version")]
     tokenizer = tokenizers.ByteLevelBPETokenizer(json.loads(vocabulary), pairs)
     tokenizer.add_special_tokens([END_OF_TEXT])

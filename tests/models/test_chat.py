@@ -37,6 +37,7 @@ def test_named_templates_and_a_file_saved_on_windows(tmp_path):
     ("template", "cause"),
     [
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("", "makes no text"),
         ("{% if %}", "Expected an expression"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),

@@ -67,7 +67,6 @@ def test_a_file_in_the_hubs_cache(path, tmp_path):
     shutil.copy(path, repository / f"snapshots/{commit}/m-Q8_0.gguf")
     source = """
         import baregpu as bg
-        import baregpu.models
         for name in ("me/mine/m-Q8_0.gguf", "me/mine/other.gguf"):
             try:
                 print(bg.models.LanguageModel.from_pretrained(name, device="cpu").context_length)

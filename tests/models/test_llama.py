@@ -145,7 +145,6 @@ def test_the_extra_is_imported_only_when_a_model_is_named():
     source = """
         import sys
         import baregpu as bg
-        import baregpu.models
         sys.modules["gguf"] = None
         assert not {"tokenizers", "jinja2", "huggingface_hub"} & set(sys.modules)
         try:
