@@ -64,6 +64,33 @@ def test_damage_is_named_or_harmless(path):
     assert refused > len(whole) - len('"format":"pt"') - 8
 
 
+FORMAT_1 = (
+    b"\x80\x02\x00\x00\x00\x00\x00\x00"
+    rb'{"__metadata__":{"format":"pt","baregpu.version":"1","baregpu.tree":"{\"dict\":['
+    rb"[\"model\",{\"dict\":[[\"weight\",{\"tensor\":\"model.weight\"}],[\"half\",{\"tensor\":\"model.half\"}]]}],"
+    rb"[\"state\",{\"dict\":[[0,{\"array\":\"state.0\"}]]}],"
+    rb'[\"plain\",[{\"tuple\":[\"\\u00e9\",null,true]},-Infinity,3]]]}",'
+    rb'"baregpu.crc32":"{\"state.0\": \"b1ca8a13\", \"model.weight\": \"cc78c53f\", \"model.half\": \"b6f50a66\", '
+    rb'\"__metadata__\": \"0f982b23\"}"},'
+    b'"state.0":{"dtype":"I64","shape":[1],"data_offsets":[0,8]},'
+    b'"model.weight":{"dtype":"F32","shape":[1,2],"data_offsets":[8,16]},'
+    b'"model.half":{"dtype":"BF16","shape":[1],"data_offsets":[16,18]}}   '
+    b"\x07\x00\x00\x00\x00\x00\x00\x00\x00\x00\xc0?\x00\x00\x00\xc0\x00?"
+)
+
+
+def test_format_1_stays_readable(path):
+    """Users have such files. When the format changes, add another test and leave these bytes alone."""
+    path.write_bytes(FORMAT_1)
+    state = bg.load(path, "cpu")
+    weight, half, array = *state["model"].values(), state["state"][0]
+    assert (list(state), list(state["model"])) == (["model", "state", "plain"], ["weight", "half"])
+    assert (weight.dtype, weight.numpy().tolist()) == (bg.float32, [[1.5, -2]])
+    assert (half.dtype, half.item()) == (bg.bfloat16, 0.5)
+    assert (type(array), array.dtype, array.tolist()) == (np.ndarray, np.int64, [7])
+    assert repr(state["plain"]) == "[('é', None, True), -inf, 3]"
+
+
 def test_a_later_format_is_refused(path):
     safetensors.numpy.save_file({}, path, {"baregpu.version": "2"})
     with pytest.raises(bg.Error, match="format version '2'"):
