@@ -6,8 +6,8 @@ import operator
 from collections.abc import Iterable
 
 from baregpu.core.errors import Error
+from baregpu.nn.arguments import widened
 from baregpu.tensor import statistics
-from baregpu.tensor.arithmetic import working_dtype
 from baregpu.tensor.cell import evaluate_cells
 from baregpu.tensor.context import context
 from baregpu.tensor.creation import astype, zeros
@@ -26,13 +26,9 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [each.grad for each in given if each.grad is not None]
 
 
-def _widened(x: Tensor) -> Tensor:
-    return astype(x, working_dtype(x.dtype))
-
-
 def _total_norm(gradients: list[Tensor], order: float) -> Tensor:
     device = gradients[0].device
-    sizes = [abs(_widened(each)) for each in gradients if each.size]
+    sizes = [abs(widened(each)) for each in gradients if each.size]
     if not sizes:
         return zeros((), device=device)
     if order == math.inf:
@@ -56,7 +52,7 @@ def clip_grad_norm_(
         raise Error(f"the norm of the gradients is {norm.item()}, so they cannot be clipped")
     scale = minimum(max_norm / (norm + NORM_FLOOR), 1.0)
     for each in gradients:
-        each._cell.write(astype(_widened(each) * scale.to_device(each.device), each.dtype)._cell)
+        each._cell.write(astype(widened(each) * scale.to_device(each.device), each.dtype)._cell)
     if context.trace is None:  # or a norm that is kept for a log would keep all the gradients
         evaluate_cells([each._cell for each in (norm, *gradients)])
     return norm

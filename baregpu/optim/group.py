@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from baregpu.optim.number import Number, checked
+from baregpu.tensor.context import state_changed
 from baregpu.tensor.tensor import Tensor
 from baregpu.tensor.trace import outside
-from baregpu.tensor.watched import Watched, state_changed
+from baregpu.tensor.watched import Watched
 
 ON_DEVICE = frozenset(["lr", "momentum", "dampening", "weight_decay", "eps"])
 

@@ -31,6 +31,9 @@ class Number:
         self._replayed = False
         """A recording changes the tensor, so the host's value says nothing."""
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Number":
+        return Number(self.get(), self._device)
+
     def tensor(self) -> Tensor:
         """The present value."""
         if self._tensor is None:

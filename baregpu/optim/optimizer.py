@@ -10,12 +10,12 @@ from baregpu.core.dtypes import DType, float32
 from baregpu.optim.group import Group
 from baregpu.tensor.arithmetic import working_dtype
 from baregpu.tensor.cell import evaluate_cells
-from baregpu.tensor.context import context, refuse_while_recording
+from baregpu.tensor.context import context, refuse_while_recording, state_changed
 from baregpu.tensor.creation import asarray, astype, zeros
 from baregpu.tensor.gradients.mode import enable_grad, no_grad
 from baregpu.tensor.tensor import Tensor, derived
 from baregpu.tensor.trace import outside
-from baregpu.tensor.watched import Watched, state_changed
+from baregpu.tensor.watched import Watched
 
 Parameters = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 

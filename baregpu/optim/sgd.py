@@ -5,9 +5,9 @@ from typing import Any
 
 from baregpu.optim.group import Group
 from baregpu.optim.optimizer import Optimizer, Parameters, overwrite, times, widened
+from baregpu.tensor.context import state_changed
 from baregpu.tensor.creation import astype
 from baregpu.tensor.tensor import Tensor
-from baregpu.tensor.watched import state_changed
 
 
 class SGD(Optimizer):

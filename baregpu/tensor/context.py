@@ -19,7 +19,12 @@ class _Context(threading.local):
 
     def __init__(self) -> None:
         self.assigned: weakref.WeakKeyDictionary[Cell, None] = weakref.WeakKeyDictionary()
-        """Cells that were given a lazy value in place. A backward pass computes them, so that they cannot pile up."""
+        """Cells that were given a lazy value in place. Each training step computes them, or they would pile up."""
+
+    def take_assigned(self) -> list[Cell]:
+        cells = list(self.assigned)
+        self.assigned.clear()
+        return cells
 
 
 context = _Context()

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from baregpu.tensor import trees
-from baregpu.tensor.cell import Cell, context
+from baregpu.tensor.cell import Cell
+from baregpu.tensor.context import context
 from baregpu.tensor.effects import Fit
 from baregpu.tensor.guards import Guards
 from baregpu.tensor.replay import Replay

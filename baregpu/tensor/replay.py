@@ -18,8 +18,8 @@ from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor import trees
-from baregpu.tensor.cell import Cell, context
-from baregpu.tensor.context import state_changed
+from baregpu.tensor.cell import Cell, evaluate_cells
+from baregpu.tensor.context import context, state_changed
 from baregpu.tensor.effects import Effects, resolved
 from baregpu.tensor.gradients.sweep import FROM_OUTSIDE
 from baregpu.tensor.program import Program, Storage
@@ -152,6 +152,7 @@ class Replay:
         """Earlier gradients that the function used become further arguments, and new ones further results."""
         incoming = {owner: found for owner, found in trace.incoming.items() if found is not None}
         self._incoming = list(incoming)
+        self._used_gradients = {*trace.incoming, *trace.gradients}
         leaves += [leaf for _, leaf in incoming.values()]
         finals += [stand_in._cell.value for stand_in, _ in incoming.values()]
         self._gradients = {
@@ -182,6 +183,9 @@ class Replay:
             earlier = [resolved(owner, arguments).grad for owner in self._incoming]
             arguments = arguments + [gradient._cell for gradient in earlier if gradient is not None]
         cells = arguments + self._state
+        if self._state and context.assigned:
+            # A lazy average of the weights would otherwise keep those of every step.
+            evaluate_cells(context.take_assigned())
         if self._changes or self._gradients:
             self._refuse_aliases(arguments)
             # A view is written through afterwards; meanwhile a copy stands in for it.
@@ -246,12 +250,13 @@ class Replay:
         roots = [cell.root for cell in arguments]
         counts = Counter(roots)
         for number, root in enumerate(roots):
+            ways = {number, arguments[number]}
             if (
                 root in self._changed
                 or (number in self._changes and (root in self._captured or counts[root] > 1))
-                or (arguments[number] in self._gradients and number in self._gradients)
+                or (ways <= self._used_gradients and not ways.isdisjoint(self._gradients))
             ):
                 raise ValueError(
-                    "a tensor that a jitted function changes must reach it in one way only: "
-                    "as one argument, or from outside"
+                    "a tensor that a jitted function changes, or gives a gradient, must reach it in one way only: "
+                    "as one argument, or from outside (as through an optimizer)"
                 )

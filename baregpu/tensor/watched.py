@@ -7,8 +7,6 @@ from baregpu.tensor.context import context, state_changed
 from baregpu.tensor.trace import MISSING, Reading, outside
 from baregpu.tensor.values import contents
 
-__all__ = ["Watched", "state_changed"]
-
 
 class Watched:
     """A recording holds only while the attributes that it read are the same, and a replay sets those that it set.

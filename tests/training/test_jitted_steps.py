@@ -1,3 +1,6 @@
+import copy
+import functools
+
 import numpy as np
 import pytest
 
@@ -193,6 +196,9 @@ def test_a_gradient_is_never_silently_missing(leaf):
             bg.jit(function)(hidden)
     with pytest.raises(ValueError, match="one way only"):
         bg.jit(lambda x: bg.sum(x * w).backward())(w)
+    optimizer = bg.optim.SGD([w])
+    with pytest.raises(ValueError, match="one way only"):  # the optimizer would see no gradient, and skip it
+        bg.jit(lambda x: (bg.sum(x).backward(), optimizer.step()))(w)
     assert w.grad is None
 
 
@@ -279,3 +285,58 @@ def test_a_resumed_run_continues_bit_for_bit(tmp_path, jitted):
 def test_mistakes_with_optimizers_are_named(leaf, mistake, error, message):
     with pytest.raises(error, match=message):
         mistake(leaf([1, 2]))
+
+
+@pytest.mark.parametrize(
+    "dress",
+    [bg.no_grad, bg.jit, functools.partial, lambda helper: lambda x: helper(x), lambda f: bg.no_grad(lambda x: f(x))],
+)
+def test_a_new_model_is_noticed_through_decorators_and_helpers(dress):
+    x, model = bg.ones(2, device="cpu"), nn.Identity()
+    evaluate = bg.jit(dress(lambda x: model(x)))
+    assert [evaluate(x).numpy()[0] for _ in range(2)] == [1, 1]
+    model = nn.Dropout(1.0)
+    assert evaluate(x).numpy()[0] == 0
+
+
+def test_an_average_beside_a_jitted_step_keeps_no_old_weights(leaf):
+    w, average = leaf([0, 0]), bg.zeros(2, device="cpu")
+    optimizer = bg.optim.SGD([w], lr=1)
+    step = bg.jit(lambda: (optimizer.zero_grad(), bg.sum(w).backward(), optimizer.step()))
+    addresses = set()
+    for _ in range(4):
+        step()
+        addresses.add(w._cell.leaf().arg.buffer.address)
+        average += (w.detach() - average) / 2
+    assert len(addresses) == 1
+    assert average.numpy().tolist() == [-3.0625] * 2
+
+
+def test_a_deep_copy_of_a_run_trains_by_itself(leaf):
+    w = leaf(0)
+    optimizer = bg.optim.SGD([w], lr=1, momentum=0.5)
+    parts = w, optimizer, lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def step(w, optimizer, schedule):
+        bg.jit(lambda: (optimizer.zero_grad(), w.backward(), optimizer.step(), schedule.step()))()
+
+    step(*parts)
+    twin = copy.deepcopy(parts)
+    step(*twin)
+    assert (w.item(), twin[0].item(), parts[2].get_last_lr(), twin[2].get_last_lr()) == (-1, -1.75, [0.5], [0.25])
+
+
+def test_any_rebound_variable_is_noticed(leaf):
+    x, traces = leaf(2), []
+    function = bg.jit(lambda: traces.append(1) or bg.astype(loss(x) * weights[0], dtype))
+    found = []
+    for loss, weights, dtype in [  # noqa: B007
+        (bg.negative, [1], bg.float32),
+        (bg.negative, [1], bg.float32),
+        (bg.square, [1], bg.float32),
+        (bg.square, (x,), bg.float32),
+        (bg.square, (x / 8,), bg.float32),
+        (bg.square, [0.1], bg.int32),
+    ]:
+        found.append(function().item())
+    assert (found, len(traces)) == ([-2, -2, 4, 8, 1, 0], 5)

@@ -128,8 +128,7 @@ def _finish(sweep: Sweep, gradients: list[Cell], retain: bool) -> None:
     """Queue the gradients, and with them all that would otherwise need the forward pass again."""
     if context.trace is None:
         held = [cell for each in sweep.order if (cell := _cell_of(each)) is not None and cell.history is each]
-        others = [cell for cell in (*held, *context.assigned) if cell.view is None]
-        context.assigned.clear()
+        others = [cell for cell in (*held, *context.take_assigned()) if cell.view is None]
         for cell in others:
             if cell.value.op is not Kind.BUFFER:
                 cell.rephrase(sweep.recalled(cell.value))
