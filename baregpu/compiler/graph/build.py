@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from baregpu.compiler.graph.history import with_gradient, with_zero_gradient, zeros_like
-from baregpu.compiler.graph.node import ROUTINES, VIEWS, Kind, Node, node
+from baregpu.compiler.graph.node import ROUTINES, VIEWS, Kind, Node, Window, node
 from baregpu.compiler.index import Dim, Shape, capacity, upper
 from baregpu.compiler.ops import COMPARISONS, Op
 from baregpu.core.dtypes import DType, bool_, float32, int32, int64
@@ -15,6 +15,8 @@ Region = tuple[tuple[Dim, int], ...]
 
 MAX_CONCAT_PARTS = 8
 LONG_REDUCTION = 1 << 16
+VERY_LONG_REDUCTION = 1 << 18
+"""For products and symbolic lengths. It exceeds a language model's context, where more kernels would cost time."""
 REDUCTION_CHUNK = 1 << 12
 FEW_OUTPUTS = 1 << 10
 SELF_READ_SEARCH = 64
@@ -212,13 +214,24 @@ def _reduce_last(op: Op, x: Node) -> Node:
         return with_zero_gradient(constant(identity(op, x.dtype), x.dtype, shape), [x])
     if length == 1:
         return reshape(x, shape)
-    if isinstance(length, int) and length >= LONG_REDUCTION and capacity(shape) < FEW_OUTPUTS:
+    long = LONG_REDUCTION if isinstance(length, int) else VERY_LONG_REDUCTION
+    if upper(length) >= long and capacity(shape) < FEW_OUTPUTS:
         # Too few outputs to occupy a device: reduce chunks first. Sums come out more accurate too.
-        chunks, tail = divmod(length, REDUCTION_CHUNK)
-        body = reshape(narrow(x, len(shape), 0, length - tail), (*shape, chunks, REDUCTION_CHUNK))
+        body, tail = _in_chunks(x)
         total = _reduce_last(op, _reduce_last(op, body))
-        return elementwise(op, total, _reduce_last(op, narrow(x, len(shape), length - tail, tail))) if tail else total
+        return total if tail.shape[-1] == 0 else elementwise(op, total, _reduce_last(op, tail))
     return derive(Kind.REDUCE, x.dtype, shape, (x,), op)
+
+
+def _in_chunks(x: Node) -> tuple[Node, Node]:
+    """The last axis as two, of whole chunks, and what is left over."""
+    last, length = len(x.shape) - 1, x.shape[-1]
+    window = Window(last, REDUCTION_CHUNK, REDUCTION_CHUNK)
+    chunks, rest = window.positions(length), length % REDUCTION_CHUNK
+    shape, tail = (*x.shape[:-1], chunks, REDUCTION_CHUNK), narrow(x, last, chunks * REDUCTION_CHUNK, rest)
+    if isinstance(length, int):
+        return reshape(narrow(x, last, 0, length - rest), shape), tail
+    return derive(Kind.WINDOW, x.dtype, shape, (x,), (window,)), tail
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -226,6 +239,12 @@ def matmul(a: Node, b: Node) -> Node:
     shape, depth = (*a.shape[:-1], b.shape[-1]), a.shape[-1]
     if depth in (0, 1) or (capacity(shape[-2:]) == 1 and upper(depth) >= LONG_REDUCTION):
         return plain_matmul(a, b)
+    if upper(depth) >= VERY_LONG_REDUCTION and capacity(shape) < FEW_OUTPUTS:
+        # As in a long reduction: each chunk of the depth is a product of its own.
+        rows = len(shape) - 2
+        (left, left_tail), (right, right_tail) = _in_chunks(a), _in_chunks(move_axis(b, rows, rows + 1))
+        total = reduce(Op.ADD, matmul(move_axis(left, rows, rows + 1), move_axis(right, rows, rows + 2)), [rows])
+        return elementwise(Op.ADD, total, matmul(left_tail, move_axis(right_tail, rows, rows + 1)))
     return derive(Kind.MATMUL, a.dtype, shape, (a, b))
 
 
