@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from baregpu.compiler.graph.collector import collector_paused
 from baregpu.compiler.graph.literals import Pattern, outline
 from baregpu.compiler.graph.node import Kind, Node, buffer, symbols, topological, untracked
 from baregpu.core.errors import Error
@@ -18,6 +19,7 @@ _families: dict[tuple[Any, ...], tuple[Pattern, Program]] = {}
 _lock = threading.Lock()
 
 
+@collector_paused()
 def evaluate(device: Device, roots: Sequence[Node], donated: Node | None = None) -> list[Node]:
     """Queue the work, and return a leaf for each root. The leaf `donated` may be overwritten."""
     roots = list(map(untracked, roots))

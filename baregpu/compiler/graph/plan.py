@@ -1,10 +1,9 @@
 """A graph as a list of steps over numbered slots of memory."""
 
-import contextlib
-import gc
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from baregpu.compiler.graph.collector import collector_paused
 from baregpu.compiler.graph.fusion import stored_nodes
 from baregpu.compiler.graph.memory import Lifetime, pack
 from baregpu.compiler.graph.node import Kind, Node, node, rebuilt, symbols, topological, verify_graph
@@ -33,19 +32,7 @@ class Plan:
     arena_bytes: int
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many objects and no garbage cycles, so each pass of the collector walks the graph in vain."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def make_plan(parameters: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = ()) -> Plan:
     """The steps may overwrite the `donated` parameters, and no others."""
     order = topological(outputs)
