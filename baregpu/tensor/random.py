@@ -4,6 +4,7 @@ import math
 import operator
 import secrets
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -63,7 +64,8 @@ class Generator:
             numbers = {"seed": self._seed} | {DRAWS_PREFIX + name: count for name, count in draws.items() if count}
         return {name: _word(number, REGISTRY.device("cpu")) for name, number in numbers.items()}
 
-    def set_state(self, state: Mapping[str, Tensor]) -> None:
+    def set_state(self, state: Mapping[str, Tensor], *, device: DeviceLike = None) -> None:
+        """With `device`, a run moves there: it goes on from the greatest count of draws in the state."""
         if not isinstance(state, Mapping) or "seed" not in state:
             raise ValueError("a generator's state is a dict with a 'seed', as get_state gives")
         for name, value in state.items():
@@ -71,6 +73,8 @@ class Generator:
             if not (known and isinstance(value, Tensor) and value.dtype is uint64 and value.shape == ()):
                 raise ValueError(f"{name!r}: {value!r} is no part of a generator's state")
         starts = {name.removeprefix(DRAWS_PREFIX): int(value) for name, value in state.items() if name != "seed"}
+        if device is not None:
+            starts[_device(device).name] = max(starts.values(), default=0)
         self._restore(int(state["seed"]), starts)
 
     def _restore(self, seed: int, starts: dict[str, int]) -> None:
@@ -85,8 +89,19 @@ class Generator:
         with outside():  # it outlives the jitted call that may be the first to draw
             return _Stream(_word(self._seed, device), _word(self._starts.get(device.name, 0), device))
 
+    def _warn_of_restart(self, device: Device) -> None:
+        warnings.warn(
+            f"the random state counts draws on {', '.join(self._starts)} only, so {device.name} starts from the first; "
+            f"if the run has moved, use set_state(state, device={device.name!r})",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        self._starts[device.name] = 0
+
     def _draw(self, shape: Shape, device: Device, make: Callable[[Block], Node]) -> Tensor:
         with self._lock:
+            if self._starts and device.name not in self._starts:
+                self._warn_of_restart(device)
             if device not in self._streams:
                 self._streams[device] = self._new_stream(device)
             seed, draws = self._streams[device]

@@ -125,6 +125,17 @@ def test_state_resumes_a_recording(engine):
     identical(fresh.uniform(4, device=engine), expected)
 
 
+def test_a_state_moves_to_another_device():
+    generator = bg.random.Generator(3)
+    first = generator.uniform(4, device="cpu").numpy()
+    state, second = generator.get_state(), generator.uniform(4, device="cpu").numpy()
+    generator.set_state(state, device="amd:0")
+    identical(generator.uniform(4, device="amd:0"), second)
+    generator.set_state(state)
+    with pytest.warns(RuntimeWarning, match="cpu only.*device='amd:0'"):
+        identical(generator.uniform(4, device="amd:0"), first)
+
+
 def test_eager_draws_compile_once(monkeypatch):
     bg.eval(bg.random.normal(11, device="cpu"))
     monkeypatch.setattr(program, "compile_kernel", lambda *_: pytest.fail("compiled again"))
