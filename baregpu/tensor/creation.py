@@ -62,10 +62,18 @@ def asarray(
     if isinstance(obj, Varying):
         return full((), obj, dtype=dtype, device=device)
     array = np.asarray(obj) if dtype is None else host_array(obj, as_dtype(dtype))
-    is_python = isinstance(obj, float | list | tuple) and not isinstance(obj, np.generic)
-    if dtype is None and is_python and array.dtype == np.float64:
+    if dtype is None and array.dtype == np.float64 and _holds_python_numbers(obj):
         array = array.astype(DEFAULT_FLOAT.numpy)
     return from_numpy(array, _device(device))
+
+
+def _holds_python_numbers(obj: Any) -> bool:
+    """A list of arrays or tensors does not: they keep their dtype. The first element stands for all."""
+    if isinstance(obj, np.generic):
+        return False
+    while isinstance(obj, list | tuple) and obj:
+        obj = obj[0]
+    return isinstance(obj, int | float | list | tuple | np.generic)
 
 
 def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: DeviceLike = None) -> Tensor:
@@ -141,6 +149,7 @@ def arange(
 ) -> Tensor:
     if stop is None:
         start, stop = 0, start
+    start, stop, step = (each.item() if isinstance(each, Tensor | np.ndarray) else each for each in (start, stop, step))
     if step == 0:
         raise ValueError("arange needs a step other than 0")
     if all(map(is_size, (start, stop, step))):

@@ -80,7 +80,7 @@ def _export(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    """Memory on cpu is lent read-only. A consumer too old for that flag gets a copy, unless it forbids one."""
+    """Memory on cpu is lent, read-only, only on request: PyTorch ignores that flag, and other tensors may share it."""
     if stream is not None:
         raise ValueError("stream must be None: the work is finished before a tensor is exported")
     if tuple(dl_device or _device(self)) != HOST:
@@ -88,8 +88,7 @@ def _export(
     if copy is False and _device(self) != HOST:
         raise BufferError(f"copy=False, but a tensor on {self.device.name} needs a copy to reach the cpu")
     has_flags = max_version is not None and max_version[0] >= 1
-    lend = _device(self) == HOST and (has_flags if copy is None else not copy)
-    array = _lent(self, read_only=has_flags) if lend and self.size else self.numpy()
+    array = _lent(self, read_only=has_flags) if copy is False and self.size else self.numpy()
     if self.dtype not in TYPE_CODES:
         return array.__dlpack__(max_version=max_version)
     capsule = array.view(f"u{array.itemsize}").__dlpack__(max_version=max_version)

@@ -1,5 +1,6 @@
 """Elementwise functions. Names and arguments follow the Array API standard."""
 
+import builtins
 import math
 from collections.abc import Callable
 
@@ -194,6 +195,10 @@ def clip(x: Tensor, /, min: Operand | None = None, max: Operand | None = None) -
         if isinstance(bound, Node) or (isinstance(bound, float) and math.isnan(bound)):
             held = arithmetic.as_node(bound, dtype)
             beyond = arithmetic.apply(Op.OR, beyond, arithmetic.apply(Op.NOT_EQUAL, held, held))
+        if isinstance(bound, Node) and dtype.is_integer and bound.dtype.is_integer:
+            # A bound beyond the dtype would wrap.
+            bound = arithmetic.apply(Op.MINIMUM, bound, builtins.min(greatest, bound.dtype.limits[1]))
+            bound = arithmetic.apply(Op.MAXIMUM, bound, builtins.max(least, bound.dtype.limits[0]))
         result = arithmetic.select(beyond, arithmetic.as_node(bound, dtype), result)
     return derived(x, result)
 

@@ -31,12 +31,12 @@ def expanded(like: Tensor, counts: Node) -> Node:
     ends = computed(like, scans.scan(Op.ADD, counts, 0))
     total = build.narrow(ends, 0, length - 1, 1)
     if not is_mask:
-        total = build.choose(
-            build.combine(Op.LESS, build.reduce(Op.MINIMUM, counts, [0]), 0), build.constant(-1, int64, (1,)), total
-        )
+        # A sum that overflows is negative where it first does.
+        least = build.reduce(Op.MINIMUM, build.combine(Op.MINIMUM, counts, ends), [0])
+        total = build.choose(build.combine(Op.LESS_EQUAL, build.constant(0, int64), least), total, -1)
     count = int(tensor.derived(like, total))
     if count < 0:
-        raise ValueError("a count of repeats is negative")
+        raise ValueError("a count of repeats is negative, or their sum is beyond int64")
     return sorting.search(ends, build.arange(0, 1, shapes.within_limits((count,)), ends.dtype), 0, right=True)
 
 

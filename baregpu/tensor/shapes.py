@@ -61,10 +61,10 @@ def reshaped(old: Shape, request: Any) -> Shape:
             raise ValueError(problem)
         new[new.index(-1)] = symbolic[0] if symbolic else capacity(old) // capacity(known)
     shape = as_shape(map(wrap, new))
+    if _outline(old) != _outline(shape) or (_outline(old) and capacity(shape) != capacity(old)):
+        raise ValueError(f"{problem}: an axis whose size is a symbol cannot be split or merged")
     if capacity(shape) != capacity(old):
         raise ValueError(problem)
-    if _outline(old) != _outline(shape):
-        raise ValueError(f"{problem}: an axis whose size is a symbol cannot be split or merged")
     return shape
 
 

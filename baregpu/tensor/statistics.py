@@ -1,6 +1,7 @@
 """Reductions. Names and arguments follow the Array API standard."""
 
 import builtins
+import math
 import operator
 from collections.abc import Sequence
 
@@ -38,7 +39,8 @@ def _average(x: Node, axes: Sequence[int], keepdims: bool, correction: float = 0
         if not isinstance(size, int):
             count = apply(Op.MULTIPLY, count, as_node(wrap(size), x.dtype))
     if correction:
-        count = apply(Op.MAXIMUM, apply(Op.SUBTRACT, count, correction), 0)
+        count = apply(Op.SUBTRACT, count, correction)
+        count = select(apply(Op.LESS, 0, count), count, math.nan)
     return apply(Op.DIVIDE, _reduce(Op.ADD, x, axes, keepdims), count)
 
 

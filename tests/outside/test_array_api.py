@@ -130,5 +130,7 @@ def test_dlpack_with_pytorch(dtype):
     same(bg.astype(x, bg.float32), original.float().numpy())
     back = torch.from_dlpack(x)
     assert back.dtype == original.dtype
-    assert back.data_ptr() == torch.from_dlpack(x).data_ptr()
     assert torch.equal(back.float(), original.float())
+    back.zero_()
+    same(bg.astype(x, bg.float32), original.float().numpy())
+    assert torch.from_dlpack(x, copy=False).data_ptr() == torch.from_dlpack(x, copy=False).data_ptr()

@@ -109,9 +109,9 @@ def test_a_recording_refuses_a_shape_that_depends_on_data():
 def test_dlpack_lends_memory_that_later_assignments_leave_alone():
     x = bg.asarray(numbers((2, 3)), device="cpu")
     lent = np.from_dlpack(x, copy=False)
-    assert np.shares_memory(lent, np.from_dlpack(x))
+    assert np.shares_memory(lent, np.from_dlpack(x, copy=False))
     assert not lent.flags.writeable
-    assert not np.shares_memory(lent, np.from_dlpack(x, copy=True))
+    assert not np.shares_memory(lent, np.from_dlpack(x))
     x[0] = 1
     del x
     np.testing.assert_array_equal(lent, numbers((2, 3)))
@@ -126,6 +126,47 @@ def test_dlpack_to_and_from_a_gpu():
             np.from_dlpack(x, **options)
     with pytest.raises(BufferError):
         bg.from_dlpack(array, copy=False)
+
+
+@pytest.mark.parametrize("exponent", [2, 3, -1, -2, 0.5, -0.5])
+def test_a_simple_power_is_the_same_after_other_exponents(exponent):
+    array = np.random.default_rng(0).uniform(1, 9, 203).astype(np.float32)
+    x = bg.asarray(array, device="cpu")
+    bg.eval(x**1.7)
+    bg.eval(x**2.7)
+    assert (x**exponent).numpy().tobytes() == bg.jit(lambda x: x**exponent)(x).numpy().tobytes()
+
+
+def test_a_list_of_arrays_keeps_their_dtype():
+    row = np.array([0.1, 1e300])
+    same(bg.asarray([row, row], device="cpu"), np.array([row, row]))
+    same(bg.asarray([list(bg.asarray(row, device="cpu"))], device="cpu"), row[None])
+    assert {bg.asarray(each, device="cpu").dtype for each in ([], [[]], [1, 0.5], [row[0]], 0.5)} == {bg.float32}
+
+
+def test_arange_to_an_integer_tensor_gives_integers():
+    same(bg.arange(bg.asarray(3, device="cpu"), device="cpu"), np.arange(3))
+
+
+def test_a_bound_beyond_the_dtype_does_not_wrap():
+    x, bounds = bg.asarray(np.uint8([1, 200, 7]), device="cpu"), bg.asarray([-5, 300, 9], device="cpu")
+    same(bg.clip(x, min=bounds), np.uint8([1, 255, 9]))
+    same(bg.clip(x, max=bounds), np.uint8([0, 200, 7]))
+
+
+def test_a_variance_with_no_degree_of_freedom_is_nan():
+    x = bg.asarray([1.0, 3.0], device="cpu")
+    same(bg.stack([bg.var(x, correction=n) for n in (1, 2, 3)]), np.float32([2, np.nan, np.nan]))
+
+
+def test_repeats_that_overflow_are_refused():
+    with pytest.raises(ValueError, match="beyond int64"):
+        bg.repeat(bg.ones(5, device="cpu"), [2**62] * 4 + [2])
+
+
+def test_flattening_a_symbolic_axis_says_why_it_fails():
+    with pytest.raises(ValueError, match="cannot be split or merged"):
+        bg.jit(lambda x, n: bg.argmax(x[:n]))(bg.ones((4, 3), device="cpu"), bg.symbol(2, max=4))
 
 
 MISTAKES = [

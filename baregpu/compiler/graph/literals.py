@@ -8,12 +8,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from baregpu.compiler.graph.node import Kind, Node, node
+from baregpu.compiler.graph.node import VIEWS, Kind, Node, node
 from baregpu.compiler.index import Dim, Var, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import bool_, integer
 
 MAX_RANGE_START = 1 << 56
+FIXED_EXPONENTS = frozenset(halves / 2 for halves in range(-6, 7))
+"""These stay compiled in: a kernel multiplies some of them out, which rounds otherwise than the general power."""
 
 
 class Literal(NamedTuple):
@@ -25,13 +27,24 @@ def outline(order: Sequence[Node]) -> tuple[Hashable, list[Literal]]:
     """The structure of a graph without symbols, with its literals taken out."""
     numbers: dict[Node, int] = {}
     structure, literals = [], []
+    fixed = _fixed_exponents(order)
     for each in order:
         numbers[each] = len(numbers)
-        own = _literals(each)
+        own = [] if each in fixed else _literals(each)
         literals += own
         arg = None if each.op is Kind.BUFFER else _argument(each, [0] * len(own)) if own else each.arg
         structure.append((each.op, each.dtype, each.shape, arg, len(own), *map(numbers.__getitem__, each.sources)))
     return tuple(structure), literals
+
+
+def _fixed_exponents(order: Sequence[Node]) -> set[Node]:
+    found = set()
+    for exponent in (each.sources[1] for each in order if each.op is Op.POW):
+        while exponent.op in VIEWS or exponent.op is Op.CAST:
+            exponent = exponent.sources[0]
+        if exponent.op is Kind.CONSTANT and exponent.dtype.decode(exponent.arg) in FIXED_EXPONENTS:
+            found.add(exponent)
+    return found
 
 
 def _literals(each: Node) -> list[Literal]:
@@ -78,9 +91,9 @@ class Pattern:
     def applied(self, order: Sequence[Node]) -> dict[Node, Node]:
         """Each node, with the symbols put in."""
         new: dict[Node, Node] = {}
-        places = iter(self.places)
+        places, fixed = iter(self.places), _fixed_exponents(order)
         for each in order:
-            own = [next(places) for _ in _literals(each)]
+            own = [] if each in fixed else [next(places) for _ in _literals(each)]
             values = [place if isinstance(place, int) else place.index for place in own]
             if each.op is Kind.BUFFER:
                 new[each] = each
