@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from baregpu.core.errors import Error
 
 if TYPE_CHECKING:
+    from baregpu.hcq.device import Device
     from baregpu.tensor.cell import Cell
     from baregpu.tensor.trace import Trace
 
@@ -39,6 +40,14 @@ class Version:
 def state_changed() -> None:
     """Makes each recording check its assumptions before its next replay. Call it after the change."""
     Version.count += 1
+
+
+_turns: weakref.WeakKeyDictionary[Device, threading.RLock] = weakref.WeakKeyDictionary()
+
+
+def turn_on(device: Device) -> threading.RLock:
+    """Held from reading shared state until its update is queued. Even unrelated steps share the random state."""
+    return _turns.get(device) or _turns.setdefault(device, threading.RLock())
 
 
 def refuse_while_recording(action: str) -> None:

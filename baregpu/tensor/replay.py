@@ -19,7 +19,7 @@ from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor import trees
 from baregpu.tensor.cell import Cell, evaluate_cells
-from baregpu.tensor.context import context, state_changed
+from baregpu.tensor.context import context, state_changed, turn_on
 from baregpu.tensor.effects import Effects, resolved
 from baregpu.tensor.gradients.sweep import FROM_OUTSIDE
 from baregpu.tensor.program import Program, Storage
@@ -179,13 +179,18 @@ class Replay:
         return Program(self._device, leaves + fixed, self._outputs, self._symbols, donated, targets)
 
     def run(self, arguments: list[Cell], values: list[int]) -> Any:
+        if not self._state:
+            return self._run(arguments, values)
+        if context.assigned:  # a lazy average of the weights would otherwise keep those of every step
+            evaluate_cells(context.take_assigned())
+        with turn_on(self._device):
+            return self._run(arguments, values)
+
+    def _run(self, arguments: list[Cell], values: list[int]) -> Any:
         if self._incoming:
             earlier = [resolved(owner, arguments).grad for owner in self._incoming]
             arguments = arguments + [gradient._cell for gradient in earlier if gradient is not None]
         cells = arguments + self._state
-        if self._state and context.assigned:
-            # A lazy average of the weights would otherwise keep those of every step.
-            evaluate_cells(context.take_assigned())
         if self._changes or self._gradients:
             self._refuse_aliases(arguments)
             # A view is written through afterwards; meanwhile a copy stands in for it.

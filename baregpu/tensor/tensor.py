@@ -21,8 +21,8 @@ from baregpu.hcq.buffer import as_bytes
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor import arithmetic, shapes
-from baregpu.tensor.cell import Cell, View, context, evaluate_cells, refuse_while_recording
-from baregpu.tensor.context import state_changed
+from baregpu.tensor.cell import Cell, View, evaluate_cells
+from baregpu.tensor.context import context, refuse_while_recording, state_changed
 from baregpu.tensor.dlpack import Exchange
 from baregpu.tensor.gradients import custom, leaves, passes
 from baregpu.tensor.operators import Operators

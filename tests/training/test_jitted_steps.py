@@ -1,5 +1,7 @@
 import copy
 import functools
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -340,3 +342,20 @@ def test_any_rebound_variable_is_noticed(leaf):
     ]:
         found.append(function().item())
     assert (found, len(traces)) == ([-2, -2, 4, 8, 1, 0], 5)
+
+
+def test_threads_with_their_own_steps_lose_no_update_and_repeat_no_draw():
+    total, generator, count = bg.asarray(0, device="cpu"), bg.random.Generator(0), 500
+
+    def work(_):
+        step = bg.jit(lambda: (total.__iadd__(1), generator.uniform(dtype=bg.float64, device="cpu"))[1])
+        return [step() for _ in range(count)]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            draws = {draw.item() for own in pool.map(work, range(2)) for draw in own}
+    finally:
+        sys.setswitchinterval(interval)
+    assert total.item() == len(draws) == 2 * count
