@@ -165,6 +165,10 @@ class Device(ABC):
                 submission.wait(timeout)
             queue.retire()
 
+    def __deepcopy__(self, _memo: object) -> Device:
+        """A copy of a model that names its device stays on that device."""
+        return self
+
     def __repr__(self) -> str:
         return f"<Device {self.name} ({self.chip.name})>"
 

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -188,3 +189,7 @@ def test_cards_without_peer_access_copy_through_the_host():
         assert x.device.name == "amd:5" and np.array_equal(x.numpy(), data + 5)
     """
     run_python(source, MOCKGPU="gfx1100:pci*6", MOCKGPU_OPTIONS="bar=small")
+
+
+def test_a_deep_copy_names_the_same_device(device):
+    assert copy.deepcopy({"device": device})["device"] is device

@@ -121,6 +121,10 @@ def _compute(opcode: Opcode, name: str, rounding: str, *operands: Value) -> Valu
         result = where(abs(values[1]) > 1 / n.smallest_normal(F32), values[0] * (0 / values[1]), function(*values))
     else:
         result = floats.rounded(rounding, function, *values)
+        if flush and name == "f32" and opcode.name in ("mul", "fma", "mad"):
+            # Silicon rounds to 24 bits before it flushes, so nothing rounds up from the denormals to the least normal.
+            doubled = floats.rounded(rounding, function, values[0] * 2, values[1], *(c * 2 for c in values[2:]))
+            result = where(abs(doubled) < 2 * n.smallest_normal(F32), n.copy_sign(0, result), result)
     if "sat" in opcode.modifiers:
         result = n.clamp(result, 0, 1)
     if "relu" in opcode.modifiers:

@@ -53,6 +53,11 @@ def operation(opcode, since=86, more=()):
         result = function(next((word for word in words if word in MODES), "rn"), *values)
         if words[0] in ("abs", "neg") and result != result:
             return form.any_nan() if lanes == 1 else None
+        if words[0] in ("mul", "fma") and "ftz" in words and form.bits == 32:
+            # An H200 flushes what is too small with all 24 bits, even if as a denormal it would round up.
+            doubled = finish(form, 2 * result, [word for word in words if word in MODES])
+            if abs(form.value(doubled)) < Fraction(1, 2**125):
+                return doubled & form.sign
         return finish(form, result, words)
 
     def both(*row):

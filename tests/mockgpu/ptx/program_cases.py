@@ -163,10 +163,10 @@ def collatz(number):
 FUNCTIONS = """
 .func (.reg .b32 twice) double(.reg .b32 once) { add.u32 twice, once, once; ret; }
 .func (.param .align 8 .b8 pair[16]) spread(.param .b32 small, .param .b64 large) {
-    .reg .pred %p; .reg .b32 %r; .reg .b64 %l;
+    .reg .pred %p; .reg .b32 %r, %s; .reg .b64 %l;
     ld.param.s8 %r, [small+1]; ld.param.b64 %l, [large];
     st.param.b64 [pair+8], %l; st.param.b32 [pair], %r; setp.lt.s32 %p, %r, 0; @%p ret;
-    call (%r), double, (%r); st.param.b16 [pair+2], %r; ret;
+    call (%s), double, (%r); mad.lo.u32 %r, %s, 65536, %r; st.param.b32 [pair], %r; ret;
 }
 """
 
