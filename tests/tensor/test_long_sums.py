@@ -69,3 +69,9 @@ def test_symbolic_reductions_and_products_in_chunks(engine):
         for actual, expected in zip(found, results(np, a[..., : n + 1], b[: n + 1]), strict=True):
             same(actual, expected)
         same(gradient, np.tile((a.sum((0, 1)) * (np.arange(101) <= n))[:, None], 2))
+
+
+def test_ties_in_different_chunks_share_the_gradient_evenly():
+    x = bg.asarray(np.ones(70000, np.float32), device="cpu", requires_grad=True)
+    bg.max(x).backward()
+    same(x.grad, np.full(70000, 1 / 70000, np.float32))

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from baregpu.compiler.graph.history import with_gradient, with_zero_gradient, zeros_like
-from baregpu.compiler.graph.node import ROUTINES, VIEWS, Kind, Node, Window, node
+from baregpu.compiler.graph.node import ROUTINES, VIEWS, Kind, Node, Window, node, untracked
 from baregpu.compiler.index import Dim, Shape, capacity, upper
 from baregpu.compiler.ops import COMPARISONS, Op
 from baregpu.core.dtypes import DType, bool_, float32, int32, int64
@@ -216,11 +216,22 @@ def _reduce_last(op: Op, x: Node) -> Node:
         return reshape(x, shape)
     long = LONG_REDUCTION if isinstance(length, int) else VERY_LONG_REDUCTION
     if upper(length) >= long and capacity(shape) < FEW_OUTPUTS:
+        if x.tracked and op in (Op.MAXIMUM, Op.MINIMUM):
+            # Ties share the gradient evenly, whichever chunks they lie in.
+            return with_gradient(_reduce_last(op, untracked(x)), [x], extreme_gradient)
         # Too few outputs to occupy a device: reduce chunks first. Sums come out more accurate too.
         body, tail = _in_chunks(x)
         total = _reduce_last(op, _reduce_last(op, body))
         return total if tail.shape[-1] == 0 else elementwise(op, total, _reduce_last(op, tail))
     return derive(Kind.REDUCE, x.dtype, shape, (x,), op)
+
+
+def extreme_gradient(gradient: Node, extreme: Node, x: Node) -> list[Node]:
+    """That of a maximum or a minimum over the last axis. Equal extremes share it."""
+    column = (*extreme.shape, 1)
+    chosen = combine(Op.OR, combine(Op.EQUAL, x, reshape(extreme, column)), combine(Op.NOT_EQUAL, x, x))
+    share = combine(Op.DIVIDE, gradient, _reduce_last(Op.ADD, cast(chosen, gradient.dtype)))
+    return [choose(chosen, broadcast(reshape(share, column), x.shape), 0)]
 
 
 def _in_chunks(x: Node) -> tuple[Node, Node]:

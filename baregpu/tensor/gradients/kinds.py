@@ -7,7 +7,7 @@ from baregpu.compiler.graph.node import Kind, Node
 from baregpu.compiler.index import Dim, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import int32
-from baregpu.tensor.arithmetic import apply, select, working_dtype
+from baregpu.tensor.arithmetic import select, working_dtype
 
 
 def _broadcast(y: Node, g: Node) -> Gradients:
@@ -40,10 +40,7 @@ def _reduce(y: Node, g: Node) -> Gradients:
         before = scans.exclusive_scan(Op.MULTIPLY, x, last)
         after = windows.flip(scans.exclusive_scan(Op.MULTIPLY, windows.flip(x, [last]), last), [last])
         return [combine(Op.MULTIPLY, combine(Op.MULTIPLY, before, after), spread(g))]
-    # Equal extremes share the gradient.
-    chosen = apply(Op.OR, apply(Op.EQUAL, x, spread(y)), apply(Op.NOT_EQUAL, x, x))
-    count = build.reduce(Op.ADD, build.cast(chosen, g.dtype), [len(y.shape)])
-    return [select(chosen, spread(apply(Op.DIVIDE, g, count)), 0)]
+    return build.extreme_gradient(g, y, x)
 
 
 def _transposed(x: Node) -> Node:
