@@ -16,7 +16,8 @@ from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor import arithmetic
 from baregpu.tensor.arithmetic import DEFAULT_FLOAT, DEFAULT_INTEGER
-from baregpu.tensor.cell import Cell, context
+from baregpu.tensor.cell import Cell
+from baregpu.tensor.context import context
 from baregpu.tensor.shapes import as_shape, within_limits
 from baregpu.tensor.symbol import Varying, is_size, unwrap
 from baregpu.tensor.tensor import Tensor, derived, from_numpy, host_array, node_of
@@ -24,7 +25,7 @@ from baregpu.tensor.tensor import Tensor, derived, from_numpy, host_array, node_
 DeviceLike = str | Device | None
 
 
-def _device(device: DeviceLike) -> Device:
+def chosen_device(device: DeviceLike) -> Device:
     """Inside a jitted function, the default is the device of its tensors."""
     if device is None and context.trace is not None and context.trace.device is not None:
         return context.trace.device
@@ -32,7 +33,7 @@ def _device(device: DeviceLike) -> Device:
 
 
 def _tensor(node: Node, device: DeviceLike, requires_grad: bool) -> Tensor:
-    result = Tensor(Cell(_device(device), untracked(node)))
+    result = Tensor(Cell(chosen_device(device), untracked(node)))
     return result.requires_grad_(requires_grad) if requires_grad else result
 
 
@@ -64,7 +65,7 @@ def asarray(
     array = np.asarray(obj) if dtype is None else host_array(obj, as_dtype(dtype))
     if dtype is None and array.dtype == np.float64 and _holds_python_numbers(obj):
         array = array.astype(DEFAULT_FLOAT.numpy)
-    return from_numpy(array, _device(device))
+    return from_numpy(array, chosen_device(device))
 
 
 def _holds_python_numbers(obj: Any) -> bool:

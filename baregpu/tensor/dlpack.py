@@ -13,7 +13,7 @@ from baregpu.core.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor import tensor
-from baregpu.tensor.cell import refuse_while_recording
+from baregpu.tensor.context import refuse_while_recording
 from baregpu.tensor.program import Storage
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from baregpu.compiler.index import capacity
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import bool_, int64
 from baregpu.tensor import shapes, tensor
-from baregpu.tensor.cell import refuse_while_recording
+from baregpu.tensor.context import refuse_while_recording
 
 if TYPE_CHECKING:
     from baregpu.tensor.tensor import Tensor

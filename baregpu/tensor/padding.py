@@ -84,16 +84,6 @@ def sliding_window_view(
     return view(x, shape, lambda base: windows.slide(base, chosen), None)
 
 
-def overlap_add(x: Tensor, /, shape: Any, axis: Sizes, *, stride: Sizes = 1, dilation: Sizes = 1) -> Tensor:
-    """The transpose of `sliding_window_view` of a tensor of `shape`."""
-    source, whole = node_of(x), shapes.as_shape(shape)
-    chosen = _windows(len(whole), x.shape[len(whole) :], axis, stride, dilation)
-    counts = {window.axis: window.positions(whole[window.axis]) for window in chosen}
-    if source.shape[: len(whole)] != tuple(counts.get(*pair) for pair in enumerate(whole)):
-        raise ValueError(f"shape {source.shape} is not that of the windows on shape {whole}")
-    return derived(x, windows.fold(source, chosen, whole))
-
-
 def _windows(rank: int, sizes: Any, axis: Sizes | None, strides: Any, dilations: Any) -> list[Window]:
     axes = shapes.as_axes(axis, rank)
     columns = []

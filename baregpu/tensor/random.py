@@ -18,8 +18,9 @@ from baregpu.core.dtypes import DType, as_dtype, float32, float64, int32, uint32
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor.arithmetic import DEFAULT_FLOAT, DEFAULT_INTEGER, apply, as_node, working_dtype
-from baregpu.tensor.cell import Cell, context, refuse_while_recording
-from baregpu.tensor.creation import DeviceLike, zeros
+from baregpu.tensor.cell import Cell
+from baregpu.tensor.context import context, refuse_while_recording, turn_on
+from baregpu.tensor.creation import DeviceLike, chosen_device
 from baregpu.tensor.gathering import take
 from baregpu.tensor.shapes import as_shape, broadcast_shapes
 from baregpu.tensor.sorting import argsort
@@ -74,7 +75,7 @@ class Generator:
                 raise ValueError(f"{name!r}: {value!r} is no part of a generator's state")
         starts = {name.removeprefix(DRAWS_PREFIX): int(value) for name, value in state.items() if name != "seed"}
         if device is not None:
-            starts[_device(device).name] = max(starts.values(), default=0)
+            starts[chosen_device(device).name] = max(starts.values(), default=0)
         self._restore(int(state["seed"]), starts)
 
     def _restore(self, seed: int, starts: dict[str, int]) -> None:
@@ -99,7 +100,7 @@ class Generator:
         self._starts[device.name] = 0
 
     def _draw(self, shape: Shape, device: Device, make: Callable[[Block], Node]) -> Tensor:
-        with self._lock:
+        with self._lock, turn_on(device):
             if self._starts and device.name not in self._starts:
                 self._warn_of_restart(device)
             if device not in self._streams:
@@ -133,7 +134,7 @@ class Generator:
             scaled = apply(Op.ADD, apply(Op.MULTIPLY, _fraction(block[0], working), end - first), first)
             return build.cast(apply(Op.MINIMUM, scaled, last), kind)
 
-        return self._draw(as_shape(shape), _device(device), make)
+        return self._draw(as_shape(shape), chosen_device(device), make)
 
     def normal(
         self,
@@ -158,7 +159,7 @@ class Generator:
             standard = apply(Op.MULTIPLY, radius, apply(Op.COS, apply(Op.MULTIPLY, turn, math.tau)))
             return build.cast(apply(Op.ADD, apply(Op.MULTIPLY, standard, std), mean), kind)
 
-        return self._draw(as_shape(shape), _device(device), make)
+        return self._draw(as_shape(shape), chosen_device(device), make)
 
     def randint(
         self, low: int, high: int, shape: Any = (), *, dtype: DType | None = None, device: DeviceLike = None
@@ -172,7 +173,7 @@ class Generator:
             raise ValueError(f"randint needs low < high within the range of {kind}, not {low} and {high}")
         return self._draw(
             as_shape(shape),
-            _device(device),
+            chosen_device(device),
             lambda block: apply(Op.ADD, build.cast(_below(block, high - low), kind), low),
         )
 
@@ -183,7 +184,7 @@ class Generator:
                 raise ValueError(f"a chance lies between 0 and 1, not {p}")
             sizes = as_shape(() if shape is None else shape)
             return self._draw(
-                sizes, _device(device), lambda block: apply(Op.LESS, _fraction(block[0], float32), chance)
+                sizes, chosen_device(device), lambda block: apply(Op.LESS, _fraction(block[0], float32), chance)
             )
         chances = node_of(p)
         kind = working_dtype(_float_dtype("bernoulli", p.dtype))
@@ -197,7 +198,7 @@ class Generator:
     def permutation(self, x: int | Tensor, /, *, device: DeviceLike = None) -> Tensor:
         """The integers below `x` in random order, or a tensor's rows."""
         if not isinstance(x, Tensor):
-            return argsort(self._draw(as_shape((x,)), _device(device), lambda block: block[0]))
+            return argsort(self._draw(as_shape((x,)), chosen_device(device), lambda block: block[0]))
         if not x.ndim:
             raise ValueError("a tensor with no axes has no rows to permute")
         return take(x, self.permutation(x.shape[0], device=_device_of(x, device)), axis=0)
@@ -236,12 +237,8 @@ def _float_dtype(what: str, dtype: DType | None) -> DType:
     return kind
 
 
-def _device(device: DeviceLike) -> Device:
-    return zeros((), device=device).device
-
-
 def _device_of(x: Tensor, device: DeviceLike) -> Device:
-    if device is not None and _device(device) is not x.device:
+    if device is not None and chosen_device(device) is not x.device:
         raise ValueError(f"the tensor is on {x.device}, not on {device}; use to_device")
     return x.device
 

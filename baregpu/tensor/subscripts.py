@@ -12,7 +12,8 @@ from baregpu.compiler.index import Dim, Shape, capacity, lower, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import int64
 from baregpu.tensor import arithmetic, indexing, masks, shapes, tensor
-from baregpu.tensor.cell import Cell, context
+from baregpu.tensor.cell import Cell
+from baregpu.tensor.context import context
 
 if TYPE_CHECKING:
     from baregpu.tensor.tensor import Tensor

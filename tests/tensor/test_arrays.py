@@ -5,7 +5,6 @@ import pytest
 
 import baregpu as bg
 from baregpu.tensor import program
-from baregpu.tensor.padding import overlap_add
 from tests.tensor.programs import same
 
 
@@ -43,7 +42,7 @@ def numpy_windows(array, sizes, axes, strides, dilations):
 def test_windows_and_their_transpose(engine, sizes, strides, dilations):
     array, widths, axes = numbers((2, 11, 12)), ((0, 0), (1, 2), (3, 1)), (1, 2)
     padded = np.pad(array, widths, constant_values=-7)
-    x = bg.pad(bg.asarray(array, device=engine), widths, constant_values=-7)
+    x = bg.pad(bg.asarray(array, device=engine, requires_grad=True), widths, constant_values=-7)
     slid = bg.sliding_window_view(x, sizes, axes, stride=strides, dilation=dilations)
     expected = numpy_windows(padded, sizes, axes, strides, dilations)
     same(bg.max(slid, axis=(-1, -2)), expected.max((-1, -2)))
@@ -51,7 +50,7 @@ def test_windows_and_their_transpose(engine, sizes, strides, dilations):
     np.add.at(
         total, numpy_windows(np.arange(padded.size).reshape(padded.shape), sizes, axes, strides, dilations), expected
     )
-    same(overlap_add(slid, padded.shape, axes, stride=strides, dilation=dilations), total.reshape(padded.shape))
+    same(bg.autograd.grad(slid, x, slid.detach())[0], total.reshape(padded.shape))
 
 
 @pytest.mark.parametrize("count", [1, 5, 300])
