@@ -18,9 +18,7 @@ from baregpu.compiler.index import Shape
 from baregpu.core.dtypes import DType
 from baregpu.core.errors import Error
 from baregpu.hcq.device import Device
-from baregpu.tensor.context import context as context
-from baregpu.tensor.context import refuse_while_recording as refuse_while_recording
-from baregpu.tensor.context import state_changed
+from baregpu.tensor.context import context, state_changed
 from baregpu.tensor.eager import evaluate
 from baregpu.tensor.program import Storage
 

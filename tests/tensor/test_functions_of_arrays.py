@@ -1,5 +1,7 @@
 """Creation, products, special values, recordings and limits."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -167,6 +169,12 @@ def test_repeats_that_overflow_are_refused():
 def test_flattening_a_symbolic_axis_says_why_it_fails():
     with pytest.raises(ValueError, match="cannot be split or merged"):
         bg.jit(lambda x, n: bg.argmax(x[:n]))(bg.ones((4, 3), device="cpu"), bg.symbol(2, max=4))
+
+
+def test_the_collector_runs_again_after_a_pass_that_fails():
+    with pytest.raises(bg.Error, match="does not require a gradient"):
+        bg.ones((), device="cpu").backward()
+    assert gc.isenabled()
 
 
 MISTAKES = [

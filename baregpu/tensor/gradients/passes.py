@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from baregpu.compiler.graph import build
+from baregpu.compiler.graph.collector import collector_paused
 from baregpu.compiler.graph.node import Kind, Node, Tracked
 from baregpu.core.errors import Error
 from baregpu.tensor import tensor
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from baregpu.tensor.tensor import Tensor
 
 
+@collector_paused()
 def backward(
     tensors: Tensor | Sequence[Tensor],
     grad_tensors: Tensor | Sequence[Tensor | None] | None = None,
@@ -42,6 +44,7 @@ def backward(
     _finish(sweep, updated, create_graph if retain_graph is None else retain_graph)
 
 
+@collector_paused()
 def grad(
     outputs: Tensor | Sequence[Tensor],
     inputs: Tensor | Sequence[Tensor],
