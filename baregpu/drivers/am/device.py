@@ -3,23 +3,23 @@
 import hashlib
 import weakref
 
-from baregpu.core.errors import DeviceFault, OutOfMemory
 from baregpu.drivers.am.code_object import CodeObject
 from baregpu.drivers.am.compute import ComputeQueue
 from baregpu.drivers.am.copy import CopyQueue
 from baregpu.drivers.am.kernel import AmdKernel, Program
 from baregpu.drivers.am.metadata import read_kernel
 from baregpu.drivers.am.signal import AmdSignal
-from baregpu.drivers.am.transport import Transport
-from baregpu.hcq.allocator import Region
-from baregpu.hcq.device import Device
+from baregpu.drivers.am.transport import Channel, Transport
 from baregpu.hcq.encoder import Kernel
 from baregpu.hcq.queue import Queue, QueueKind
 from baregpu.hcq.signal import Signal
+from baregpu.hcq.transport import TransportDevice
 from baregpu.host.interface import Host
 
 
-class AmdDevice(Device):
+class AmdDevice(TransportDevice[Channel]):
+    transport: Transport
+
     def __init__(self, host: Host, name: str, transport: Transport) -> None:
         super().__init__(host, name, transport.card.generation.chip)
         self.transport = transport
@@ -28,26 +28,13 @@ class AmdDevice(Device):
         # Kernels of one image share its code and its variables.
         self._programs: weakref.WeakValueDictionary[bytes, Program] = weakref.WeakValueDictionary()
 
-    def allocate_region(self, size: int, host: bool) -> Region:
-        return self.transport.allocate(size, host)
-
-    def free_region(self, region: Region) -> None:
-        self.transport.free(region)
-
-    def free_bytes(self, host: bool) -> int:
-        return self.transport.free_bytes(host)
-
     def signal(self, value: int = 0) -> Signal:
         signal = AmdSignal(self, "signal")
         signal.set(value)
         return signal
 
     def open_queue(self, kind: QueueKind, ring_bytes: int) -> Queue:
-        try:
-            channel = self.transport.open_channel(kind, ring_bytes)
-        except OutOfMemory:
-            self.drop_caches()
-            channel = self.transport.open_channel(kind, ring_bytes)
+        channel = self.open_channel(kind, ring_bytes)
         return ComputeQueue(self, self.card, channel) if kind == "compute" else CopyQueue(self, self.card, channel)
 
     def load_kernel(self, image: bytes, name: str) -> Kernel:
@@ -57,6 +44,3 @@ class AmdDevice(Device):
         metadata = read_kernel(code, name)
         program = program or self._programs.setdefault(digest, Program(self, code))
         return AmdKernel(self, self.card, program, metadata)
-
-    def poll_fault(self) -> DeviceFault | None:
-        return self.transport.poll_fault()

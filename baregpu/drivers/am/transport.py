@@ -4,11 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from baregpu.core.errors import DeviceFault
 from baregpu.core.units import GpuAddress
 from baregpu.drivers.am.generation import Generation
-from baregpu.hcq.allocator import Region
-from baregpu.hcq.queue import QueueKind
+from baregpu.hcq.transport import BaseTransport
 
 # Where KFD puts them for every process from gfx9 on (kfd_flat_memory.c).
 SHARED_APERTURE = 1 << 48
@@ -68,23 +66,7 @@ class Channel(ABC):
         """After `stop`: run again from position 0."""
 
 
-class Transport(ABC):
+class Transport(BaseTransport[Channel]):
+    """A "compute" channel takes PM4, and a "copy" channel SDMA."""
+
     card: Card
-
-    @abstractmethod
-    def allocate(self, size: int, host: bool) -> Region:
-        """Executable VRAM, or host memory that the GPU does not cache in L2. Raises OutOfMemory."""
-
-    @abstractmethod
-    def free(self, region: Region) -> None: ...
-
-    @abstractmethod
-    def free_bytes(self, host: bool) -> int: ...
-
-    @abstractmethod
-    def open_channel(self, kind: QueueKind, ring_bytes: int) -> Channel:
-        """A running queue: PM4 for "compute", SDMA for "copy"."""
-
-    @abstractmethod
-    def poll_fault(self) -> DeviceFault | None:
-        """Never blocks."""

@@ -16,65 +16,35 @@ from baregpu.hcq.device import Device
 from baregpu.hcq.encoder import Encoder, Kernel
 from baregpu.hcq.queue import Queue, QueueKind
 from baregpu.hcq.ring import Ring
-from baregpu.hcq.stream import Late, Operand, Stream
+from baregpu.hcq.stream import Operand, Stream
+from baregpu.hcq.words import RING_ENTRY, Opcode, WordEncoder
 from baregpu.native.loader import Library, load_ir
 from baregpu.native.threads import ThreadPool, threaded_ir
 
-PACKET_WORDS = 6
-"""An opcode and five operands, 64 bits each."""
-PACKET = struct.Struct(f"<{PACKET_WORDS}Q")
-RING_ENTRY = struct.Struct("<4Q")
-"""The commands' address, their size, the timeline value, and padding to a power of two."""
+PACKET = struct.Struct("<6Q")
 ARGUMENT_ALIGNMENT = 16
 STOP_SECONDS = 2.0
 
 
-class Opcode(enum.IntEnum):
-    DISPATCH = 1
-    COPY = 2
-    FILL = 3
-    WAIT = 4
-    SIGNAL = 5
+class CpuOpcode(enum.IntEnum):
+    DISPATCH = 5
     TIMESTAMP = 6
 
 
-class CpuEncoder(Encoder):
+class CpuEncoder(WordEncoder):
+    layout = PACKET
+
     def dispatch(self, kernel: Kernel, args: Sequence[Operand | bytes], grid: Dim3, block: Dim3, shared: int) -> None:
         assert isinstance(kernel, CpuKernel)
         offset = self.stream.data.reserve(kernel.argument_bytes, ARGUMENT_ALIGNMENT)
         self.stream.data.place_arguments(offset, kernel.signature, args)
-        self._packet(Opcode.DISPATCH, kernel.address, self.stream.data_address(offset), *grid)
-
-    def copy(self, destination: Operand, source: Operand, size: int) -> None:
-        self._packet(Opcode.COPY, destination, source, size)
-
-    def fill(self, destination: Operand, pattern: int, size: int) -> None:
-        self._packet(Opcode.FILL, destination, pattern, size // 4)
-
-    def barrier(self) -> None:
-        """The processor finishes each packet before it reads the next."""
-
-    def wait(self, signal: GpuAddress, value: int) -> None:
-        self._packet(Opcode.WAIT, signal, value)
-
-    def signal(self, signal: GpuAddress, value: int) -> None:
-        self._packet(Opcode.SIGNAL, signal, value)
+        self.packet(CpuOpcode.DISPATCH, kernel.address, self.stream.data_address(offset), *grid)
 
     def timestamp(self, address: GpuAddress) -> None:
-        self._packet(Opcode.TIMESTAMP, address)
+        self.packet(CpuOpcode.TIMESTAMP, address)
 
     def mark(self, address: GpuAddress, value: int) -> None:
-        self._packet(Opcode.SIGNAL, address, value)
-
-    def _packet(self, *words: Operand) -> None:
-        commands = self.stream.commands
-        fixed = [0] * PACKET_WORDS
-        for number, word in enumerate(words):
-            if isinstance(word, Late):
-                commands.place(len(commands.content) + 8 * number, word, 8)
-            else:
-                fixed[number] = word
-        commands.content += PACKET.pack(*fixed)
+        self.packet(Opcode.SIGNAL, address, value)
 
 
 class CpuQueue(Queue):
@@ -122,6 +92,6 @@ def _processor() -> Library:
         Path(__file__).with_name("processor.ll"),
         PACKET_BYTES=PACKET.size,
         ENTRY_BYTES=RING_ENTRY.size,
-        **{opcode.name: opcode.value for opcode in Opcode},
+        **{opcode.name: opcode.value for opcode in (*Opcode, *CpuOpcode)},
     )
     return load_ir(ir, [f"processor_{verb}" for verb in ("create", "start", "kick", "sleep", "halt")])

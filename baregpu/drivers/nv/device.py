@@ -4,23 +4,22 @@ import functools
 import hashlib
 import weakref
 
-from baregpu.core.errors import DeviceFault, OutOfMemory
 from baregpu.drivers.nv.copy_kernel import load_copy_kernel
 from baregpu.drivers.nv.cubin import Cubin
 from baregpu.drivers.nv.kernel import NvKernel
 from baregpu.drivers.nv.methods import TIMESTAMP_OFFSET
 from baregpu.drivers.nv.program import Program
 from baregpu.drivers.nv.queue import NvQueue
-from baregpu.drivers.nv.transport import Transport
-from baregpu.hcq.allocator import Region
-from baregpu.hcq.device import Device
+from baregpu.drivers.nv.transport import Channel, Transport
 from baregpu.hcq.encoder import Kernel
 from baregpu.hcq.queue import Queue, QueueKind
 from baregpu.hcq.sensors import Sensors
+from baregpu.hcq.transport import TransportDevice
 from baregpu.host.interface import Host
 
 
-class NvDevice(Device):
+class NvDevice(TransportDevice[Channel]):
+    transport: Transport
     ticks_per_second = 1e9
     timestamp_offset = TIMESTAMP_OFFSET
 
@@ -35,21 +34,8 @@ class NvDevice(Device):
     def copy_kernel(self) -> Kernel | None:
         return load_copy_kernel(self)
 
-    def allocate_region(self, size: int, host: bool) -> Region:
-        return self.transport.allocate(size, host)
-
-    def free_region(self, region: Region) -> None:
-        self.transport.free(region)
-
-    def free_bytes(self, host: bool) -> int:
-        return self.transport.free_bytes(host)
-
     def open_queue(self, kind: QueueKind, ring_bytes: int) -> Queue:
-        try:
-            channel = self.transport.open_channel(kind, ring_bytes)
-        except OutOfMemory:
-            self.drop_caches()
-            channel = self.transport.open_channel(kind, ring_bytes)
+        channel = self.open_channel(kind, ring_bytes)
         return NvQueue(self, kind, channel)
 
     def load_kernel(self, image: bytes, name: str) -> Kernel:
@@ -65,9 +51,6 @@ class NvDevice(Device):
             assert isinstance(queue, NvQueue)
             queue.drop_local_memory()
         super().drop_caches()
-
-    def poll_fault(self) -> DeviceFault | None:
-        return self.transport.poll_fault()
 
     def sensors(self) -> Sensors:
         # NVIDIA has not published the calls that read clocks, temperature and power.

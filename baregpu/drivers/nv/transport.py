@@ -4,11 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from baregpu.core.errors import DeviceFault
 from baregpu.core.units import GIB
 from baregpu.drivers.nv.generation import Generation
-from baregpu.hcq.allocator import Region
-from baregpu.hcq.queue import QueueKind
+from baregpu.hcq.transport import BaseTransport
 
 GPFIFO_ENTRY_BYTES = 8
 ADDRESS_LIMIT = 1 << 40
@@ -58,33 +56,17 @@ class Channel(ABC):
         """After `stop`: run again from position 0, in a fresh context. Memory keeps its contents."""
 
 
-class Transport(ABC):
+class Transport(BaseTransport[Channel]):
+    """VRAM has no CPU address. A fault is gone once every channel has been stopped.
+
+    A "compute" channel has an object of the compute class and one of the copy class; a "copy" channel has only the
+    latter, on a copy engine that runs beside the compute engine.
+    """
+
     card: Card
 
     @abstractmethod
-    def allocate(self, size: int, host: bool) -> Region:
-        """VRAM, which has no CPU address, or host memory that the GPU does not cache. Raises OutOfMemory."""
-
-    @abstractmethod
-    def free(self, region: Region) -> None: ...
-
-    @abstractmethod
-    def free_bytes(self, host: bool) -> int: ...
-
-    @abstractmethod
     def vram_bytes(self) -> int: ...
-
-    @abstractmethod
-    def open_channel(self, kind: QueueKind, ring_bytes: int) -> Channel:
-        """A running channel, whose GPFIFO has `ring_bytes`, a power of two. Raises OutOfMemory.
-
-        A "compute" channel has an object of the compute class and one of the copy class; a "copy" channel has
-        only the latter, on a copy engine that runs beside the compute engine.
-        """
-
-    @abstractmethod
-    def poll_fault(self) -> DeviceFault | None:
-        """Never blocks. The fault is gone once every channel has been stopped."""
 
     @abstractmethod
     def report(self) -> list[str]:

@@ -4,7 +4,7 @@ import statistics
 
 from baregpu.drivers.nv.cuda.api import CallFailed
 from baregpu.drivers.nv.cuda.device import CudaDevice
-from baregpu.drivers.nv.cuda.feeder import Opcode, library
+from baregpu.drivers.nv.cuda.feeder import CudaOpcode, library
 from baregpu.drivers.nv.cuda.queue import ONE
 from baregpu.native.loader import address_of, ffi
 
@@ -19,7 +19,7 @@ def launch_seconds(device: CudaDevice) -> float:
     context, target = device.context, device.alloc(8, name="launch target")
     argument = ffi.new("uint64_t[]", [target.address])
     pointers = ffi.new("void *[]", [argument])
-    words = [Opcode.LAUNCH, device.clock_kernel.function, address_of(ffi.buffer(pointers)), *ONE, *ONE, 0]
+    words = [CudaOpcode.LAUNCH, device.clock_kernel.function, address_of(ffi.buffer(pointers)), *ONE, *ONE, 0]
     packet, stream = ffi.new("uint64_t[]", words), context.create_stream()
     time_launches = library(context.api).function("feeder_time_launches", 3)
 

@@ -9,38 +9,31 @@ from pathlib import Path
 from baregpu.core.errors import DeviceUnavailable
 from baregpu.drivers.nv.cuda.api import Api, Status
 from baregpu.drivers.nv.cuda.context import Context
+from baregpu.hcq.words import RING_ENTRY, Opcode
 from baregpu.host.memory import Mapping
 from baregpu.native.loader import Library, ffi, load_ir
 from baregpu.native.threads import threaded_ir
 
-PACKET_WORDS = 10
-"""An opcode and its operands, 64 bits each."""
-PACKET = struct.Struct(f"<{PACKET_WORDS}Q")
-RING_ENTRY = struct.Struct("<4Q")
-"""The commands' address, their size, the timeline value, and padding to a power of two."""
+PACKET = struct.Struct("<10Q")
 
 
-class Opcode(enum.IntEnum):
+class CudaOpcode(enum.IntEnum):
     """A packet's operands follow each name. A failure is also noted by these."""
 
-    LAUNCH = 1  # function, the array of pointers to its arguments, grid, block, dynamic shared bytes
-    COPY = 2  # destination, source, bytes
-    FILL = 3  # destination, pattern, words
-    SIGNAL = 4  # address, value
-    MARK = 5  # address, value
-    WAIT = 6  # address, value
+    LAUNCH = 5  # function, the array of pointers to its arguments, grid, block, dynamic shared bytes
+    MARK = 6  # address, value
     QUERY = 7  # not a packet
     ENTER = 8  # not a packet
 
 
-CALLS = {
-    Opcode.LAUNCH: "cuLaunchKernel",
+CALLS: dict[int, str] = {
+    CudaOpcode.LAUNCH: "cuLaunchKernel",
     Opcode.COPY: "cuMemcpyAsync",
     Opcode.FILL: "cuMemsetD32Async",
     Opcode.SIGNAL: "cuStreamWriteValue64_v2",
-    Opcode.MARK: "cuStreamWriteValue32_v2",
-    Opcode.QUERY: "cuStreamQuery",
-    Opcode.ENTER: "cuCtxSetCurrent",
+    CudaOpcode.MARK: "cuStreamWriteValue32_v2",
+    CudaOpcode.QUERY: "cuStreamQuery",
+    CudaOpcode.ENTER: "cuCtxSetCurrent",
 }
 
 
@@ -90,7 +83,7 @@ class Feeder:
     def failure(self) -> str | None:
         """The call at which the thread gave up."""
         opcode, status = divmod(self._words[Field.FAILURE], 1 << 32)
-        return f"{CALLS[Opcode(opcode)]} failed with {self._api.describe(status)}" if status else None
+        return f"{CALLS[opcode]} failed with {self._api.describe(status)}" if status else None
 
     def ended(self) -> bool:
         return bool(self._words[Field.ENDED])
@@ -108,7 +101,7 @@ def library(api: Api) -> Library:
         ENTRY_BYTES=RING_ENTRY.size,
         FIELDS=len(Field),
         NOT_READY=Status.CUDA_ERROR_NOT_READY.value,
-        **{member.name: member.value for member in (*Opcode, *Field, *Order)},
+        **{member.name: member.value for member in (*Opcode, *CudaOpcode, *Field, *Order)},
     )
     exports = [f"feeder_{verb}" for verb in ("create", "start", "kick", "sleep", "time_launches")]
     return load_ir(ir, exports, {name: api.addresses[name] for name in CALLS.values()})

@@ -7,14 +7,15 @@ from baregpu.core.errors import DeviceTimeout, DeviceUnavailable
 from baregpu.core.image import Dim3
 from baregpu.core.units import GpuAddress
 from baregpu.drivers.nv.cuda.context import LOST, Context
-from baregpu.drivers.nv.cuda.feeder import PACKET, PACKET_WORDS, RING_ENTRY, Feeder, Opcode, Order
+from baregpu.drivers.nv.cuda.feeder import PACKET, CudaOpcode, Feeder, Order
 from baregpu.drivers.nv.cuda.kernel import CudaKernel
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device
 from baregpu.hcq.encoder import Encoder, Kernel
 from baregpu.hcq.queue import Queue, QueueKind
 from baregpu.hcq.ring import Ring
-from baregpu.hcq.stream import Late, Operand, Stream
+from baregpu.hcq.stream import Operand, Stream
+from baregpu.hcq.words import RING_ENTRY, WordEncoder
 from baregpu.host.memory import Mapping
 
 ARGUMENT_ALIGNMENT = 16
@@ -25,7 +26,9 @@ STOP_SECONDS = 2.0
 EXIT_SECONDS = 0.5
 
 
-class CudaEncoder(Encoder):
+class CudaEncoder(WordEncoder):
+    layout = PACKET
+
     def __init__(self, stream: Stream, clock_kernel: Callable[[], CudaKernel]) -> None:
         super().__init__(stream)
         self._clock_kernel = clock_kernel
@@ -39,40 +42,15 @@ class CudaEncoder(Encoder):
         pointers = data.reserve(POINTER_BYTES * len(slots), POINTER_BYTES)
         for number, slot in enumerate(slots):
             data.place(pointers + POINTER_BYTES * number, Stream.data_address(values + slot.offset), POINTER_BYTES)
-        self._packet(
-            Opcode.LAUNCH, kernel.function, Stream.data_address(pointers) if slots else 0, *grid, *block, shared
+        self.packet(
+            CudaOpcode.LAUNCH, kernel.function, Stream.data_address(pointers) if slots else 0, *grid, *block, shared
         )
-
-    def copy(self, destination: Operand, source: Operand, size: int) -> None:
-        self._packet(Opcode.COPY, destination, source, size)
-
-    def fill(self, destination: Operand, pattern: int, size: int) -> None:
-        self._packet(Opcode.FILL, destination, pattern, size // 4)
-
-    def barrier(self) -> None:
-        """A stream ends each command before it starts the next."""
-
-    def wait(self, signal: GpuAddress, value: int) -> None:
-        self._packet(Opcode.WAIT, signal, value)
-
-    def signal(self, signal: GpuAddress, value: int) -> None:
-        self._packet(Opcode.SIGNAL, signal, value)
 
     def timestamp(self, address: GpuAddress) -> None:
         self.dispatch(self._clock_kernel(), [address], ONE, ONE, 0)
 
     def mark(self, address: GpuAddress, value: int) -> None:
-        self._packet(Opcode.MARK, address, value)
-
-    def _packet(self, *words: Operand) -> None:
-        commands = self.stream.commands
-        fixed = [0] * PACKET_WORDS
-        for number, word in enumerate(words):
-            if isinstance(word, Late):
-                commands.place(len(commands.content) + 8 * number, word, 8)
-            else:
-                fixed[number] = word
-        commands.content += PACKET.pack(*fixed)
+        self.packet(CudaOpcode.MARK, address, value)
 
 
 class CudaQueue(Queue):
