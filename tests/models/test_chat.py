@@ -42,10 +42,9 @@ def test_named_templates_and_a_file_saved_on_windows(tmp_path):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'config.json' %}", "no loader"),
-        ("{{ 'x' * 10 ** 10 }}", "repeats a value"),
-        ("{{ 9 ** (9 ** 9) }}", "an integer of more than"),
-        ("{% for a in range(999) %}{% for b in range(999) %}{{ 'x' * 999 }}{% endfor %}{% endfor %}", "characters"),
-        ("{% for a in range(999) %}{% for b in range(999) %}{{ ''.lower() }}{% endfor %}{% endfor %}", "calls"),
+        ("{{ 'x' * 10 ** 10 }}", "more than 512 MiB"),
+        ("{{ 'x' | center(2000000000) }}", "more than 512 MiB"),
+        ("{% for a in range(999) %}{% for b in range(20) %}{{ 'x' * 999 }}{% endfor %}{% endfor %}", "characters"),
         ("{{ " + "(" * 5000 + ")" * 5000 + " }}", "recursion"),
         ("x" * 300_000, "longer than the limit"),
     ],
@@ -55,6 +54,21 @@ def test_a_template_that_fails_is_named(tmp_path, template, cause):
     (tiny_llama.write_model(tmp_path) / "chat_template.jinja").write_text(template)
     with pytest.raises(bg.Error, match=rf"chat_template\.jinja: .*{cause}"):
         rendered(tmp_path)
+
+
+def test_a_template_that_never_ends_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr("baregpu.models.chat.MAX_CPU_SECONDS", 1)
+    template = "{% set many = range(99999) %}{% for a in many %}{% for b in many %}{% endfor %}{% endfor %}"
+    (tiny_llama.write_model(tmp_path) / "chat_template.jinja").write_text(template)
+    with pytest.raises(bg.Error, match="computes for more than 1 s"):
+        rendered(tmp_path)
+
+
+def test_a_start_token_that_only_the_older_file_names(tmp_path):
+    tiny_llama.write_model(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": tiny_llama.TEMPLATE}))
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps({"bos_token": "<|endoftext|>"}))
+    assert rendered(tmp_path).startswith("<|endoftext|>[user]")
 
 
 @pytest.mark.parametrize(("temperature", "top_p", "kept"), [(1, 1, 5), (1, 0.72, 3), (0.5, 0.8, 2), (3, 1e-9, 1)])
