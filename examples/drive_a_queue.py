@@ -1,6 +1,7 @@
-"""Drive an AMD GPU by hand: upload on the copy queue, run a kernel on the compute queue, and download.
+"""Drive a GPU by hand: upload on the copy queue, run a kernel on the compute queue, and download.
 
 MOCKGPU=gfx1100 python examples/drive_a_queue.py amd:0 gfx1100
+MOCKGPU=sm_90 python examples/drive_a_queue.py nv:0 sm_90
 """
 
 import sys
@@ -9,9 +10,10 @@ import llvmlite.binding as llvm
 import numpy as np
 
 import baregpu as bg
+from baregpu.native import nvjitlink
 
 COUNT, BLOCK = 4096, 64
-SOURCE = f"""
+AMD_SOURCE = f"""
 define amdgpu_kernel void @scale(ptr addrspace(1) %data, float %factor) {{
   %group = call i32 @llvm.amdgcn.workgroup.id.x()
   %thread = call i32 @llvm.amdgcn.workitem.id.x()
@@ -24,14 +26,36 @@ define amdgpu_kernel void @scale(ptr addrspace(1) %data, float %factor) {{
   ret void
 }}
 """
+NVIDIA_SOURCE = f"""
+.version 7.8
+.target sm_86
+.address_size 64
+.visible .entry scale(.param .u64 data, .param .f32 factor) {{
+  .reg .b32 %group, %thread, %index;
+  .reg .b64 %place;
+  .reg .f32 %value, %factor;
+  mov.u32 %group, %ctaid.x;
+  mov.u32 %thread, %tid.x;
+  mad.lo.u32 %index, %group, {BLOCK}, %thread;
+  ld.param.u64 %place, [data];
+  ld.param.f32 %factor, [factor];
+  mad.wide.u32 %place, %index, 4, %place;
+  ld.global.f32 %value, [%place];
+  mul.f32 %value, %value, %factor;
+  st.global.f32 [%place], %value;
+  ret;
+}}
+"""
 
 
-def code_object(chip: str) -> bytes:
-    """Any compiler will do. On NVIDIA, load a cubin instead; all else stays the same."""
+def kernel_image(chip: str) -> bytes:
+    """Any compiler will do. Nothing else differs between the vendors."""
+    if chip.startswith("sm_"):
+        return nvjitlink.link(NVIDIA_SOURCE, chip)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("amdgcn-amd-amdhsa").create_target_machine(cpu=chip, codemodel="default")
-    module = llvm.parse_assembly(SOURCE)
+    module = llvm.parse_assembly(AMD_SOURCE)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     return bytes(machine.emit_object(module))
 
@@ -39,7 +63,7 @@ def code_object(chip: str) -> bytes:
 if len(sys.argv) != 3:
     sys.exit("usage: drive_a_queue.py DEVICE CHIP, as `baregpu devices` lists them")
 dev = bg.device(sys.argv[1])
-kernel = dev.load(code_object(sys.argv[2]), "scale")
+kernel = dev.load(kernel_image(sys.argv[2]), "scale")
 
 values = np.arange(COUNT, dtype=np.float32)
 staging, data = dev.alloc(values.nbytes, host=True), dev.alloc(values.nbytes, name="data")

@@ -24,7 +24,7 @@ def test_chat_remembers_the_conversation(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out == f"{first}\n{second}\n"
 
 
-@pytest.mark.parametrize("device", ["amd:0", "amd:3"], ids=DEVICES.get)
+@pytest.mark.parametrize("device", ["amd:0", "amd:3", "nv:0"], ids=DEVICES.get)
 def test_driving_a_queue(device):
     result = run_command([ROOT / "examples/drive_a_queue.py", device, DEVICES[device].removesuffix(":pci")])
     assert result.returncode == 0, result.stderr
