@@ -10,6 +10,7 @@ from baregpu.core.dtypes import DType, float32
 from baregpu.models.weights import Weights
 from baregpu.nn.functional import scaled_dot_product_attention
 from baregpu.tensor.creation import DeviceLike, arange, asarray, astype, full, zeros
+from baregpu.tensor.elementwise import isfinite, where
 from baregpu.tensor.jit import jit
 from baregpu.tensor.manipulation import permute_dims, reshape
 from baregpu.tensor.statistics import argmax
@@ -18,6 +19,8 @@ from baregpu.tensor.tensor import Tensor
 
 PROMPT_CHUNK = 32
 MIN_CAPACITY = 256
+NO_TOKEN = -1
+"""In place of the likeliest token, if its logit is not finite."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class Decoder:
         self._config, self._dtype = config, dtype
         self.device = zeros((), device=device).device
         self._network = config.load(weights, dtype, self.device)
+        weights.check_used()
         self.forget()
 
     def forget(self) -> None:
@@ -125,7 +129,8 @@ class Decoder:
 
     def _feed(self, span: Span) -> tuple[Tensor, Tensor]:
         logits = self._network(span)
-        return logits, argmax(logits)
+        best = argmax(logits)  # a NaN counts as the greatest
+        return logits, where(isfinite(logits[best]), best, NO_TOKEN)
 
 
 def _common_length(a: Sequence[int], b: Sequence[int]) -> int:

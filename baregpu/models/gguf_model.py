@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gguf import MODEL_ARCH, get_tensor_name_map
 
+from baregpu.core.errors import Error
 from baregpu.models.gguf_header import read_header
 from baregpu.models.settings import Settings
 from baregpu.models.source import ModelSource
@@ -57,6 +58,9 @@ class GgufModel:
         metadata, prefix = self.metadata, self.architecture
         if "token_embd.weight" not in self._entries:
             raise metadata.error("it has no token_embd.weight, and so is no language model")
+        metadata.get(f"{prefix}.attention.causal", True, lambda causal: causal is True, "true")
+        metadata.get(f"{prefix}.attention.scale", 0, lambda scale: scale == 0, "0, which stands for the usual scale")
+        metadata.get(f"{prefix}.rope.scaling.attn_factor", 1, lambda factor: factor == 1, "1")
         implied: dict[str, Any] = {
             "model_type": self.architecture,
             "vocab_size": max(self._entries["token_embd.weight"].shape[:1], default=0),
@@ -91,6 +95,12 @@ class _GgufWeights(Weights):
         layer = _LAYER.search(name)
         found = self._names.get_name(_LAYER.sub("0", name), try_suffixes=(".weight", ".bias"))
         return name if found is None else _LAYER.sub(layer[0], found) if layer else found
+
+    def check_used(self) -> None:
+        """The metadata does not tell of every part, so a tensor that is left over means another model."""
+        for name, entry in self._entries.items():
+            if name not in self._used:
+                raise Error(f"{entry.path} has {name!r:.80}, for which its architecture and metadata leave no place")
 
     def row_order(self, name: str) -> Array | None:
         """llama.cpp rotates neighbours in its `llama`, and transformers the two halves of a head."""

@@ -7,7 +7,7 @@ vocabulary inside `tokenizers` would be a tenth of a small quantised model.
 import abc
 import heapq
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,9 @@ def gguf_tokenizer(metadata: Settings) -> "GgufTokenizer":
 
 
 class GgufTokenizer(Tokenizer):
+    _usual: Mapping[str, int] = {}
+    """The named tokens of a file that does not name them."""
+
     def __init__(self, metadata: Settings, adds_start: bool) -> None:
         self._pieces: list[str] = metadata.items(f"{PREFIX}.tokens", str)
         self._tokens = {piece: token for token, piece in enumerate(self._pieces)}
@@ -60,7 +63,10 @@ class GgufTokenizer(Tokenizer):
         self._special_pattern = re.compile(
             f"({'|'.join(map(re.escape, sorted(self._special, key=len, reverse=True))) or '(?!)'})"
         )
-        named = {name: metadata.tokens(f"{PREFIX}.{name}_token_id") for name in ("bos", "eos", "eot", "eom")}
+        named = {
+            name: metadata.tokens(f"{PREFIX}.{name}_token_id", self._usual.get(name))
+            for name in ("bos", "eos", "eot", "eom")
+        }
         for name, tokens in named.items():
             if not all(0 <= token < len(self._pieces) for token in tokens):
                 raise metadata.error(f"{PREFIX}.{name}_token_id is beyond the {len(self._pieces)} tokens")
@@ -170,6 +176,8 @@ class _BytePairs(GgufTokenizer):
 
 
 class _SentencePiece(GgufTokenizer):
+    _usual: Mapping[str, int] = {"bos": 1, "eos": 2}
+
     def __init__(self, metadata: Settings) -> None:
         super().__init__(metadata, adds_start=True)
         self._scores: list[float] = self._per_token(metadata, "scores", float, 0.0)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from baregpu.core.dtypes import DType, as_dtype, bfloat16, float16, float32
 from baregpu.core.errors import Error
 from baregpu.models.chat import Message
-from baregpu.models.decoder import Decoder
+from baregpu.models.decoder import NO_TOKEN, Decoder
 from baregpu.models.files import ModelFiles
 from baregpu.models.sampling import Sampler
 from baregpu.models.source import ModelSource
@@ -130,7 +130,13 @@ class LanguageModel:
         for _ in range(min(max_tokens, self.context_length + 1 - len(tokens))):
             with self._turn():
                 self._decoder.reserve(expected)
-                tokens.append(sampler.choose(*self._decoder.predict(tokens)))
+                logits, likeliest = self._decoder.predict(tokens)
+                if (best := int(likeliest)) == NO_TOKEN:
+                    raise Error(
+                        f"the logits of {self._files.name!r} are not finite; "
+                        "its weights are damaged or, in float16, need bfloat16 or float32"
+                    )
+                tokens.append(sampler.choose(logits, best))
             yield tokens[-1]
             if tokens[-1] in self.end_tokens:
                 return

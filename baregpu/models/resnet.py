@@ -139,9 +139,14 @@ class ResNet(nn.Module):
         layers, bottleneck = ARCHITECTURES[settings.choice("architecture", None, ARCHITECTURES)]
         settings.choice("global_pool", "avg", ["avg"])
         settings.get("model_args", {}, lambda arguments: not arguments, "empty")
-        model = cls(layers, bottleneck=bottleneck, num_classes=settings.size("num_classes", 1000), device=device)
-        model._preprocessing = Preprocessing.read(settings.section("pretrained_cfg"))
+        classes, preprocessing = (
+            settings.size("num_classes", 1000),
+            Preprocessing.read(settings.section("pretrained_cfg")),
+        )
         weights = Weights(source)
+        weights.read("fc.bias", (classes,))  # refuses a false count before anything of that size is made
+        model = cls(layers, bottleneck=bottleneck, num_classes=classes, device=device)
+        model._preprocessing = preprocessing
         for key, tensor in model.to(dtype=dtype).state_dict(keep_vars=True).items():
             if tensor.dtype.is_float:  # the rest only counts the batches of its training
                 overwrite(tensor, weights.load(key, tensor.shape, dtype, tensor.device))

@@ -24,11 +24,11 @@ class Sampler:
         self._top_p = top_p
         self._generator = Generator(seed)
 
-    def choose(self, logits: Tensor, likeliest: Tensor) -> int:
+    def choose(self, logits: Tensor, likeliest: int) -> int:
         """Top-p needs no sort. A token is in if those likelier than it add up to less than top_p; if the one
         drawn is not, then neither is any below it, and the draw is repeated among those above."""
         if self._sharpness is None:
-            return int(likeliest)
+            return likeliest
         sharpness, floor = (asarray(value, device=logits.device) for value in (self._sharpness, -math.inf))
         while True:
             token, floor, likelier = self._draw(logits, sharpness, floor)

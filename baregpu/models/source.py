@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ class ModelSource:
         self.name = self._repository = name = os.fspath(name)
         path = Path(os.path.expanduser(name))
         self.folder = path if name and os.path.isdir(path) else None
+        self._exists = False
         self.gguf: str | None = None
         """The GGUF file that is the whole model, if it is one."""
         if self.folder is not None:
@@ -53,6 +55,7 @@ class ModelSource:
             return None
         if _starts_with(path, LFS_POINTER):
             raise Error(f"{path} is a Git LFS pointer and not the file itself; run `git lfs pull` in its folder")
+        self._exists = True
         return path
 
     def require(self, file: str) -> Path:
@@ -72,6 +75,10 @@ class ModelSource:
             return Path(hub.hf_hub_download(self._repository, file))
         except Exception as error:  # the hub's client lets its HTTP library's errors through
             unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+            # A mirror's 404 does not say whether the model or the file is missing.
+            status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+            if self._exists and status == HTTPStatus.NOT_FOUND:
+                return None
             if optional if unreachable else isinstance(error, errors.EntryNotFoundError):
                 return None
             problem = "is no file here, and" if self.gguf else f"is no folder, and its {file}"

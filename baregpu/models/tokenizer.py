@@ -13,6 +13,7 @@ from baregpu.models.source import ModelSource, one_line, read_text
 END_OF_TEXT = "<|endoftext|>"
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 LEAD_TOKENS = 8
+CHARACTER_BYTES = 4
 
 
 class Tokenizer(abc.ABC):
@@ -26,7 +27,9 @@ class Tokenizer(abc.ABC):
 
     def pieces(self, new: Iterable[int], before: Sequence[int]) -> Iterator[str]:
         """The text of tokens as they arrive. SentencePiece drops a text's first space, so `before` matters."""
-        tokens = list(before[-LEAD_TOKENS:])
+        # A lead that starts inside a character would spoil all the byte tokens that follow it.
+        leads = (before[-count:] for count in range(LEAD_TOKENS, LEAD_TOKENS + CHARACTER_BYTES))
+        tokens = list(next((lead for lead in leads if not self.decode(lead).startswith(INCOMPLETE)), before))
         shown = len(self.decode(tokens))
         for token in new:
             tokens.append(token)

@@ -52,6 +52,7 @@ class Weights:
         if entries is None:
             entries = {name: entry for path in _weight_files(source) for name, entry in _entries(path).items()}
         self._entries = entries
+        self._used: set[str] = set()
         self._pool = Pool()
 
     def stored_name(self, name: str) -> str:
@@ -60,6 +61,9 @@ class Weights:
     def row_order(self, name: str) -> Array | None:
         """If the file has its rows in another order: where each row of a run lies in that run."""
         return None
+
+    def check_used(self) -> None:
+        """After loading. Safetensors files often hold tensors that nothing reads, such as GPT-2's masks."""
 
     def __contains__(self, name: str) -> bool:
         return self.stored_name(name) in self._entries
@@ -104,6 +108,7 @@ class Weights:
             raise Error(f"{entry.path}: {name!r} is {entry.type}, but must be one of {', '.join(FLOAT_TYPES)}")
         if entry.shape != shape:
             raise Error(f"{entry.path}: {name!r} has shape {entry.shape}, but {settings} implies {shape}")
+        self._used.add(name)
         return entry
 
     def _chunks(self, name: str, entry: Entry, count: int) -> Iterator[Array]:
