@@ -45,7 +45,7 @@ def test_the_example_names_a_photograph():
     [
         ({"architecture": "vit_base"}, "'vit_base' is not supported"),
         ({"architecture": "resnet34"}, "lack 'layer1.2.conv1.weight'"),
-        ({"num_classes": 10}, "'fc.weight' has shape"),
+        ({"num_classes": 10}, "'fc.bias' has shape"),
         ({"model_args": {"stem_type": "deep"}}, "model_args"),
         ({"pretrained_cfg": {"std": [0, 0, 0]}}, "std must be"),
         ({"pretrained_cfg": {"crop_mode": "squash"}}, "crop_mode"),
