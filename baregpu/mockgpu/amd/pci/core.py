@@ -52,7 +52,10 @@ class Core:
         self._afterwards.append(action)
 
     def record(self, kind: Kind, name: str, value: int = 0) -> None:
-        self.journal.append(Entry(kind, name, value))
+        entry = Entry(kind, name, value)
+        # A driver that writes a register in a polling loop would push all else out.
+        if kind != "write" or not self.journal or self.journal[-1] != entry:
+            self.journal.append(entry)
 
     def log(self, block: str, text: str) -> None:
         """A line in the kernel log. A driver that polls gets it once."""
