@@ -11,11 +11,13 @@ from benchmarks.report import Result, report
 ROUNDS = 7
 OURS = "import baregpu as bg; a = bg.asarray([1.0, 2.0], device='cpu'); assert (a + a).numpy()[1] == 4"
 PEER = "from tinygrad import Tensor; a = Tensor([1.0, 2.0], device='CPU'); assert (a + a).numpy()[1] == 4"
+# pip has compiled the peer to bytecode. The first round must be allowed to do the same for a checkout of ours.
+ENVIRONMENT = {**os.environ, "MOCKGPU": "", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def seconds(program: str) -> float:
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "MOCKGPU": ""})
+    subprocess.run([sys.executable, "-c", program], check=True, env=ENVIRONMENT)
     return time.perf_counter() - start
 
 
