@@ -20,7 +20,10 @@ class ClusterSlots(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class BankLayout:
-    """Offsets into constant bank 0, as nvdisasm shows them in the compiler's output."""
+    """Offsets into constant bank 0, as nvdisasm shows them in the compiler's output.
+
+    All else stays zero, also the descriptor of global loads and stores, where zero selects the usual caching.
+    """
 
     block: int
     grid: int
@@ -30,8 +33,6 @@ class BankLayout:
     dynamic_shared_bytes: int
     reserved_shared_bytes: int
     sm_count: int
-    memory_descriptor: int
-    """Of global loads and stores. Zero selects the usual caching."""
     user_constants: int
     """The address of bank 3, for pointers to `__constant__` variables."""
     own_address: int
@@ -52,7 +53,6 @@ AMPERE_BANK = BankLayout(
     dynamic_shared_bytes=0x2C,
     reserved_shared_bytes=0x114,
     sm_count=0x10C,
-    memory_descriptor=0x118,
     user_constants=0x50,
     own_address=0x40,
     own_address_bias=0,
@@ -61,7 +61,6 @@ AMPERE_BANK = BankLayout(
 )
 HOPPER_BANK = dataclasses.replace(
     AMPERE_BANK,
-    memory_descriptor=0x208,
     user_constants=0xD0,
     own_address=0x198,
     own_address_bias=0x210,
@@ -78,7 +77,6 @@ BLACKWELL_BANK = BankLayout(
     dynamic_shared_bytes=0x2AC,
     reserved_shared_bytes=0x16C,
     sm_count=0x2D0,
-    memory_descriptor=0x358,
     user_constants=0x120,
     own_address=0x348,
     own_address_bias=0x380,
