@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import operator
@@ -13,13 +12,12 @@ from baregpu.mockgpu.engine.errors import InvalidLaunch
 from baregpu.mockgpu.engine.runner import MAX_KERNELS, MAX_PREPARED, Geometry, Plan, Runner, WaveFailure, remember
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.ptx import layout
-from baregpu.mockgpu.ptx.kernel import Kernel, Needs
+from baregpu.mockgpu.ptx.kernel import Kernel
 from baregpu.mockgpu.ptx.launch import WINDOW_BYTES, Launch
 from baregpu.mockgpu.ptx.layout import LANES
+from baregpu.mockgpu.ptx.provisions import Needs, constants_of, local_memory_of
 from baregpu.native.loader import address_of
 
-MAX_OWN_LOCAL_BYTES = 64 << 10  # Far more than the assembler could keep in a thread's registers
-CLOCK_GETTIME = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
 _all_but_parameters = operator.attrgetter(*(field.name for field in fields(Launch) if field.name != "parameters"))
 
 
@@ -70,34 +68,19 @@ class Engine:
         kernel = self._kernels.get(key) or remember(
             self._kernels, key, Kernel(*key, self._runner.check_running), MAX_KERNELS
         )
-        constants = _constants(launch, kernel.needs)
+        constants = constants_of(launch, kernel.needs)
         parameters = memoryview(constants)[layout.PARAMETERS :][: kernel.needs.parameter_bytes]
         return _Prepared(kernel, Plan(_geometry(launch, kernel.needs)), parameters, address_of(constants))
 
 
-def _constants(launch: Launch, needs: Needs) -> bytearray:
-    addresses = dict(launch.variables)
-    if missing := [name for name in needs.variables if name not in addresses]:
-        raise InvalidLaunch(f"{launch.kernel} uses the variable {missing[0]}, which has no address")
-    sizes = (launch.dynamic_shared_bytes, max(0, launch.shared_bytes - launch.reserved_shared_bytes))
-    windows = (launch.shared_window, launch.local_window)
-    head = struct.pack(layout.CONSTANTS_FORMAT, *launch.ntid, *launch.nctaid, *sizes, *windows, CLOCK_GETTIME)
-    tail = b"".join(struct.pack("Q", addresses[name]) for name in needs.variables)
-    return bytearray(head + bytes(needs.parameter_bytes) + tail)
-
-
 def _geometry(launch: Launch, needs: Needs) -> Geometry:
     images = _warp_images(launch.block)
-    has_room = launch.local_bytes >= needs.local_bytes and launch.local_warps >= len(images)
-    own_local_bytes = 0 if has_room else needs.local_bytes
-    if own_local_bytes > MAX_OWN_LOCAL_BYTES:
-        given = f"{launch.local_bytes} for each thread of {launch.local_warps} warps"
-        raise InvalidLaunch(f"{launch.kernel} needs {needs.local_bytes} bytes of local memory, and got {given}")
+    local = local_memory_of(launch, needs, len(images))
     return Geometry(
         start=(0, 0, 0),
         counts=launch.grid,
         lanes=LANES,
-        wave_bytes=needs.state_bytes + own_local_bytes * LANES,
+        wave_bytes=needs.state_bytes + local.is_own * local.lane_bytes * LANES,
         common_offset=0,
         common_bytes=0,  # Warps read the constants where they are.
         own_offset=layout.MASK,
@@ -105,11 +88,11 @@ def _geometry(launch: Launch, needs: Needs) -> Geometry:
         shared_bytes=launch.shared_bytes,
         shared_window=launch.shared_window,
         private_address=launch.local_address,
-        private_lane_bytes=needs.local_bytes,
+        private_lane_bytes=local.lane_bytes,
         private_waves=launch.local_warps,
         private_window=launch.local_window,
         window_bytes=WINDOW_BYTES,
-        private_offset=needs.state_bytes if own_local_bytes else 0,
+        private_offset=needs.state_bytes if local.is_own else 0,
     )
 
 

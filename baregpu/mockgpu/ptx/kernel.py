@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import NamedTuple
 
 import msgpack
 
@@ -21,6 +20,7 @@ from baregpu.mockgpu.ptx.inlining import Body
 from baregpu.mockgpu.ptx.lowering import Lowering
 from baregpu.mockgpu.ptx.operands import Label
 from baregpu.mockgpu.ptx.parser import MAX_QUOTED, Module
+from baregpu.mockgpu.ptx.provisions import Needs
 from baregpu.native.cache import cached, source_digest
 
 MAX_STATE_BYTES = 4 << 20  # Of a warp: 32,768 registers of 32 bits that cannot share their places
@@ -32,15 +32,6 @@ REASONS = {
 _module_of = functools.lru_cache(maxsize=4)(Module)
 
 
-class Needs(NamedTuple):
-    """What a launch must provide."""
-
-    state_bytes: int
-    parameter_bytes: int
-    local_bytes: int
-    variables: list[str]
-
-
 class Translation:
     def __init__(self, ptx: str, name: str, reserved_shared_bytes: int) -> None:
         body = Body(_module_of(ptx), name, reserved_shared_bytes)
@@ -50,7 +41,7 @@ class Translation:
         state_bytes = allocate(lowering.assembler.registers, sorted(entries))
         if state_bytes > MAX_STATE_BYTES:
             raise InvalidLaunch(f"the registers of {name} need more than {MAX_STATE_BYTES} bytes for each warp")
-        self.needs = Needs(state_bytes, body.parameter_bytes, body.local_bytes, body.variables)
+        self.needs = Needs(state_bytes, body.parameter_bytes, body.local_bytes, False, body.variables, {})
         self.listing: Listing = arrange(body.instructions, lowering.steps)
 
 
