@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from baregpu.mockgpu.engine.ir import U32, U64, Builder, Type, Value, Variable, concatenate, where
 from baregpu.mockgpu.engine.numerics import join, minimum, trailing_zeros
-from baregpu.mockgpu.engine.state import CACHE_LINE, Space
+from baregpu.mockgpu.engine.state import CACHE_LINE, Event, Space, Use
 from baregpu.mockgpu.engine.steps import StepBuilder
 from baregpu.mockgpu.engine.transfer import PRIVATE_ELEMENT_BYTES, MappingRow, private_offset, search
 from baregpu.mockgpu.memory import READ_WRITE, Access
@@ -29,6 +29,7 @@ class Addresses(NamedTuple):
     low: Value
     base: Value | None = None
     high: Value | None = None
+    coherent: bool = False  # A volatile or atomic load or store, through which threads may synchronise
 
     def whole(self) -> Value:
         offsets = self.low.to(U64) if self.high is None else join(self.low, self.high)
@@ -46,6 +47,7 @@ def load(s: StepBuilder, addresses: Addresses, size: int) -> list[Value]:
             result.set(value)
         s.jump(done)
 
+    _check(s, addresses, Use.COHERENT_LOAD if addresses.coherent else Use.LOAD, size)
     host, offsets = _window(s, addresses, size, Access.READ, slow)
     # Patterns are matched in each half of the wave, because tiles are often half a wave wide.
     half = s.lanes // 2
@@ -71,6 +73,8 @@ def load(s: StepBuilder, addresses: Addresses, size: int) -> list[Value]:
     s.place(gathering)
     finish(gather(s, source.get(), source_offsets.get(), size))
     s.place(done)
+    if addresses.coherent and addresses.space != Space.PRIVATE:
+        s.tell(Event.HAS_READ)
     return [result.get() for result in results]
 
 
@@ -79,6 +83,15 @@ def store(s: StepBuilder, addresses: Addresses, values: Sequence[Value]) -> None
     size = len(values) * values[0].type.bits // 8
     slow, data = s.new_name(), s.worker.at("data")
     packed = _interleave(values)
+    if s.checked and addresses.space != Space.PRIVATE:
+        # The sanitizer stores, so that no other worker sees its record without the bytes.
+        s.field_address()
+        s.store(data, packed)
+        _check(s, addresses, Use.COHERENT_STORE if addresses.coherent else Use.STORE, size)
+        if addresses.space == Space.GENERIC:
+            _transfer(s, addresses.space, addresses.whole(), Access.WRITE, s.worker["unmoved"], size)
+        s.advance()
+        return
     host, offsets = _window(s, addresses, size, Access.WRITE, slow)
     with s.when(_is_contiguous(s, offsets, size) & s.mask.eq(-1)):
         s.store(host + offsets.lane(0).to(U64), packed)
@@ -100,6 +113,7 @@ def atomic(s: StepBuilder, addresses: Addresses, update: Callable[..., Value], o
     element = operands[0].type
     word, size = Type("u", element.bits), element.bits // 8
     s.field_address()
+    _check(s, addresses, Use.ATOMIC, size)
     _transfer(s, addresses.space, addresses.whole(), READ_WRITE, s.mask, size)
     with s.each_bit(s.mask) as lane:
         pointer = s.pointer(s.load(s.worker.at("addresses") + lane * 8))
@@ -111,12 +125,17 @@ def atomic(s: StepBuilder, addresses: Addresses, update: Callable[..., Value], o
                 f"cmpxchg {pointer}, {old}, {update(old.view(element), *own).unsigned} seq_cst seq_cst", word
             )
             s.jump_if(s.value(f"extractvalue {{{word.text()}, i1}} {pair.name}, 0", word).eq(old), done)
+    if addresses.space != Space.PRIVATE:
+        s.tell(Event.HAS_READ)
     return s.load(s.worker.at("data"), element, s.lanes)
 
 
 def load_uniform(s: StepBuilder, address: Value, size: int) -> Value:
     """Read global memory once for the whole wave, whichever lanes are active. Gives words, or less than one."""
     slow, found = s.new_name(), s.new_name()
+    if s.checked:
+        s.store(s.worker.at("addresses"), address)
+        s.call_runtime("on_access", s.step, Space.GLOBAL, Use.UNIFORM_LOAD, 1, _surely_wanted(size))
     row = _find_mapping(s, s.field_address(), address, size, Access.READ, slow)
     source = Variable(row.host_address + (address - row.start))
     s.jump(found)
@@ -131,6 +150,17 @@ def permute(s: StepBuilder, words: Value, source_lanes: Value) -> Value:
     """Each lane reads the word of another; lane numbers wrap. Takes no field."""
     s.store(s.worker.at("data"), words)
     return gather(s, s.worker.at("data"), (source_lanes & s.lanes - 1) * WORD_BYTES, WORD_BYTES)[0]
+
+
+def _check(s: StepBuilder, addresses: Addresses, use: Use, size: int) -> None:
+    if s.checked and addresses.space != Space.PRIVATE:
+        s.store(s.worker.at("addresses"), addresses.whole())
+        s.call_runtime("on_access", s.step, addresses.space, use, s.mask.to(U64), size)
+
+
+def _surely_wanted(size: int) -> int:
+    """Compilers widen a scalar load to a word, and then to the next power of two."""
+    return 1 if size <= WORD_BYTES else (1 << (size - 1).bit_length() - 1) + 1
 
 
 def _elements(size: int) -> tuple[Type, int]:
@@ -214,10 +244,7 @@ def _find_mapping(s: StepBuilder, hint: Value, address: Value, size: int, access
 
 def _transfer(s: StepBuilder, space: Space, addresses: Value, access: Access, mask: Value, size: int) -> None:
     s.store(s.worker.at("addresses"), addresses)
-    state = (s.wave.address, s.worker.address, s.dispatch.address)
-    status = s.call(s.dispatch["transfer"], *state, space, access, mask.to(U64), size)
-    with s.when(status.ne(0)):
-        s.fail(status)
+    s.call_runtime("transfer", space, access, mask.to(U64), size)
 
 
 def _prefetch(b: Builder, address: Value, size: int) -> None:

@@ -16,3 +16,11 @@ class InvalidLaunch(Exception):
 
 class Stopped(Exception):
     """The dispatch was abandoned because its engine was told to stop."""
+
+
+class Finding(Exception):
+    """The sanitizer caught a bug. Its text is the whole report."""
+
+    def __init__(self, kind: str, detail: str, *, kernel: str | None = None, address: int | None = None) -> None:
+        super().__init__(f"{kind} in kernel {kernel!r}: {detail}" if kernel else f"{kind}: {detail}")
+        self.kind, self.detail, self.kernel, self.address = kind, detail, kernel, address

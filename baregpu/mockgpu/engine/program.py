@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import bisect
 import functools
+import mmap
 import struct
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import msgpack
 
+from baregpu.mockgpu.engine.errors import InvalidLaunch
 from baregpu.mockgpu.engine.fusion import fusable_runs, fused_ir
 from baregpu.mockgpu.engine.state import CACHE_LINE
 from baregpu.mockgpu.engine.steps import HANDLER_BYTES, InstructionSet, Step, StepBuilder, step_bytes
+from baregpu.mockgpu.memory import AddressSpace
 from baregpu.native import llvm
 from baregpu.native.cache import cached, source_digest
 from baregpu.native.loader import Library, address_of
@@ -29,30 +34,71 @@ Listing = Sequence[tuple[int, Sequence[Step]]]
 class Program:
     """Runnable steps. `key` must determine what `translate` returns, which the disk cache then spares.
 
-    `check` is called between compilations, and may raise to abandon them.
+    `check` is called between compilations, and may raise to abandon them. `room` bytes stay free for `append`.
+    A `checked` program needs a sanitizer to run.
     """
 
     def __init__(
-        self, isa: InstructionSet, key: str, translate: Callable[[], Listing], check: Callable[[], None]
+        self,
+        isa: InstructionSet,
+        key: str,
+        translate: Callable[[], Listing],
+        check: Callable[[], None],
+        room: int = 0,
+        checked: bool = False,
     ) -> None:
-        stored = cached("steps", f"{_sources(isa.package)} {isa.lanes} {key}", lambda: _assemble(translate()))
-        image, self._uses, self._label_offsets, self._labels, branches = msgpack.unpackb(stored)
-        self._branches: dict[int, int] = dict(branches)
-        self._image = bytearray(image)
-        words = memoryview(self._image).cast("Q")
-        for handler, field_count, offsets in self._uses:
-            check()
-            address = _handler_address(isa, handler, field_count)
+        self.isa, self._check = replace(isa, checked=checked), check
+        self._uses: list[tuple[str, int, list[int]]] = []
+        self._label_offsets: list[int] = []
+        self._labels: list[int] = []
+        self._branches: dict[int, int] = {}
+        self._used = 0
+        image, *tables = self._assembled(key, translate)
+        self._image = _zeros(len(image), room)
+        self._samples = _zeros(len(image), room)  # A counter at the offset of each step
+        self.entry, self.samples = address_of(self._image), address_of(self._samples)
+        self._place(image, *tables)
+
+    def append(self, key: str, translate: Callable[[], Listing]) -> None:
+        """More steps behind the last, which branch only among themselves. No wave may be running; none moves."""
+        self._place(*self._assembled(key, translate))
+
+    def add_target(self, address: int, state: int, space: AddressSpace) -> None:
+        """For a front end with computed jumps to override. Raises MemoryFault."""
+        raise NotImplementedError
+
+    def _assembled(self, key: str, translate: Callable[[], Listing]) -> list[Any]:
+        key = f"{_sources(self.isa.package)} {self.isa.lanes} {key}"
+        return list(msgpack.unpackb(cached("steps", key, lambda: _assemble(translate()))))
+
+    def _place(
+        self,
+        image: bytes,
+        uses: list[tuple[str, int, list[int]]],
+        label_offsets: list[int],
+        labels: list[int],
+        branches: list[tuple[int, int]],
+    ) -> None:
+        start, end = self._used, self._used + len(image)
+        if end > len(self._image):
+            raise InvalidLaunch(f"the kernel's translation is beyond the engine's limit of {len(self._image)} bytes")
+        self._image[start:end] = image
+        words = memoryview(self._image)[start:end].cast("Q")
+        for handler, field_count, offsets in uses:
+            self._check()
+            address = _handler_address(self.isa, handler, field_count)
             for offset in offsets:
                 words[offset // HANDLER_BYTES] = address
-        self._isa = isa
-        self._samples = bytearray(len(image))  # A counter at the offset of each step
-        self.entry, self.samples = address_of(self._image), address_of(self._samples)
+        self._uses += [(handler, count, [start + offset for offset in offsets]) for handler, count, offsets in uses]
+        self._label_offsets += [start + offset for offset in label_offsets]
+        self._labels += labels
+        self._branches |= {start + source: start + target for source, target in branches}
+        self._used = end
 
     def fuse_loop(self, step_address: int) -> None:
         """Speed up the loop that starts at this step. No wave may be running."""
-        for offset, steps in fusable_runs(self._isa, self._loop(step_address - self.entry)):
-            struct.pack_into("Q", self._image, offset, _fused_address(self._isa, tuple(steps)))
+        for offset, steps in fusable_runs(self.isa, self._loop(step_address - self.entry)):
+            struct.pack_into("Q", self._image, offset, _fused_address(self.isa, tuple(steps)))
 
     def _loop(self, offset: int) -> list[tuple[int, Step]]:
         """The steps from `offset` to the first that branches back to it or further; empty if it starts no loop."""
@@ -67,9 +113,12 @@ class Program:
             offset += step_bytes(count)
         return []
 
+    def step_of(self, label: int) -> int:
+        """The address of a label's first step."""
+        return self.entry + self._label_offsets[self._labels.index(label)]
+
     def label_of(self, step_address: int) -> int:
-        label: int = self._labels[bisect.bisect_right(self._label_offsets, step_address - self.entry) - 1]
-        return label
+        return self._labels[bisect.bisect_right(self._label_offsets, step_address - self.entry) - 1]
 
 
 def load_generated(
@@ -92,13 +141,20 @@ def handler_ir(isa: InstructionSet, handler: str, field_count: int) -> str:
     return builder.function("handler", f"align {CACHE_LINE} prefix [{padding} x i8] zeroinitializer")
 
 
+def _zeros(size: int, room: int) -> bytearray | mmap.mmap:
+    """Room that is never touched costs nothing."""
+    return mmap.mmap(-1, size + room, flags=mmap.MAP_PRIVATE) if room else bytearray(size)
+
+
 def _sources(package: str) -> str:
     return source_digest("mockgpu/engine", package)
 
 
 @functools.cache
 def _handler_address(isa: InstructionSet, handler: str, field_count: int) -> int:
-    name = f"{isa.lanes} {field_count} {handler}"
+    if isa.checked and isa.is_fusable(Step(handler)):  # Arithmetic has nothing to tell.
+        return _handler_address(replace(isa, checked=False), handler, field_count)
+    name = f"{isa.lanes} {field_count} {handler}" + " checked" * isa.checked
     library = load_generated(isa.package, name, ["handler"], lambda: handler_ir(isa, handler, field_count))
     return library.addresses["handler"]
 

@@ -7,8 +7,9 @@ import functools
 import math
 import random
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from baregpu.core.units import align_up
 from baregpu.mockgpu.engine.errors import InvalidLaunch, Stopped
@@ -27,6 +28,7 @@ MAX_KERNELS = 1024
 MAX_PREPARED = 8192
 MAX_GROUPS = 1 << 62
 CLAIMS_PER_WORKER = 16
+SHUFFLED_GROUPS = 4  # Resident at once under a seed, whatever the host's cores
 GARBAGE = random.Random(0).randbytes(4093)  # A prime length, so that registers differ from each other
 NO_MAPPINGS = array("Q", bytes(MAPPING_BYTES))  # Searches need a row; this one contains no address
 FAULT_REASONS = {
@@ -65,11 +67,12 @@ class Plan:
         groups, waves = math.prod(geometry.counts), len(geometry.own_images)
         if groups > MAX_GROUPS:
             raise InvalidLaunch(f"a grid of {groups} workgroups is beyond the engine's limit of 2^62")
-        self.workers = min(groups, core_count())
+        self.most_resident = groups
         if geometry.private_lane_bytes and not geometry.private_offset:
             if geometry.private_waves < waves:
                 raise InvalidLaunch(f"scratch has room for {geometry.private_waves} waves; a workgroup has {waves}")
-            self.workers = min(self.workers, geometry.private_waves // waves)
+            self.most_resident = min(groups, geometry.private_waves // waves)
+        self.workers = min(self.most_resident, core_count())
         self.shared_offset = align_up(waves * geometry.wave_bytes, CACHE_LINE)
         self.worker_bytes = self.shared_offset + align_up(geometry.shared_bytes, CACHE_LINE)
         self._own_images = bytearray(b"".join(geometry.own_images))
@@ -91,41 +94,64 @@ class Plan:
 class WaveFailure(Exception):
     """A wave cannot go on. The front end, which can name the instruction, turns this into the final error."""
 
-    def __init__(self, status: Status, label: int, wave: str, fault: MemoryFault | None) -> None:
+    def __init__(self, status: Status, label: int, wave: str, fault: MemoryFault | None, worker: Worker) -> None:
         super().__init__(status.name)
         self.status, self.label, self.wave, self.fault = status, label, wave, fault
+        self.address: int = worker.fault_address
+        self.lane: int = worker.fault_lane
+
+
+class Observer(Protocol):
+    """The sanitizer's part in a dispatch."""
+
+    def attach(self, program: Program, dispatch: Dispatch, workers: Sequence[Worker]) -> None:
+        """Fill in the fields that lead to its state and functions."""
+
+    def judge(self, failure: WaveFailure, worker: Worker) -> Exception:
+        """What to raise: a Finding, or the failure itself."""
 
 
 class Runner:
-    """Runs one dispatch at a time."""
+    """Runs one dispatch at a time. With a seed, on one thread and in an order that the seed shuffles."""
 
-    def __init__(self) -> None:
-        self._pool = ThreadPool()
-        self._job = _runtime().addresses["run_worker"]
+    def __init__(self, seed: int | None = None) -> None:
+        self._seed = seed
+        self._pool = ThreadPool(None if seed is None else 1)
+        self._job = _runtime().addresses["run_worker" if seed is None else "run_shuffled"]
+        workers = self._pool.workers if seed is None else SHUFFLED_GROUPS
         workers_offset = align_up(ctypes.sizeof(Dispatch), CACHE_LINE)
-        self._state = _Memory(workers_offset + self._pool.workers * ctypes.sizeof(Worker))
+        self._state = _Memory(workers_offset + workers * ctypes.sizeof(Worker))
         self._state.view[:] = bytes(len(self._state.view))
         self._dispatch = dispatch = Dispatch.from_address(self._state.address)
         dispatch.workers = self._state.address + workers_offset
         dispatch.transfer = _runtime().addresses["transfer"]
-        self._workers = list((Worker * self._pool.workers).from_address(dispatch.workers))
+        self._workers = list((Worker * workers).from_address(dispatch.workers))
         self._registers: list[_Memory] = []
         self._hold = Hold(lambda: setattr(dispatch, "interrupt", 1))
         self._stopped = False
 
-    def run(self, program: Program, plan: Plan, common_image: int, space: AddressSpace) -> None:
-        """Raises WaveFailure or Stopped. `common_image` is a host address."""
+    def run(
+        self, program: Program, plan: Plan, common_image: int, space: AddressSpace, observer: Observer | None = None
+    ) -> None:
+        """Raises WaveFailure, Finding or Stopped. `common_image` is a host address."""
         dispatch = self._dispatch
-        count = min(plan.workers, len(self._workers))
+        count = min(plan.workers, self._pool.workers)
         self._place_registers(plan)
         self._state.view[: len(plan.head)] = plan.head
         dispatch.entry, dispatch.samples = program.entry, program.samples
         dispatch.common_image, dispatch.next_group = common_image, 0
+        dispatch.on_event = 0
+        if self._seed is not None:
+            self._shuffle(plan)
+        if observer:
+            observer.attach(program, dispatch, self._workers)
         try:
             while self._run_until_interrupted(count, space):
                 for worker in self._workers:
                     if worker.failed_wave:
-                        self._serve(worker, program, space)
+                        failure = self._serve(worker, program, space)
+                        if failure:
+                            raise observer.judge(failure, worker) if observer else failure
         except BaseException:
             for worker in self._workers:
                 worker.next_group = worker.claimed_end = worker.live = worker.arrived = worker.failed_wave = 0
@@ -141,6 +167,19 @@ class Runner:
     def check_running(self) -> None:
         if self._stopped:
             raise Stopped("the engine was stopped")
+
+    def _shuffle(self, plan: Plan) -> None:
+        """Workgroups start in the order of `number * stride + shift`, modulo their count."""
+        dispatch, generator = self._dispatch, random.Random(self._seed)
+        groups = dispatch.groups
+        stride = generator.randint(1, min(groups, MAX_GROUPS // groups))
+        while math.gcd(stride, groups) != 1:
+            stride -= 1
+        dispatch.group_stride, dispatch.group_shift = stride, generator.randrange(groups)
+        dispatch.random, dispatch.resumed, dispatch.groups_per_claim = generator.getrandbits(64), 0, 1
+        dispatch.resident = min(plan.most_resident, SHUFFLED_GROUPS)
+        for worker in self._workers:
+            worker.budget = 0
 
     def _run_until_interrupted(self, count: int, space: AddressSpace) -> bool:
         dispatch = self._dispatch
@@ -161,28 +200,32 @@ class Runner:
         for worker, memory in zip(self._workers, self._registers, strict=True):
             worker.waves, worker.shared = memory.address, memory.address + plan.shared_offset
 
-    def _serve(self, worker: Worker, program: Program, space: AddressSpace) -> None:
-        """Give the wave what it lacks and let it try again, or raise WaveFailure."""
+    def _serve(self, worker: Worker, program: Program, space: AddressSpace) -> WaveFailure | None:
+        """Give the wave what it lacks and let it try again, if that helps."""
         wave = Wave.from_address(worker.failed_wave)
         status, fault = Status(wave.status), None
         if status == Status.HOT_LOOP:
             program.fuse_loop(wave.step)
             wave.status, worker.failed_wave = Status.READY, 0
-            return
-        if status == Status.NO_MAPPING:
+            return None
+        if status in (Status.NO_MAPPING, Status.UNKNOWN_TARGET):
             try:
-                space.find(worker.fault_address, Access(worker.fault_access))
+                if status == Status.NO_MAPPING:
+                    space.find(worker.fault_address, Access(worker.fault_access))
+                else:
+                    program.add_target(worker.fault_address, worker.fault_access, space)
             except MemoryFault as error:
                 fault = error
             else:
                 wave.status, worker.failed_wave = Status.READY, 0
-                return
+                self._dispatch.resumed = 1
+                return None
         elif status in FAULT_REASONS:
             fault = MemoryFault(worker.fault_address, Access(worker.fault_access), FAULT_REASONS[status])
         who = f"workgroup ({wave.group_x}, {wave.group_y}, {wave.group_z}), wave {wave.index}"
-        if fault:
+        if (fault and status != Status.UNKNOWN_TARGET) or status in (Status.NOT_AWAITED, Status.CAUGHT):
             who += f", lane {worker.fault_lane}"
-        raise WaveFailure(status, program.label_of(wave.step), who, fault)
+        return WaveFailure(status, program.label_of(wave.step), who, fault, worker)
 
 
 class _Memory:
@@ -205,6 +248,5 @@ def remember(cache: dict[Key, Kept], key: Key, value: Kept, limit: int) -> Kept:
 
 @functools.cache
 def _runtime() -> Library:
-    return load_generated(
-        "mockgpu/engine", "runtime", ["run_worker", "transfer"], lambda: scheduler_ir() + transfer_ir()
-    )
+    exports = ["run_worker", "run_shuffled", "transfer"]
+    return load_generated("mockgpu/engine", "runtime", exports, lambda: scheduler_ir() + transfer_ir())

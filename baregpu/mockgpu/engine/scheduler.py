@@ -2,37 +2,78 @@
 
 import ctypes
 
-from baregpu.mockgpu.engine.ir import U64, Builder, Value, where
+from baregpu.mockgpu.engine.ir import U64, Builder, Value, Variable, where
 from baregpu.mockgpu.engine.numerics import minimum
-from baregpu.mockgpu.engine.state import Dispatch, Fields, Status, Wave, Worker
+from baregpu.mockgpu.engine.state import Dispatch, Event, Fields, Status, Wave, Worker
 
 # Bounds how long an interrupt, or a wave that another spins on, has to wait. The end of a turn is also
 # a sample of where time goes; a prime keeps the samples from falling in step with nested loops.
 BRANCHES_PER_TURN = 251
 HOT_SAMPLES = 512  # By then a loop has cost about as much as fusing it will
+RANDOM_MULTIPLIER = 6364136223846793005  # Knuth's, for a linear congruential generator of 64 bits
 
 
 def scheduler_ir() -> str:
-    """`run_worker`, a thread-pool job. It returns when no work is left or on an interrupt, and can resume."""
+    """Two thread-pool jobs. Each returns when no work is left or on an interrupt, and can resume."""
+    return _in_order() + _shuffled()
+
+
+def _in_order() -> str:
+    """`run_worker`, one for each thread."""
     b = Builder(3)
-    dispatch = Fields(b.arguments[0], Dispatch)
-    worker_index = b.arguments[1]
-    worker = Fields(dispatch["workers"] + worker_index * ctypes.sizeof(Worker), Worker)
+    dispatch, worker_index = Fields(b.arguments[0], Dispatch), b.arguments[1]
+    worker = _worker(dispatch, worker_index)
     with b.loop() as leave:
         b.jump_if(b.load(dispatch.at("interrupt"), volatile=True).ne(0), leave)
         with b.when(worker["live"].eq(0)):
             _claim_group(b, dispatch, worker, leave)
         index = worker["current"]
-        wave = _wave(dispatch, worker, index)
-        with b.when(wave["status"].eq(Status.NEW)):
-            _start_wave(b, dispatch, worker, wave, index, worker_index)
-        with b.when(wave["status"].eq(Status.AT_BARRIER) & (wave["barrier"] <= worker["barriers"])):
-            wave["barrier"], wave["status"] = 0, Status.READY
-        with b.when(wave["status"].eq(Status.READY)):
-            _take_turn(b, dispatch, worker, wave, leave)
+        _offer_turn(b, dispatch, worker_index, index, leave)
         worker["current"] = where((index + 1).eq(dispatch["waves_per_group"]), 0, index + 1)
     b.leave(0)
     return b.function("run_worker")
+
+
+def _shuffled() -> str:
+    """`run_shuffled`: one thread plays all the resident workers, so that the order depends on the seed alone."""
+    b = Builder(3)
+    dispatch = Fields(b.arguments[0], Dispatch)
+    with b.loop() as leave:
+        b.jump_if(b.load(dispatch.at("interrupt"), volatile=True).ne(0), leave)
+        live = Variable((dispatch["next_group"] < dispatch["groups"]).to(U64))
+        with b.count(dispatch["resident"]) as index:
+            live.set(live.get() | _worker(dispatch, index)["live"])
+        b.jump_if(live.get().eq(0), leave)
+        # A wave that only lacked a translation finishes its turn.
+        random = where(dispatch["resumed"].ne(0), dispatch["random"], dispatch["random"] * RANDOM_MULTIPLIER + 1)
+        dispatch["random"], dispatch["resumed"] = random, 0
+        rest, worker_index = (random >> 32).divmod(dispatch["resident"])
+        rest, index = rest.divmod(dispatch["waves_per_group"])
+        worker, idle = _worker(dispatch, worker_index), b.new_name()
+        with b.when(worker["live"].eq(0)):
+            _claim_group(b, dispatch, worker, idle)
+        with b.when(worker["budget"].eq(0)):
+            worker["budget"] = rest.divmod(b.constant(BRANCHES_PER_TURN))[1] + 1
+        _offer_turn(b, dispatch, worker_index, index, leave)
+        b.place(idle)
+    b.leave(0)
+    return b.function("run_shuffled")
+
+
+def _offer_turn(b: Builder, dispatch: Fields, worker_index: Value, index: Value, leave: str) -> None:
+    worker = _worker(dispatch, worker_index)
+    wave = _wave(dispatch, worker, index)
+    with b.when(wave["status"].eq(Status.NEW)):
+        _start_wave(b, dispatch, worker, wave, index, worker_index)
+    with b.when(wave["status"].eq(Status.AT_BARRIER) & (wave["barrier"] <= worker["barriers"])):
+        wave["barrier"], wave["status"] = 0, Status.READY
+        _tell(b, dispatch, worker, wave, Event.PASSES)
+    with b.when(wave["status"].eq(Status.READY)):
+        _take_turn(b, dispatch, worker, wave, leave)
+
+
+def _worker(dispatch: Fields, index: Value) -> Fields:
+    return Fields(dispatch["workers"] + index * ctypes.sizeof(Worker), Worker)
 
 
 def _wave(dispatch: Fields, worker: Fields, index: Value) -> Fields:
@@ -48,6 +89,8 @@ def _claim_group(b: Builder, dispatch: Fields, worker: Fields, leave: str) -> No
         worker["claimed_end"] = minimum(first + claim, dispatch["groups"])
     group = worker["next_group"]
     worker["next_group"] = group + 1
+    with b.when(dispatch["resident"].ne(0), rarely=True):
+        _, group = (group * dispatch["group_stride"] + dispatch["group_shift"]).divmod(dispatch["groups"])
     row, x = group.divmod(dispatch["count_x"])
     z, y = row.divmod(dispatch["count_y"])
     for axis, position in zip("xyz", (x, y, z), strict=True):
@@ -56,6 +99,7 @@ def _claim_group(b: Builder, dispatch: Fields, worker: Fields, leave: str) -> No
     worker["current"] = 0
     with b.count(dispatch["waves_per_group"]) as index:
         _wave(dispatch, worker, index)["status"] = Status.NEW
+    _tell(b, dispatch, worker, _wave(dispatch, worker, b.constant(0)), Event.GROUP_STARTS)
 
 
 def _start_wave(b: Builder, dispatch: Fields, worker: Fields, wave: Fields, index: Value, worker_index: Value) -> None:
@@ -81,13 +125,18 @@ def _take_turn(b: Builder, dispatch: Fields, worker: Fields, wave: Fields, leave
         b.store(counter, samples, volatile=True)
         wave["status"] = where(samples.eq(HOT_SAMPLES), Status.HOT_LOOP, wave["status"])
     status = wave["status"]
-    with b.when(status > Status.ENDED, rarely=True):
-        worker["failed_wave"] = wave.address
-        b.store(dispatch.at("interrupt"), b.constant(1), volatile=True)
-        b.jump(leave)
     with b.when(status.eq(Status.ENDED)):  # It no longer counts toward a barrier.
         worker["live"] -= 1
         worker["arrived"] -= (wave["barrier"] > worker["barriers"]).to(U64)
     with b.when(worker["arrived"].ne(0) & (worker["arrived"] >= worker["live"])):
         worker["arrived"] = 0
         worker["barriers"] += 1
+    with b.when(status > Status.ENDED, rarely=True):
+        worker["failed_wave"] = wave.address
+        b.store(dispatch.at("interrupt"), b.constant(1), volatile=True)
+        b.jump(leave)
+
+
+def _tell(b: Builder, dispatch: Fields, worker: Fields, wave: Fields, event: Event) -> None:
+    with b.when(dispatch["on_event"].ne(0), rarely=True):
+        b.call(dispatch["on_event"], wave.address, worker.address, dispatch.address, 0, event, 0)

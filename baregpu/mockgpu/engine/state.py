@@ -27,6 +27,9 @@ class Status(enum.IntEnum):
     ILLEGAL = 9
     HOT_LOOP = 10
     NEVER_ARRIVED = 11  # It waits for a barrier at which it did not arrive
+    UNKNOWN_TARGET = 12  # It jumps to code that has no steps yet
+    NOT_AWAITED = 13  # It uses a register that a load may not have filled yet
+    CAUGHT = 14  # The sanitizer has a report
 
 
 class Space(enum.IntEnum):
@@ -36,7 +39,32 @@ class Space(enum.IntEnum):
     GENERIC = 3  # Shared or private inside their windows, otherwise global
 
 
-def _words(names: str) -> list[tuple[str, type]]:
+class Use(enum.IntEnum):
+    """How a step reaches memory, for the sanitizer."""
+
+    LOAD = 0
+    UNIFORM_LOAD = 1  # Through the scalar cache
+    COHERENT_LOAD = 2  # Volatile or atomic
+    STORE = 3
+    COHERENT_STORE = 4
+    ATOMIC = 5
+
+
+class Event(enum.IntEnum):
+    """What else the sanitizer is told of a wave."""
+
+    GROUP_STARTS = 0
+    ARRIVES = 1  # With the lanes that do
+    PASSES = 2  # The barrier is behind it.
+    ENDS = 3
+    LANES_MEET = 4
+    FENCE = 5  # With whether it releases
+    HAS_READ = 6  # Its coherent load or atomic has got the values.
+    RELEASE = 7  # With the number of a barrier that the front end keeps for itself
+    ACQUIRE = 8  # Likewise
+
+
+def words(names: str) -> list[tuple[str, type]]:
     return [(name, ctypes.c_uint64) for name in names.split()]
 
 
@@ -44,14 +72,16 @@ class Dispatch(ctypes.Structure):
     """One per runner. Workers write only `interrupt` and `next_group`."""
 
     _fields_ = [
-        *_words("start_x start_y start_z count_x count_y groups groups_per_claim waves_per_group wave_bytes lanes"),
+        *words("start_x start_y start_z count_x count_y groups groups_per_claim waves_per_group wave_bytes lanes"),
         # A new wave gets the common image and then its own, each at an offset in its state.
-        *_words("common_offset common_bytes own_images own_offset own_bytes"),
-        *_words("shared_bytes shared_window private_address private_lane_bytes private_window"),
-        *_words("window_bytes private_offset"),
-        *_words("entry samples common_image mappings mapping_count workers transfer interrupt"),
+        *words("common_offset common_bytes own_images own_offset own_bytes"),
+        *words("shared_bytes shared_window private_address private_lane_bytes private_window"),
+        *words("window_bytes private_offset"),
+        *words("entry samples common_image mappings mapping_count workers transfer interrupt"),
+        *words("watch on_access on_event"),  # The sanitizer's state and functions, or 0
+        *words("random resident resumed group_stride group_shift"),  # For a shuffled order
         ("padding", ctypes.c_uint8 * CACHE_LINE),
-        *_words("next_group"),
+        *words("next_group"),
     ]
 
 
@@ -59,8 +89,9 @@ class Worker(ctypes.Structure):
     """One per thread. It holds a whole workgroup, so a dispatch can pause between any two steps."""
 
     _fields_ = [
-        *_words("waves shared next_group claimed_end current live arrived budget"),
-        *_words("failed_wave fault_address fault_access fault_lane group_x group_y group_z barriers"),
+        *words("waves shared next_group claimed_end current live arrived budget"),
+        *words("failed_wave fault_address fault_access fault_lane group_x group_y group_z barriers"),
+        *words("watcher unmoved"),  # The sanitizer's state, and the lanes whose bytes it left for us to store
         ("addresses", ctypes.c_uint64 * MAX_LANES),
         ("offsets", ctypes.c_uint32 * MAX_LANES),
         ("data", ctypes.c_uint8 * (MAX_LANES * MAX_LANE_BYTES)),
@@ -71,7 +102,7 @@ class Wave(ctypes.Structure):
     """The head of a wave's state. Its registers follow, laid out by the front end."""
 
     # `barrier` is what its worker's `barriers` will be once the others have arrived too, or 0 between barriers.
-    _fields_ = _words("step status index private_address group_x group_y group_z barrier")
+    _fields_ = words("step status index private_address group_x group_y group_z barrier")
 
 
 class Fields:

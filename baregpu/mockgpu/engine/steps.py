@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baregpu.mockgpu.engine.ir import I32, U32, U64, Builder, Type, Value, where
-from baregpu.mockgpu.engine.state import Dispatch, Fields, Status, Wave, Worker
+from baregpu.mockgpu.engine.state import Dispatch, Event, Fields, Status, Wave, Worker
 
 HANDLER_BYTES = 8
 FIELD_BYTES = 4
@@ -39,6 +39,8 @@ class InstructionSet:
     mask_offset: int  # Of the mask of active lanes, in a wave's state
     emit: Callable[[StepBuilder, str], None]
     is_fusable: Callable[[Step], bool]  # It cannot fail, branch, touch memory or change the mask
+    lockstep: bool = False  # The hardware keeps a wave's lanes together, so its instructions never race
+    checked: bool = False  # Handlers tell the sanitizer what they do. Program sets this.
 
 
 def step_bytes(field_count: int) -> int:
@@ -52,7 +54,7 @@ class StepBuilder(Builder):
         super().__init__(4)
         wave, self.step, worker, dispatch = self.arguments
         self.wave, self.worker, self.dispatch = Fields(wave, Wave), Fields(worker, Worker), Fields(dispatch, Dispatch)
-        self.lanes = isa.lanes
+        self.lanes, self.checked = isa.lanes, isa.checked
         self.unread_fields = self._field_count = field_count
         self.mask = self.load(wave + isa.mask_offset, Type("u", isa.lanes))
 
@@ -107,8 +109,25 @@ class StepBuilder(Builder):
             self._suspend(Status.READY, target)
         self.go_to(target)
 
-    def arrive(self) -> None:
-        """The first half of a barrier. The wave goes on."""
+    def tell(self, event: Event, detail: Value | int = 0) -> None:
+        """Tell the sanitizer, if there is one, which may fail the step."""
+        if self.checked:
+            self.call_runtime("on_event", self.step, event, detail.to(U64) if isinstance(detail, Value) else detail)
+
+    def call_runtime(self, function: str, *arguments: Value | int) -> None:
+        """Call one of the dispatch's functions, which returns 0 or the Status to fail with."""
+        state = (self.wave.address, self.worker.address, self.dispatch.address)
+        status = self.call(self.dispatch[function], *state, *arguments)
+        with self.when(status.ne(0), rarely=True):
+            self.fail(status)
+
+    def fence(self, ordering: str) -> None:
+        self.tell(Event.FENCE, ordering != "acquire")
+        self.emit(f"fence {ordering}")
+
+    def arrive(self, lanes: Value | None = None) -> None:
+        """The first half of a barrier, for the active lanes unless others are given. The wave goes on."""
+        self.tell(Event.ARRIVES, self.mask if lanes is None else lanes)
         self.worker["arrived"] += 1
         self.wave["barrier"] = self.worker["barriers"] + 1
 
@@ -118,6 +137,7 @@ class StepBuilder(Builder):
         self._suspend(Status.AT_BARRIER, self.following())
 
     def end(self) -> None:
+        self.tell(Event.ENDS)
         self.leave(Status.ENDED)
 
     def fail(self, status: Value | Status) -> None:
