@@ -89,9 +89,10 @@ def _claim_group(b: Builder, dispatch: Fields, worker: Fields, leave: str) -> No
         worker["claimed_end"] = minimum(first + claim, dispatch["groups"])
     group = worker["next_group"]
     worker["next_group"] = group + 1
+    shuffled = Variable(group)
     with b.when(dispatch["resident"].ne(0), rarely=True):
-        _, group = (group * dispatch["group_stride"] + dispatch["group_shift"]).divmod(dispatch["groups"])
-    row, x = group.divmod(dispatch["count_x"])
+        shuffled.set((group * dispatch["group_stride"] + dispatch["group_shift"]).divmod(dispatch["groups"])[1])
+    row, x = shuffled.get().divmod(dispatch["count_x"])
     z, y = row.divmod(dispatch["count_y"])
     for axis, position in zip("xyz", (x, y, z), strict=True):
         worker[f"group_{axis}"] = dispatch[f"start_{axis}"] + position
