@@ -2,9 +2,11 @@
 # Package: llvm-19-dev 1:19.1.7-3+b1 (Debian trixie)
 # SHA-256: b518fad63beae8e64ec40766c634d00b64ec4ca91ed6d32b3c93efafc1b9e20d
 # Header: usr/include/llvm-19/llvm/BinaryFormat/ELF.h
+# With the additions in tools/autogen.
 # fmt: off
 """The ELF constants of AMD code objects."""
 
+EF_AMDGPU_MACH_AMDGCN_GFX9_4_GENERIC = 0x5F
 EM_AMDGPU = 0xE0
 ELFOSABI_AMDGPU_HSA = 0x40
 ELFOSABI_AMDGPU_PAL = 0x41

@@ -2,8 +2,10 @@
 # Package: libhsa-runtime-dev 6.1.2-3 (Debian trixie)
 # SHA-256: 210550164784b6f12067b6cfd8a9386f6855d12a5fdd768b14839c85c35e48c0
 # Header: usr/include/hsa/hsa.h
+# Header: usr/include/hsa/hsa_ext_amd.h
 # Header: usr/include/hsa/amd_hsa_queue.h
 # Header: usr/include/hsa/amd_hsa_signal.h
+# With the additions in tools/autogen.
 # fmt: off
 """AQL packets, queues and signals."""
 
@@ -48,6 +50,13 @@ AMD_SIGNAL_KIND_INVALID = 0
 AMD_SIGNAL_KIND_USER = 1
 AMD_SIGNAL_KIND_DOORBELL = -1
 AMD_SIGNAL_KIND_LEGACY_DOORBELL = -2
+
+HSA_AMD_PACKET_TYPE_PM4_IB = 1
+HSA_SIGNAL_CONDITION_EQ = 0
+HSA_SIGNAL_CONDITION_NE = 1
+HSA_SIGNAL_CONDITION_LT = 2
+HSA_SIGNAL_CONDITION_GTE = 3
+HSA_AMD_PACKET_TYPE_BARRIER_VALUE = 2
 
 AMD_QUEUE_PROPERTIES = BitFields("AMD_QUEUE_PROPERTIES", {
     "ENABLE_TRAP_HANDLER": (0, 1),
@@ -150,6 +159,52 @@ class hsa_barrier_or_packet_t(ctypes.Structure):
         ("reserved1", ctypes.c_uint32),
         ("dep_signal", hsa_signal_t * 5),
         ("reserved2", ctypes.c_uint64),
+        ("completion_signal", hsa_signal_t),
+    )
+
+
+class hsa_amd_vendor_packet_header_t(ctypes.Structure):
+    """hsa_amd_vendor_packet_header_t"""
+
+    header: int
+    AmdFormat: int
+    reserved: int
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("header", ctypes.c_uint16),
+        ("AmdFormat", ctypes.c_uint8),
+        ("reserved", ctypes.c_uint8),
+    )
+
+
+class hsa_amd_barrier_value_packet_t(ctypes.Structure):
+    """hsa_amd_barrier_value_packet_t"""
+
+    header: hsa_amd_vendor_packet_header_t
+    reserved0: int
+    signal: hsa_signal_t
+    value: int
+    mask: int
+    cond: int
+    reserved1: int
+    reserved2: int
+    reserved3: int
+    completion_signal: hsa_signal_t
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("header", hsa_amd_vendor_packet_header_t),
+        ("reserved0", ctypes.c_uint32),
+        ("signal", hsa_signal_t),
+        ("value", ctypes.c_int64),
+        ("mask", ctypes.c_int64),
+        ("cond", ctypes.c_uint32),
+        ("reserved1", ctypes.c_uint32),
+        ("reserved2", ctypes.c_uint64),
+        ("reserved3", ctypes.c_uint64),
         ("completion_signal", hsa_signal_t),
     )
 
@@ -305,4 +360,24 @@ class amd_signal_t(ctypes.Structure):
         ("end_ts", ctypes.c_uint64),
         ("_anonymous1", amd_signal_t_anonymous1),
         ("reserved3", ctypes.c_uint32 * 2),
+    )
+
+
+class amd_aql_pm4_ib_t(ctypes.Structure):
+    """amd_aql_pm4_ib_t"""
+
+    header: hsa_amd_vendor_packet_header_t
+    ib_jump_cmd: ctypes.Array[ctypes.c_uint32]
+    dw_cnt_remain: int
+    reserved: ctypes.Array[ctypes.c_uint32]
+    completion_signal: hsa_signal_t
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("header", hsa_amd_vendor_packet_header_t),
+        ("ib_jump_cmd", ctypes.c_uint32 * 4),
+        ("dw_cnt_remain", ctypes.c_uint32),
+        ("reserved", ctypes.c_uint32 * 8),
+        ("completion_signal", hsa_signal_t),
     )

@@ -84,6 +84,39 @@ LAYOUTS: dict[str, tuple[Word | Operand, ...]] = {
     "SET_UCONFIG_REG": (Word("PACKET3_SET_UCONFIG_REG__", "REG_OFFSET"),),
 }
 
+# Those of gfx9 that differ, from soc15d.h.
+GFX9_LAYOUTS: dict[str, tuple[Word | Operand, ...]] = {
+    "PRED_EXEC": (Word("PACKET3_PRED_EXEC__", "EXEC_COUNT VIRTUAL_XCC_ID_SELECT"),),
+    "RELEASE_MEM": (
+        Word(
+            "RELEASE_",
+            "EVENT_TYPE:6 EVENT_INDEX:4 TCL1_VOL_ACTION_EN TC_VOL_ACTION_EN TC_WB_ACTION_EN TCL1_ACTION_EN"
+            " TC_ACTION_EN TC_NC_ACTION_EN TC_MD_ACTION_EN",
+        ),
+        Word("", "DST_SEL:2 INT_SEL:3 DATA_SEL:3"),
+        ADDRESS,
+        Operand("data", 2),
+        Operand("int_ctxid"),
+    ),
+    "ACQUIRE_MEM": (
+        Word(
+            "PACKET3_ACQUIRE_MEM_CP_COHER_CNTL_",
+            "TC_NC_ACTION_ENA:1 TC_WC_ACTION_ENA:1 TCL1_VOL_ACTION_ENA:1 TC_WB_ACTION_ENA:1 TCL1_ACTION_ENA:1"
+            " TC_ACTION_ENA:1 SH_KCACHE_ACTION_ENA:1 SH_KCACHE_VOL_ACTION_ENA:1 SH_ICACHE_ACTION_ENA:1"
+            " SH_KCACHE_WB_ACTION_ENA:1",
+        ),
+        Operand("coher_size", 2),
+        Operand("coher_base", 2),
+        Word("PACKET3_ACQUIRE_MEM__", "POLL_INTERVAL"),
+    ),
+}
+# soc15d.h gives the fields of RELEASE_MEM's first word no common prefix, and its DST_SEL only in a comment.
+GFX9_OVERLAY = "#define RELEASE_EVENT_TYPE(x) EVENT_TYPE(x)\n#define RELEASE_EVENT_INDEX(x) EVENT_INDEX(x)\n" + "".join(
+    f"#define RELEASE_{name}_ACTION_EN EOP_{name}_ACTION_EN\n"
+    for name in ("TCL1_VOL", "TC_VOL", "TC_WB", "TCL1", "TC", "TC_NC", "TC_MD")
+)
+GFX9_OVERLAY += "#define DST_SEL(x) ((x) << 16)\n"
+
 # What nvd.h gives only in comments, or not at all (kfd_pm4_headers_ai.h, Mesa's pkt3.json).
 OVERLAY = """
 #define PACKET3_DMA_DATA_CMD_BYTE_COUNT (1 << 0)

@@ -19,6 +19,13 @@ TARGETS = {
         ),
         overlay=pm4.OVERLAY,
     ),
+    "pm4_gfx9": Target(
+        "The PM4 packets of gfx9 that later generations lack, or lay out differently.",
+        LINUX_SOURCE,
+        (f"{AMD}/amdgpu/soc15d.h",),
+        (Pm4Packets(pm4.GFX9_LAYOUTS),),
+        overlay=pm4.GFX9_OVERLAY,
+    ),
     "sdma_v6": Target(
         "The packets of AMD's copy engines, versions 6 and 7.",
         LINUX_SOURCE,

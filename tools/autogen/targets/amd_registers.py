@@ -81,9 +81,10 @@ def register_block(block: str, names: str, defaults: Mapping[str, int] | None = 
     headers = [f"{stem}_offset.h", f"{stem}_sh_mask.h"]
     parts: list[Part] = [Registers("|".join(names.split()))]
     if family == "gc":
-        # Cards from gfx11 on report their segments in the discovery table, so Linux has no header
-        # of their own. The two that packets address have not moved since gfx10.
-        headers.append(f"{AMD}/include/navi10_ip_offset.h")
+        # These cards report their segments in the discovery table, so Linux has no header of their
+        # own. The two that packets address have not moved within gfx9, nor since gfx10.
+        chip = "aldebaran" if block.startswith("gc_9") else "navi10"
+        headers.append(f"{AMD}/include/{chip}_ip_offset.h")
         parts.insert(0, Segments("GC_BASE__INST0_SEG", 2))
     overlay = "".join(f"#define {name}_DEFAULT {value:#x}\n" for name, value in (defaults or {}).items())
     if defaults:
@@ -104,6 +105,8 @@ TARGETS = {
         ("athub_3_0_0 athub_4_1_0", ATHUB, None),
         ("smuio_13_0_6 smuio_14_0_2", SMUIO, None),
         ("thm_13_0_2 thm_14_0_2", THM, None),
+        # MI300, which only KFD drives
+        ("gc_9_4_3", r"COMPUTE_\w+", None),
     )
     for block in blocks.split()
 }

@@ -14,6 +14,7 @@ TARGETS = {
         ("usr/include/linux/kfd_ioctl.h", "usr/include/linux/kfd_sysfs.h"),
         (
             Constants(r"(?!KFD_(EC|DBG|IOC_DBG|SMI)_)(AMDKFD|KFD|HSA|NUM_OF)_\w+"),
+            Constants(r"EC_QUEUE_\w+"),
             Records(r"kfd_(?!\w*(dbg|criu|snapshot))\w+"),
         ),
         include=UAPI_FOLDERS,
