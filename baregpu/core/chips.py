@@ -26,6 +26,7 @@ class Chip:
 CPU = Chip("cpu", "cpu", wave_size=1, max_block_threads=1024, max_shared_bytes=0)
 GFX1100 = Chip("gfx1100", "amd", wave_size=32, max_block_threads=1024, max_shared_bytes=64 * KIB)
 GFX1201 = replace(GFX1100, name="gfx1201", max_groups_yz=1 << 16)  # Those two ids share a register.
+GFX942 = replace(GFX1100, name="gfx942", wave_size=64)
 # Compute capabilities, as the CUDA programming guide lists them.
 SM_86 = Chip(
     "sm_86",

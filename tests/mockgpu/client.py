@@ -18,7 +18,7 @@ NODES = "/sys/devices/virtual/kfd/kfd/topology/nodes"
 PAGE = 4096
 VRAM, GTT, USERPTR, DOORBELL, MMIO = 1, 2, 4, 8, 16
 WRITABLE, EXECUTABLE, PUBLIC, AQL_QUEUE_MEM = 1 << 31, 1 << 30, 1 << 29, 1 << 27
-COMPUTE, SDMA = 0, 1
+COMPUTE, SDMA, AQL = 0, 1, 2
 UNMAPPED = 0x1234_5000
 STRUCT_NAMES = {"AVAILABLE_MEMORY": "get_available_memory"}
 
@@ -44,6 +44,10 @@ def wave_save_sizes(compute_units):
     stack = -(-(compute_units * 32 * 12 + 48) // PAGE) * PAGE
     area = stack + compute_units * 0x75000
     return stack, area, -(-(area + compute_units * 32 * 32) // PAGE) * PAGE
+
+
+MI300X_WAVE_SAVE_SIZES = 12288, 23203840, 186019840
+"""The first two are for one of its XCCs."""
 
 
 class Client:
@@ -135,9 +139,14 @@ class Queue:
             "write_pointer_address": self.pointers.address,
             "read_pointer_address": self.pointers.address + 8,
         }
-        if kind == COMPUTE:
+        if kind == AQL:  # Both are members of amd_queue_t.
+            fields["write_pointer_address"] += 56
+            fields["read_pointer_address"] += 120
+        if kind in (COMPUTE, AQL):
             stack, area, total = wave_save_sizes(client.properties["simd_count"] // 2)
-            self.eop, self.wave_save = client.buffer(), client.buffer(total, cpu=False)
+            if client.properties["gfx_target_version"] == 90402:
+                stack, area, total = MI300X_WAVE_SAVE_SIZES
+            self.eop, self.wave_save = client.buffer(), client.buffer(total, cpu=kind == AQL)
             fields |= {"eop_buffer_address": self.eop.address, "eop_buffer_size": PAGE, "ctl_stack_size": stack}
             fields |= {"ctx_save_restore_address": self.wave_save.address, "ctx_save_restore_size": area}
         self.args = client.call("CREATE_QUEUE", **fields | overrides)

@@ -44,7 +44,6 @@ STACK, AREA, _ = wave_save_sizes(96)
         ({"ctx_save_restore_size": AREA + PAGE}, "EINVAL", "wave-save area"),
         ({"ctx_save_restore_address": 0}, "EINVAL", "wave-save area"),
         ({"gpu_id": 1}, "EINVAL", "no GPU"),
-        ({"queue_type": 2}, "ENOTSUP", "AQL"),
         ({"queue_type": 3}, "ENOMEM", "XGMI"),
         ({"queue_type": 4, "sdma_engine_id": 2}, "EINVAL", "no SDMA engine 2"),
         ({"queue_type": 9}, 524, "unknown queue type"),

@@ -4,12 +4,14 @@ import dataclasses
 import time
 from dataclasses import dataclass
 
-from baregpu.core.chips import GFX1100, GFX1201, Chip
+from baregpu.core.chips import GFX942, GFX1100, GFX1201, Chip
+from baregpu.core.errors import Error
 from baregpu.core.units import GIB, MIB, ceil_div
 from baregpu.mockgpu.spec import Options
 
 VENDOR_ID = 0x1002
 SMALL_BAR_BYTES = 256 * MIB
+CDNA_MAJOR = 9
 CLOCK_HZ = 100_000_000
 """The rate of the counter behind timestamps."""
 
@@ -19,8 +21,12 @@ class Card:
     chip: Chip
     device_id: int
     gfx_version: tuple[int, int, int]
+    """Of the instruction set."""
+    gc_version: tuple[int, int, int]
     sdma_version: tuple[int, int, int]
     nbio_version: tuple[int, int, int]
+    xccs: int
+    """Dies, each with its own command processor, shader engines and L2."""
     compute_units: int
     arrays_per_engine: int
     compute_units_per_array: int
@@ -29,8 +35,10 @@ class Card:
     vgprs_per_simd: int
     """Of 32 lanes each."""
     vgpr_granule: int
-    """The hardware allocates a wave32 its registers in blocks of this many."""
+    """The hardware allocates a wave those registers in blocks of this many."""
     sdma_engines: int
+    xgmi_sdma_engines: int
+    """Further ones, meant for copies to peers."""
     engine_clock_mhz: int
     memory_clock_mhz: int
     memory_bus_bits: int
@@ -38,8 +46,16 @@ class Card:
     bar_bytes: int
 
     @property
+    def cdna(self) -> bool:
+        return self.gfx_version[0] == CDNA_MAJOR
+
+    @property
+    def engines_per_xcc(self) -> int:
+        return ceil_div(self.compute_units // self.xccs, self.arrays_per_engine * self.compute_units_per_array)
+
+    @property
     def shader_engines(self) -> int:
-        return ceil_div(self.compute_units, self.arrays_per_engine * self.compute_units_per_array)
+        return self.xccs * self.engines_per_xcc
 
     @property
     def visible_vram_bytes(self) -> int:
@@ -54,8 +70,10 @@ RX_7900_XTX = Card(
     chip=GFX1100,
     device_id=0x744C,
     gfx_version=(11, 0, 0),
+    gc_version=(11, 0, 0),
     sdma_version=(6, 0, 0),
     nbio_version=(4, 3, 0),
+    xccs=1,
     compute_units=96,
     arrays_per_engine=2,
     compute_units_per_array=8,
@@ -64,6 +82,7 @@ RX_7900_XTX = Card(
     vgprs_per_simd=1536,
     vgpr_granule=24,
     sdma_engines=2,
+    xgmi_sdma_engines=0,
     engine_clock_mhz=2500,
     memory_clock_mhz=1250,
     memory_bus_bits=384,
@@ -75,6 +94,7 @@ RX_9070_XT = dataclasses.replace(
     chip=GFX1201,
     device_id=0x7550,
     gfx_version=(12, 0, 1),
+    gc_version=(12, 0, 1),
     sdma_version=(7, 0, 1),
     nbio_version=(6, 3, 1),
     compute_units=64,
@@ -84,11 +104,36 @@ RX_9070_XT = dataclasses.replace(
     vram_bytes=16 * GIB,
     bar_bytes=16 * GIB,
 )
-CARDS = {card.chip.name: card for card in (RX_7900_XTX, RX_9070_XT)}
+MI300X = Card(
+    chip=GFX942,
+    device_id=0x74A1,
+    gfx_version=(9, 4, 2),
+    gc_version=(9, 4, 3),
+    sdma_version=(4, 4, 2),
+    nbio_version=(7, 9, 0),
+    xccs=8,
+    compute_units=304,
+    arrays_per_engine=1,
+    compute_units_per_array=10,
+    simds_per_compute_unit=4,
+    waves_per_simd=8,
+    vgprs_per_simd=1024,
+    vgpr_granule=16,
+    sdma_engines=2,
+    xgmi_sdma_engines=14,
+    engine_clock_mhz=2100,
+    memory_clock_mhz=1300,
+    memory_bus_bits=8192,
+    vram_bytes=192 * GIB,
+    bar_bytes=256 * GIB,
+)
+CARDS = {card.chip.name: card for card in (RX_7900_XTX, RX_9070_XT, MI300X)}
 
 
 def build_card(chip: str, options: Options) -> Card:
     card = CARDS[chip]
+    if options.cus and options.cus % card.xccs:
+        raise Error(f"MOCKGPU_OPTIONS: {chip} has {card.xccs} equal XCCs; make cus={options.cus} a multiple of that")
     vram_bytes = options.vram or card.vram_bytes
     return dataclasses.replace(
         card,

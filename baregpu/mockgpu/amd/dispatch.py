@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from baregpu.autogen import gc_11_0_0 as gc
-from baregpu.autogen import gc_12_0_0, pm4
+from baregpu.autogen import gc_9_4_3, gc_12_0_0, kfd, pm4
 from baregpu.core.registers import Register
 from baregpu.core.units import align_up, ceil_div
 from baregpu.mockgpu.amd.card import Card
@@ -18,32 +18,40 @@ from baregpu.mockgpu.pages import GARBAGE_WORD
 from baregpu.mockgpu.rdna import RDNA3, RDNA4, Launch
 from baregpu.mockgpu.rdna.architecture import Architecture
 
+from baregpu.mockgpu import rdna  # TEMP
+
+CDNA3 = getattr(rdna, "CDNA3", RDNA3)  # TEMP
 Triple = tuple[int, int, int]
 
 ADDRESS_SHIFT = 8
 LDS_GRANULE_BYTES = 512
-SCRATCH_GRANULE_BYTES = 256
 USER_DATA_REGISTERS = 16
-MAX_VGPRS = 256
-VGPR_FIELD_UNIT = 8  # In wave32; half as many in wave64 (LLVM's AMDGPUUsage).
+ACCUM_OFFSET_UNIT = 4
 ALL_COMPUTE_UNITS = 0xFFFFFFFF
 
 
-def _index(register: Register) -> int:
+def _index(register: Register, table: ModuleType = gc) -> int:
     """As SET_SH_REG counts."""
-    return register.address(gc.SEGMENT_BASES) - pm4.PACKET3_SET_SH_REG_START
+    return register.address(table.SEGMENT_BASES) - pm4.PACKET3_SET_SH_REG_START
 
 
 class _Generation:
-    def __init__(self, table: ModuleType, architecture: Architecture) -> None:
+    def __init__(
+        self, table: ModuleType, architecture: Architecture, scratch_granule: int, max_vgprs: int, vgpr_unit: int
+    ) -> None:
+        """`vgpr_unit` is what RSRC1.VGPRS counts: so many registers of one lane (LLVM's AMDGPUUsage)."""
         self.gc, self.architecture = table, architecture
-        registers = [register for register in table.REGISTERS if register.name.startswith("COMPUTE_")]
-        self.existing = sum({1 << _index(register) for register in registers})
-        by_name = sorted(registers, key=lambda register: register.name)
-        self.cu_masks = [_index(register) for register in by_name if "STATIC_THREAD_MGMT" in register.name]
+        self.scratch_granule, self.max_vgprs, self.vgpr_unit = scratch_granule, max_vgprs, vgpr_unit
+        self.indices = {r.name: _index(r, table) for r in table.REGISTERS if r.name.startswith("COMPUTE_")}
+        self.existing = sum({1 << index for index in self.indices.values()})
+        self.cu_masks = [index for name, index in sorted(self.indices.items()) if "STATIC_THREAD_MGMT" in name]
 
 
-_GENERATIONS = {11: _Generation(gc, RDNA3), 12: _Generation(gc_12_0_0, RDNA4)}
+_GENERATIONS = {
+    9: _Generation(gc_9_4_3, CDNA3, scratch_granule=1024, max_vgprs=512, vgpr_unit=8 * 64),
+    11: _Generation(gc, RDNA3, scratch_granule=256, max_vgprs=256, vgpr_unit=8 * 32),
+    12: _Generation(gc_12_0_0, RDNA4, scratch_granule=256, max_vgprs=256, vgpr_unit=8 * 32),
+}
 
 # These lie at the same addresses in every generation, although some of their fields differ.
 _NEEDED = (
@@ -70,10 +78,13 @@ _SCRATCH_ENABLED = gc.COMPUTE_PGM_RSRC2["SCRATCH_EN"].mask
 
 
 class ComputeRegisters:
-    def __init__(self, card: Card) -> None:
-        self._card = card
+    def __init__(self, card: Card, xccs: int) -> None:
+        """`xccs` is the number of those that share each dispatch."""
+        self.card = card
+        self._xccs = xccs
         self._generation = generation = _GENERATIONS[card.gfx_version[0]]
-        self._cu_masks = generation.cu_masks[: card.shader_engines]
+        self._cu_masks = generation.cu_masks[: card.engines_per_xcc]
+        self._rsrc3 = generation.indices["COMPUTE_PGM_RSRC3"]
         self._written = 0
         # As init_mqd leaves them (kfd_mqd_manager_v11.c), except that user data shows when nobody set it.
         self._values = array("I", [0]) * generation.existing.bit_length()
@@ -86,11 +97,13 @@ class ComputeRegisters:
         bits = (1 << len(values)) - 1 << first
         if missing := bits & ~self._generation.existing:
             address = pm4.PACKET3_SET_SH_REG_START + (missing & -missing).bit_length() - 1
-            raise IllegalPacket(
-                f"register {address:#x} is not a COMPUTE register (gc_{self._card.gfx_version[0]}_0_0_offset.h)"
-            )
+            block = self._generation.gc.__name__.rpartition(".")[2]
+            raise IllegalPacket(f"register {address:#x} is not a COMPUTE register ({block}_offset.h)")
         self._written |= bits
         self._values[first : first + len(values)] = values
+
+    def set(self, first: str, *values: int) -> None:
+        self.write(self._generation.indices[first], array("I", values))
 
     def launch(self, dimensions: Triple, initiator: int, space: AddressSpace) -> Launch | None:
         """What a dispatch packet starts, or None if its grid is empty."""
@@ -101,8 +114,12 @@ class ComputeRegisters:
         if not any(map(values.__getitem__, self._cu_masks)):
             raise IllegalPacket("COMPUTE_STATIC_THREAD_MGMT_SE* enable no compute unit, so no wave could start")
         threads = values[_NUM_THREAD : _NUM_THREAD + 3]
-        user_count, state = self._program_state(values[_RSRC1], values[_RSRC2], initiator, *threads)
-        grid = _groups(dimensions, state["block"]) if initiator & _THREAD_DIMENSIONS else dimensions
+        resources = values[_RSRC1], values[_RSRC2], values[self._rsrc3]
+        user_count, state = self._program_state(*resources, initiator, *threads)
+        grid = dimensions
+        if initiator & _THREAD_DIMENSIONS:
+            grid, last_block = _groups(dimensions, state["block"])
+            state = state | {"last_block": last_block}
         start = (0, 0, 0) if initiator & _FORCE_START else (values[_START], values[_START + 1], values[_START + 2])
         if grid[0] <= start[0] or grid[1] <= start[1] or grid[2] <= start[2]:
             return None
@@ -111,7 +128,7 @@ class ComputeRegisters:
             grid=grid,
             start=start,
             user_sgprs=tuple(values[_USER_DATA : _USER_DATA + user_count]),
-            **state,
+            **{k: v for k, v in state.items() if k in Launch.__slots__},  # TEMP
         )
         if values[_RSRC2] & _SCRATCH_ENABLED:
             self._add_scratch(launch, space)
@@ -123,34 +140,41 @@ class ComputeRegisters:
     def _add_scratch(self, launch: Launch, space: AddressSpace) -> None:
         ring = self._generation.gc.COMPUTE_TMPRING_SIZE.decode(self._values[_TMPRING_SIZE])
         launch.scratch_address = self._address(_SCRATCH_BASE)
-        launch.scratch_wave_bytes = ring["WAVESIZE"] * SCRATCH_GRANULE_BYTES
-        launch.scratch_waves = ring["WAVES"] * self._card.shader_engines
+        launch.scratch_wave_bytes = ring["WAVESIZE"] * self._generation.scratch_granule
+        if self.card.cdna:
+            per_engine, shares = ring["WAVES"] // self.card.engines_per_xcc, self._xccs
+            rule = f"counts for each of {shares} XCCs, whose shader engines divide it (ROCr's FillComputeTmpRingSize)"
+        else:
+            per_engine, shares = ring["WAVES"], self.card.shader_engines
+            rule = f"counts for each of {shares} shader engines (ROCr's FillComputeTmpRingSize_Gfx11)"
+        launch.scratch_waves = ring["WAVES"] * shares
         if not launch.scratch_wave_bytes:
             return  # The engine faults if the kernel touches scratch after all.
         group_waves = ceil_div(launch.block[0] * launch.block[1] * launch.block[2], launch.wave_size)
-        if ring["WAVES"] < group_waves:
+        if per_engine < group_waves:
             raise IllegalPacket(
                 f"COMPUTE_TMPRING_SIZE.WAVES is {ring['WAVES']}, so a workgroup of {group_waves} waves could never "
-                "start; WAVES counts per shader engine (ROCr's FillComputeTmpRingSize_Gfx11)"
+                f"start; WAVES {rule}"
             )
         size = launch.scratch_waves * launch.scratch_wave_bytes
         try:
             space.check(launch.scratch_address, size, READ_WRITE)
         except MemoryFault as fault:
             fault.add_note(
-                f"in a scratch ring of {size} bytes at {launch.scratch_address:#x}: COMPUTE_TMPRING_SIZE.WAVES counts "
-                f"for each of {self._card.shader_engines} shader engines (ROCr's FillComputeTmpRingSize_Gfx11)"
+                f"in a scratch ring of {size} bytes at {launch.scratch_address:#x}: COMPUTE_TMPRING_SIZE.WAVES {rule}"
             )
             raise
 
 
-def _groups(threads: Triple, block: Triple) -> Triple:
-    if any(count % size for count, size in zip(threads, block, strict=True)):
-        raise IllegalPacket(f"the mock does not model partial workgroups: {threads} threads in blocks of {block}")
-    return threads[0] // block[0], threads[1] // block[1], threads[2] // block[2]
+def _groups(threads: Triple, block: Triple) -> tuple[Triple, Triple]:
+    """The workgroups along each axis, and the threads of the last one unless it is full."""
+    (x, y, z), (width, height, depth) = threads, block
+    return (ceil_div(x, width), ceil_div(y, height), ceil_div(z, depth)), (x % width, y % height, z % depth)
 
 
-def _program_state(card: Card, rsrc1: int, rsrc2: int, initiator: int, *threads: int) -> tuple[int, dict[str, Any]]:
+def _program_state(
+    card: Card, rsrc1: int, rsrc2: int, rsrc3: int, initiator: int, *threads: int
+) -> tuple[int, dict[str, Any]]:
     """The number of user SGPRs, and the part of a Launch that is the same for every dispatch of a kernel."""
     generation = _GENERATIONS[card.gfx_version[0]]
     table = generation.gc
@@ -163,8 +187,9 @@ def _program_state(card: Card, rsrc1: int, rsrc2: int, initiator: int, *threads:
     for name in ("ORDERED_APPEND_ENBL", "RESTORE", "AMP_SHADER_EN", "INTERLEAVE_2D_EN"):
         if mode.get(name):
             raise IllegalPacket(f"the mock does not model COMPUTE_DISPATCH_INITIATOR.{name}")
-    if mode["PARTIAL_TG_EN"] and any(size["NUM_THREAD_PARTIAL"] not in (0, size["NUM_THREAD_FULL"]) for size in sizes):
-        raise IllegalPacket("the mock does not model partial workgroups (PARTIAL_TG_EN)")
+    partial = tuple(size["NUM_THREAD_PARTIAL"] * mode["PARTIAL_TG_EN"] for size in sizes)
+    if any(last > full for last, full in zip(partial, block, strict=True)):
+        raise IllegalPacket(f"a partial workgroup of {partial} exceeds a full one of {block} (Mesa's si_compute.c)")
     if second.get("DYNAMIC_VGPR"):
         raise IllegalPacket(
             "the mock does not model COMPUTE_PGM_RSRC2.DYNAMIC_VGPR, the bit that was TRAP_PRESENT before gfx12 "
@@ -174,13 +199,18 @@ def _program_state(card: Card, rsrc1: int, rsrc2: int, initiator: int, *threads:
         raise IllegalPacket(f"USER_SGPR is {second['USER_SGPR']}; the limit is {USER_DATA_REGISTERS} (AMDGPUUsage)")
     if second["TIDIG_COMP_CNT"] >= len(block):
         raise IllegalPacket(f"TIDIG_COMP_CNT {second['TIDIG_COMP_CNT']} is undefined (AMDGPUUsage)")
-    wave_size = 32 if mode["CS_W32_EN"] else 64
-    vgprs = (first["VGPRS"] + 1) * VGPR_FIELD_UNIT * 32 // wave_size
+    wave_size = 32 if mode.get("CS_W32_EN") else 64
+    vgprs = (first["VGPRS"] + 1) * generation.vgpr_unit // wave_size
     lds_bytes = second["LDS_SIZE"] * LDS_GRANULE_BYTES
-    _check_fit(card, block, wave_size, vgprs, lds_bytes, compute_units=2 if first["WGP_MODE"] else 1)
+    _check_fit(card, block, wave_size, vgprs, lds_bytes, compute_units=2 if first.get("WGP_MODE") else 1)
+    accumulators = {}
+    if card.cdna:
+        accumulators["accum_offset"] = (table.COMPUTE_PGM_RSRC3["ACCUM_OFFSET"].decode(rsrc3) + 1) * ACCUM_OFFSET_UNIT
     return second["USER_SGPR"], {
+        **accumulators,
         "architecture": generation.architecture,
         "block": block,
+        "last_block": tuple(last % full for last, full in zip(partial, block, strict=True)),
         "vgprs": vgprs,
         "wave_size": wave_size,
         "lds_bytes": lds_bytes,
@@ -203,12 +233,14 @@ def _check_fit(
         raise IllegalPacket(f"a block of {block} does not have 1 to {chip.max_block_threads} threads (ISA manual)")
     if lds_bytes > chip.max_shared_bytes:
         raise IllegalPacket(f"{lds_bytes} bytes of LDS exceed a workgroup's {chip.max_shared_bytes} (ISA manual)")
-    if vgprs > MAX_VGPRS:
-        raise IllegalPacket(f"{vgprs} VGPRs exceed a wave's {MAX_VGPRS} (ISA manual)")
+    too_many = kfd.EC_QUEUE_PACKET_DISPATCH_REGISTER_INVALID
+    if vgprs > (limit := _GENERATIONS[card.gfx_version[0]].max_vgprs):
+        raise IllegalPacket(f"{vgprs} VGPRs exceed a wave's {limit} (ISA manual)", too_many)
     waves_per_simd = ceil_div(ceil_div(threads, wave_size), compute_units * card.simds_per_compute_unit)
     needed = waves_per_simd * align_up(vgprs * wave_size // 32, card.vgpr_granule)
     if needed > card.vgprs_per_simd:
         raise IllegalPacket(
             f"{threads} threads with {vgprs} VGPRs each need {needed} of a SIMD's {card.vgprs_per_simd} registers "
-            "(getTotalNumVGPRs in LLVM's AMDGPUBaseInfo.cpp)"
+            "(getTotalNumVGPRs in LLVM's AMDGPUBaseInfo.cpp)",
+            too_many,
         )

@@ -46,6 +46,11 @@ _ATOMICS: dict[int, AtomicOperation] = {
 class IllegalPacket(Exception):
     """A command that hardware would reject, hang on or misread, or one that the mock does not model."""
 
+    def __init__(self, reason: str, exception: int | None = None) -> None:
+        """`exception` is the EC_QUEUE code of kfd_ioctl.h, where the firmware of an AQL queue would report one."""
+        super().__init__(reason)
+        self.exception = exception
+
 
 class Fields:
     """One packet's fields by name, decoded on demand."""

@@ -1,8 +1,9 @@
-"""The compute command processor (MEC) of gfx11 and gfx12.
+"""The compute command processor (MEC) of gfx942, gfx11 and gfx12.
 
-Packets are as in Linux's nvd.h and in PAL's gfx9_plus_merged_f32_mec_pm4_packets.h, cited as "PAL".
+Packets are as in Linux's nvd.h and soc15d.h, and in PAL's gfx9_plus_merged_f32_mec_pm4_packets.h, cited as "PAL".
 Each packet runs to its end before the next, and there are no caches, so flushes only have their form checked.
 gfx12 reserves the bits of the L1 and metadata caches, but ignores them: gfx_v12_0_emit_mem_sync still sets them.
+Where several XCCs run a queue, each runs every packet that PRED_EXEC does not keep from it, and here they keep in step.
 """
 
 from __future__ import annotations
@@ -10,14 +11,16 @@ from __future__ import annotations
 import struct
 import time
 from array import array
+from collections.abc import Sequence
+from functools import partial
 
-from baregpu.autogen import pm4
+from baregpu.autogen import pm4, pm4_gfx9
 from baregpu.core.registers import WORD_BYTES
 from baregpu.mockgpu.amd.card import clock_counter
 from baregpu.mockgpu.amd.dispatch import ComputeRegisters, Triple
 from baregpu.mockgpu.amd.mmio import HostDataPath
 from baregpu.mockgpu.amd.packets import Fields, IllegalPacket, Words, comparison, constant_name
-from baregpu.mockgpu.amd.processor import Chain, Handler, Processor, Ring, Wiring
+from baregpu.mockgpu.amd.processor import LENGTH_IN_BODY, Chain, Handler, Processor, Ring, Wiring
 from baregpu.mockgpu.memory import Access, FaultReason, MemoryFault
 from baregpu.mockgpu.rdna import Engine
 
@@ -49,6 +52,14 @@ _PLAIN_EVENTS = {
     pm4.THREAD_TRACE_MARKER: pm4.PACKET3_EVENT_WRITE__EVENT_INDEX__OTHER,
 }
 _DMA_MEMORY = (pm4.PACKET3_DMA_DATA__SEL__ADDRESS, pm4.PACKET3_DMA_DATA__SEL__ADDRESS_USING_L2)
+# The packets whose repetition on each XCC can show.
+_WRITING = (
+    pm4.PACKET3_ATOMIC_MEM,
+    pm4.PACKET3_COPY_DATA,
+    pm4.PACKET3_DMA_DATA,
+    pm4.PACKET3_RELEASE_MEM,
+    pm4.PACKET3_WRITE_DATA,
+)
 _SH_REGISTER_MASK = (1 << pm4.SET_SH_REG["reg_offset"].width) - 1
 
 
@@ -56,22 +67,29 @@ class Pm4Processor(Processor):
     pointer_scale = 1
     spare_words = 1  # The read pointer wraps, so a full ring would look empty.
 
-    def __init__(self, wiring: Wiring, *, has_eop_buffer: bool) -> None:
+    def __init__(self, wiring: Wiring, *, has_eop_buffer: bool, xccs: Sequence[int] = (0,)) -> None:
         super().__init__(wiring)
+        self.xccs = xccs
+        """Those that run the queue, in the order of the virtual ids by which PRED_EXEC selects them."""
+        self.selected_xccs = xccs
+        """Those that run the current packet."""
+        self.layouts = pm4_gfx9 if wiring.card.cdna else pm4
+        """Has this generation's ACQUIRE_MEM and RELEASE_MEM, whose cache fields differ."""
+        self.registers = ComputeRegisters(wiring.card, len(xccs))
         self.running_program: int | None = None
         self._has_eop_buffer = has_eop_buffer
         self._engine = Engine()
-        self._registers = ComputeRegisters(wiring.card)
+        self._predicated = False
         self._mmio = HostDataPath()
         self._atomic_result = 0
         self._fixed_length: dict[int, tuple[int, Handler]] = {
-            pm4.PACKET3_ACQUIRE_MEM: (pm4.ACQUIRE_MEM.words, self.skip),
+            pm4.PACKET3_ACQUIRE_MEM: (self.layouts.ACQUIRE_MEM.words, self.skip),
             pm4.PACKET3_ATOMIC_MEM: (pm4.ATOMIC_MEM.words, self._atomic_mem),
             pm4.PACKET3_COPY_DATA: (pm4.COPY_DATA.words, self._copy_data),
             pm4.PACKET3_DISPATCH_DIRECT: (pm4.DISPATCH_DIRECT.words, self._dispatch_direct),
             pm4.PACKET3_DISPATCH_INDIRECT: (DISPATCH_INDIRECT_WORDS, self._dispatch_indirect),
             pm4.PACKET3_DMA_DATA: (pm4.DMA_DATA.words, self._dma_data),
-            pm4.PACKET3_INDIRECT_BUFFER: (pm4.INDIRECT_BUFFER.words, self._indirect_buffer),
+            pm4.PACKET3_INDIRECT_BUFFER: (pm4.INDIRECT_BUFFER.words, self.indirect_buffer),
             pm4.PACKET3_RELEASE_MEM: (pm4.RELEASE_MEM.words, self._release_mem),
             pm4.PACKET3_WAIT_REG_MEM: (pm4.WAIT_REG_MEM.words, self._wait_reg_mem),
             pm4.PACKET3_WAIT_REG_MEM64: (pm4.WAIT_REG_MEM64.words, self._wait_reg_mem64),
@@ -96,6 +114,8 @@ class Pm4Processor(Processor):
             raise IllegalPacket(f"{header:#010x} is not a type-3 header, the only type that the MEC takes (PAL)")
         if opcode == pm4.PACKET3_NOP and fields["count"] == HEADER_ONLY_COUNT:
             return 1, self.skip
+        if opcode == pm4.PACKET3_PRED_EXEC and self.wiring.card.cdna and length == pm4_gfx9.PRED_EXEC.words:
+            return LENGTH_IN_BODY, self._pred_exec
         if opcode in self._fixed_length:
             expected, handler = self._fixed_length[opcode]
             if length != expected:
@@ -106,7 +126,13 @@ class Pm4Processor(Processor):
                 raise IllegalPacket(f"the header says {length} words, but this packet has at least {least} (PAL)")
         else:
             raise IllegalPacket("this opcode is not one for a compute queue, or the mock does not model it")
-        return length, handler
+        return length, partial(self._on_each_xcc, handler) if len(self.xccs) > 1 and opcode in _WRITING else handler
+
+    def measure(self, words: Words, start: int) -> int:
+        layout = pm4_gfx9.PRED_EXEC
+        if start + layout.words > len(words):
+            return layout.words
+        return layout.words + Fields(layout, words[start : start + layout.words])["exec_count"]
 
     def packet_name(self, header: int) -> str:
         if pm4.HEADER["type"].decode(header) != pm4.PACKET_TYPE3:
@@ -117,8 +143,30 @@ class Pm4Processor(Processor):
         # Unlike the write pointer it has 32 bits, and wraps with the ring (kfdtest's PM4Queue.cpp).
         self.space.store32(self.wiring.read_pointer_address, self.position % ring.words)
 
+    def dispatch(self, dimensions: Triple, initiator: int) -> None:
+        """Run the kernel that the registers describe. Every dispatch, PM4's or AQL's, comes through here."""
+        if launch := self.registers.launch(dimensions, initiator, self.space):
+            self.running_program = launch.program_address
+            self._engine.run(launch, self.space)
+            self.running_program = None
+
+    def _on_each_xcc(self, handler: Handler, words: Words) -> None:
+        for _ in self.selected_xccs:
+            handler(words)
+
+    def _pred_exec(self, words: Words) -> None:
+        if not self.in_indirect_buffer:
+            raise IllegalPacket("it works only in an indirect buffer (found on silicon: tinygrad's ops_amd.py)")
+        if self._predicated:
+            raise IllegalPacket("the mock does not model one PRED_EXEC within another")
+        mask = Fields(pm4_gfx9.PRED_EXEC, words)["virtual_xcc_id_select"]
+        if selected := [xcc for number, xcc in enumerate(self.xccs) if mask >> number & 1]:
+            self.selected_xccs, self._predicated = selected, True
+            self.run_guarded(words[pm4_gfx9.PRED_EXEC.words :])
+            self.selected_xccs, self._predicated = self.xccs, False
+
     def _set_sh_reg(self, words: Words) -> None:
-        self._registers.write(words[1] & _SH_REGISTER_MASK, words[2:])
+        self.registers.write(words[1] & _SH_REGISTER_MASK, words[2:])
 
     def _set_uconfig_reg(self, words: Words) -> None:
         first = pm4.PACKET3_SET_UCONFIG_REG_START + Fields(pm4.SET_UCONFIG_REG, words)["reg_offset"]
@@ -126,7 +174,7 @@ class Pm4Processor(Processor):
 
     def _write_registers(self, first: int, values: Words) -> None:
         if pm4.PACKET3_SET_SH_REG_START <= first < pm4.PACKET3_SET_SH_REG_END:
-            self._registers.write(first - pm4.PACKET3_SET_SH_REG_START, values)
+            self.registers.write(first - pm4.PACKET3_SET_SH_REG_START, values)
         else:
             for register, value in enumerate(values, first):
                 self._mmio.write(register, value)
@@ -141,16 +189,18 @@ class Pm4Processor(Processor):
         self._dispatch((x, y, z), initiator)
 
     def _dispatch(self, dimensions: Triple, initiator: int) -> None:
-        if launch := self._registers.launch(dimensions, initiator, self.space):
-            self.running_program = launch.program_address
-            self._engine.run(launch, self.space)
-            self.running_program = None
+        if len(self.xccs) > 1:
+            raise IllegalPacket(
+                "the mock does not model a PM4 dispatch on several XCCs: each would run a part of the grid that "
+                "COMPUTE_TG_CHUNK_SIZE selects (kfd_mqd_manager_v9.c); use an AQL dispatch packet"
+            )
+        self.dispatch(dimensions, initiator)
 
     def _event_write(self, words: Words) -> None:
         _check_event(Fields(pm4.EVENT_WRITE, words), _PLAIN_EVENTS)
 
     def _release_mem(self, words: Words) -> None:
-        packet = Fields(pm4.RELEASE_MEM, words)
+        packet = Fields(self.layouts.RELEASE_MEM, words)
         _check_event(packet, _RELEASE_EVENTS)
         if not self._has_eop_buffer:
             raise MemoryFault(0, Access.WRITE, FaultReason.UNMAPPED, "the queue has no EOP buffer to hold the event")
@@ -265,11 +315,13 @@ class Pm4Processor(Processor):
             packet["atomic"], packet["address"], packet["src_data"], packet["cmp_data"], loop=loop
         )
 
-    def _indirect_buffer(self, words: Words) -> None:
+    def indirect_buffer(self, words: Words) -> None:
         packet = Fields(pm4.INDIRECT_BUFFER, words)
         address = packet.aligned("address", 4, "gfx_v11_0_ring_emit_ib_compute")
         if not packet["valid"]:
             raise IllegalPacket("a compute queue needs the VALID bit (gfx_v11_0_ring_emit_ib_compute)")
+        if self._predicated:
+            raise IllegalPacket("the mock does not model a jump that PRED_EXEC guards")
         if not self.in_indirect_buffer:
             self.run_indirect_buffer(address, packet["ib_size"])
         elif packet["chain"]:

@@ -14,8 +14,12 @@ from baregpu.mockgpu.amd.packets import IllegalPacket, Words, check_aligned, dec
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS, MemoryWatch, MemoryWorker
 
+LENGTH_IN_BODY = -1
 PREFETCH_WORDS = 1024
 REPORT_WORDS = 64  # A busy queue reports its read pointer this often: RPTR_BLOCK_SIZE in kfd_mqd_manager_v11.c.
+
+GUARDED = -1
+"""In place of an address, for packets within another."""
 
 Handler = Callable[[Words], None]
 
@@ -72,12 +76,12 @@ class Processor(MemoryWorker):
         """The ring's words before the current packet. It never wraps."""
         self.reports_read_pointer = True
         self._reported = 0
-        self._ring: Ring | None = None
+        self.ring: Ring | None = None
         self._decoded: dict[int, tuple[int, Handler]] = {}
 
     @abstractmethod
     def decode(self, header: int) -> tuple[int, Handler]:
-        """The length in words and the handler of a packet. A negative length leaves the answer to `measure`."""
+        """The length in words and the handler of a packet. LENGTH_IN_BODY leaves the answer to `measure`."""
 
     def measure(self, words: Words, start: int) -> int:
         """The length of a packet whose header does not tell, or a lower bound if too little of it is there."""
@@ -91,7 +95,7 @@ class Processor(MemoryWorker):
 
     def set_ring(self, ring: Ring | None) -> None:
         """From any thread. Without a ring, the queue rests before its next packet."""
-        self._ring = ring
+        self.ring = ring
         self.wake()
 
     def work(self) -> None:
@@ -120,6 +124,12 @@ class Processor(MemoryWorker):
                 address, size, needed = chain.address, chain.words, 1
         self.in_indirect_buffer = False
 
+    def run_guarded(self, words: Words) -> None:
+        """Run the packets that lie within the current one."""
+        done, needed = self._run_packets(words, GUARDED)
+        if done < len(words):
+            raise IllegalPacket(f"a packet takes {needed} words, but only {len(words) - done} more are guarded")
+
     def wait(self, condition: Callable[[], bool]) -> None:
         """Stall the queue until a condition on memory holds."""
         if condition():
@@ -127,7 +137,7 @@ class Processor(MemoryWorker):
         self._report()
 
         def look() -> bool:
-            if ring := self._ring:
+            if ring := self.ring:
                 self._pending_words(ring)  # A stalled queue is the one that a careless producer overruns.
             return condition()
 
@@ -170,8 +180,8 @@ class Processor(MemoryWorker):
         start, end, decoded = 0, len(words), self._decoded
         try:
             while start < end:
-                if self.stopped or not self._ring:
-                    self.sleep_until(lambda: self._ring, LONGEST_PAUSE_SECONDS)
+                if self.stopped or not self.ring:
+                    self.sleep_until(lambda: self.ring, LONGEST_PAUSE_SECONDS)
                 header = words[start]
                 if header not in decoded:
                     decoded[header] = self.decode(header)
@@ -190,15 +200,15 @@ class Processor(MemoryWorker):
             raise
         except Exception as error:
             place = f"word {self.position} of the ring" if address is None else f"{address + start * WORD_BYTES:#x}"
-            error.add_note(f"in {self.packet_name(words[start])} at {place}")
+            error.add_note(f"in {self.packet_name(words[start])}" + ("" if address == GUARDED else f" at {place}"))
             raise
         return start, 1
 
     def _await_words(self, needed: int) -> Ring:
-        while not ((ring := self._ring) and self._pending_words(ring) >= needed):
+        while not ((ring := self.ring) and self._pending_words(ring) >= needed):
             self._report()
             pause = LONGEST_PAUSE_SECONDS if self.wiring.doorbell.announced else SHORTEST_PAUSE_SECONDS
-            self.sleep_until(lambda: (now := self._ring) and self._pending_words(now) >= needed, pause)
+            self.sleep_until(lambda: (now := self.ring) and self._pending_words(now) >= needed, pause)
         return ring
 
     def _pending_words(self, ring: Ring) -> int:
@@ -220,7 +230,7 @@ class Processor(MemoryWorker):
         return pending
 
     def _report(self) -> None:
-        if self._reported != self.position and (ring := self._ring):
+        if self._reported != self.position and (ring := self.ring):
             self._reported = self.position
             if self.reports_read_pointer:
                 self.store_read_pointer(ring)

@@ -1,4 +1,8 @@
-"""The copy engine, SDMA 6 and 7. Packets are as in Linux's sdma_v6_0_0_pkt_open.h, which sdma_v7_0.c uses too."""
+"""The copy engine, SDMA 4.4.2, 6 and 7.
+
+Packets are as in Linux's sdma_v6_0_0_pkt_open.h, which sdma_v7_0.c uses too. Version 4.4.2 has no cache requests, and
+is otherwise alike: its counts have 30 bits, although its header says 22 (copy_max_bytes in sdma_v4_4_2.c).
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from baregpu.core.registers import WORD_BYTES
 from baregpu.mockgpu.amd.card import clock_counter
 from baregpu.mockgpu.amd.mmio import HostDataPath
 from baregpu.mockgpu.amd.packets import ALWAYS, Fields, IllegalPacket, Words, comparison, constant_name
-from baregpu.mockgpu.amd.processor import Handler, Processor, Ring, Wiring
+from baregpu.mockgpu.amd.processor import LENGTH_IN_BODY, Handler, Processor, Ring, Wiring
 
 HEADERS = "sdma_v6_0_0_pkt_open.h"
 SUBOP_USER_GCR = 1  # ROCr's sdma_registers.h
@@ -18,7 +22,6 @@ FILL_BYTES = 0
 FILL_WORDS = 2
 INDIRECT_ALIGNMENT_WORDS = 8
 WRITE_DATA_START = sdma.WRITE_UNTILED["data0"].shift // 32
-LENGTH_IN_BODY = -1
 # Header bits to which version 7 gives another meaning (sdma_v7_0.c, PAL's gfx12_merged_sdma_packets.h).
 COMPRESSING_VERSION = 7
 COPY_HAS_COMPRESSION_WORD = sdma.COPY_LINEAR["cpv"].mask
@@ -48,9 +51,10 @@ class SdmaProcessor(Processor):
             (sdma.SDMA_OP_CONST_FILL, 0): (sdma.CONSTANT_FILL.words, self._constant_fill),
             (sdma.SDMA_OP_TIMESTAMP, sdma.SDMA_SUBOP_TIMESTAMP_GET): timestamp,
             (sdma.SDMA_OP_TIMESTAMP, sdma.SDMA_SUBOP_TIMESTAMP_GET_GLOBAL): timestamp,
-            (sdma.SDMA_OP_GCR_REQ, 0): (sdma.GCR_REQ.words, self.skip),
-            (sdma.SDMA_OP_GCR_REQ, SUBOP_USER_GCR): (sdma.GCR_REQ.words, self.skip),
         }
+        if not wiring.card.cdna:
+            for sub_op in (0, SUBOP_USER_GCR):
+                self._packets[sdma.SDMA_OP_GCR_REQ, sub_op] = sdma.GCR_REQ.words, self.skip
 
     def decode(self, header: int) -> tuple[int, Handler]:
         fields = sdma.NOP.decode(header)

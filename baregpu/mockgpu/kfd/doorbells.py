@@ -12,6 +12,7 @@ from baregpu.mockgpu.worker import Worker
 
 DOORBELL_BYTES = 8
 DOORBELL_COUNT = 1024
+NEVER_RUNG = (1 << 64) - 1
 SLICE_BYTES = DOORBELL_BYTES * DOORBELL_COUNT
 
 
@@ -71,3 +72,20 @@ class QueueDoorbell:
                     "it must be stored first (init_user_queue in kfd_process_queue_manager.c)"
                 )
         return value
+
+
+class AqlDoorbell:
+    """It is rung with the index of the last packet, and reads as the number of packets."""
+
+    def __init__(self, doorbells: Doorbells, slot: int) -> None:
+        self._doorbells = doorbells
+        self._slot = slot
+        doorbells.values[slot] = NEVER_RUNG
+
+    @property
+    def announced(self) -> bool:
+        return self._doorbells.announced
+
+    def read(self) -> int:
+        last: int = self._doorbells.values[self._slot]
+        return 0 if last == NEVER_RUNG else last + 1

@@ -12,13 +12,14 @@ PAGE = 4096
 SYSTEM_MEMORY_BYTES = 128 * GIB
 FIRST_RENDER_MINOR = 128
 SDMA_QUEUES_PER_ENGINE = 8
-RESERVED_SDMA_QUEUES_PER_ENGINE = 2  # For paging and graphics (kfd_device.c).
 
-# The wave-save area, as kfd_queue_ctx_save_restore_size lays it out.
-SAVED_WAVES_PER_CU = 32
+# The wave-save area of one XCC, as kfd_queue_ctx_save_restore_size lays it out.
+RDNA_SAVED_WAVES_PER_CU = 32
+CDNA_SAVED_WAVES_PER_CU = 40
 SAVED_BYTES_PER_CU_BESIDES_VGPRS = 0x4000 + 0x10000 + 0x1000  # SGPRs, LDS, hardware registers
 VGPR_BYTES = 32 * 4
-CONTROL_STACK_BYTES_PER_WAVE = 12
+RDNA_CONTROL_STACK_BYTES_PER_WAVE = 12
+CDNA_CONTROL_STACK_BYTES_PER_WAVE = 8
 CONTROL_STACK_FIXED_BYTES = 40 + 8
 DEBUGGER_BYTES_PER_WAVE = 32
 EOP_BUFFER_BYTES = 4096
@@ -31,7 +32,7 @@ class Kernel(NamedTuple):
     abi_minor: int
 
     def drives(self, card: Card) -> bool:
-        return card.gfx_version < (12,) or self.abi_minor >= 17
+        return card.gfx_version[0] == 11 or self.abi_minor >= 17
 
     @property
     def has_event_ages(self) -> bool:
@@ -88,16 +89,26 @@ class Gpu:
         return f"0000:{self.pci_bus:02x}:00.0"
 
     @property
+    def reserved_sdma_queues(self) -> int:
+        """On each engine, for paging and graphics (kfd_device.c)."""
+        return 0 if self.card.cdna else 2
+
+    @property
     def control_stack_bytes(self) -> int:
-        waves = self.card.compute_units * SAVED_WAVES_PER_CU
-        return align_up(waves * CONTROL_STACK_BYTES_PER_WAVE + CONTROL_STACK_FIXED_BYTES, PAGE)
+        per_wave = CDNA_CONTROL_STACK_BYTES_PER_WAVE if self.card.cdna else RDNA_CONTROL_STACK_BYTES_PER_WAVE
+        return align_up(self._saved_waves * per_wave + CONTROL_STACK_FIXED_BYTES, PAGE)
 
     @property
     def wave_save_bytes(self) -> int:
         card = self.card
         per_cu = card.simds_per_compute_unit * card.vgprs_per_simd * VGPR_BYTES + SAVED_BYTES_PER_CU_BESIDES_VGPRS
-        return self.control_stack_bytes + align_up(card.compute_units * per_cu, PAGE)
+        return self.control_stack_bytes + align_up(card.compute_units // card.xccs * per_cu, PAGE)
 
     @property
     def debugger_bytes(self) -> int:
-        return self.card.compute_units * SAVED_WAVES_PER_CU * DEBUGGER_BYTES_PER_WAVE
+        return self._saved_waves * DEBUGGER_BYTES_PER_WAVE
+
+    @property
+    def _saved_waves(self) -> int:
+        card = self.card
+        return card.compute_units // card.xccs * (CDNA_SAVED_WAVES_PER_CU if card.cdna else RDNA_SAVED_WAVES_PER_CU)

@@ -9,7 +9,6 @@ from baregpu.core.units import KIB
 from baregpu.mockgpu.amd.card import VENDOR_ID
 from baregpu.mockgpu.host import MockHost
 from baregpu.mockgpu.kfd.gpu import (
-    RESERVED_SDMA_QUEUES_PER_ENGINE,
     SDMA_QUEUES_PER_ENGINE,
     SYSTEM_MEMORY_BYTES,
     Gpu,
@@ -22,7 +21,7 @@ FIRST_SIMD_ID = 0x80001000
 PCIE_WEIGHT = 20
 PCIE_MEGABYTES_PER_SECOND = 32000
 GC_HWID, SDMA0_HWID, NBIF_HWID = 11, 42, 108  # soc15_hw_ip.h
-DISPLAY_CLASS = 0x030000
+DISPLAY_CLASS, ACCELERATOR_CLASS = 0x030000, 0x120000
 FIRST_HWMON = 2  # The numbers are shared with the machine's other sensors.
 # Made up, in hwmon's units: hertz, millidegrees and microwatts (amdgpu_pm.c).
 IDLE_READINGS = {
@@ -97,11 +96,12 @@ def _publish_gpu_node(host: MockHost, folder: str, gpu: Gpu, gpus: Sequence[Gpu]
         "location_id": gpu.pci_bus << 8,
         "drm_render_minor": gpu.render_minor,
         "num_sdma_engines": card.sdma_engines,
-        "num_sdma_queues_per_engine": SDMA_QUEUES_PER_ENGINE - RESERVED_SDMA_QUEUES_PER_ENGINE,
-        "num_cp_queues": 8,
+        "num_sdma_xgmi_engines": card.xgmi_sdma_engines,
+        "num_sdma_queues_per_engine": SDMA_QUEUES_PER_ENGINE - gpu.reserved_sdma_queues,
+        "num_cp_queues": 24 if card.cdna else 8,
         "max_engine_clk_fcompute": card.engine_clock_mhz,
         "local_mem_size": 0,
-        "fw_version": 2280,
+        "fw_version": 166 if card.cdna else 2280,
         "capability": kfd.HSA_CAP_DOORBELL_TYPE_2_0 << kfd.HSA_CAP_DOORBELL_TYPE_TOTALBITS_SHIFT,
         "sdma_fw_version": 21,
         "unique_id": gpu.gpu_id << 32 | card.device_id,
@@ -109,7 +109,7 @@ def _publish_gpu_node(host: MockHost, folder: str, gpu: Gpu, gpus: Sequence[Gpu]
     }
     if kernel.publishes_queue_sizes:
         sizes = {"cwsr_size": gpu.wave_save_bytes, "ctl_stack_size": gpu.control_stack_bytes}
-        properties |= sizes | {"debug_prop": 0, "num_xcc": 1}
+        properties |= sizes | {"debug_prop": 0, "num_xcc": card.xccs}
     _publish_node(host, folder, gpu.gpu_id, "ip discovery", properties)
     heap = kfd.HSA_MEM_HEAP_TYPE_FB_PUBLIC if card.large_bar else kfd.HSA_MEM_HEAP_TYPE_FB_PRIVATE
     _publish_bank(host, folder, heap, card.vram_bytes, card.memory_bus_bits, card.memory_clock_mhz)
@@ -156,12 +156,13 @@ def _publish_link(host: MockHost, folder: str, source: int, target: int, weight:
 
 def _publish_device(host: MockHost, folder: str, gpu: Gpu, vram_used: Callable[[], int]) -> None:
     card = gpu.card
+    class_code = ACCELERATOR_CLASS if card.cdna else DISPLAY_CLASS
     host.add_text(f"{folder}/vendor", f"{VENDOR_ID:#06x}\n")
     host.add_text(f"{folder}/device", f"{card.device_id:#06x}\n")
-    host.add_text(f"{folder}/class", f"{DISPLAY_CLASS:#08x}\n")
+    host.add_text(f"{folder}/class", f"{class_code:#08x}\n")
     host.add_text(
         f"{folder}/uevent",
-        f"DRIVER=amdgpu\nPCI_CLASS={DISPLAY_CLASS:X}\nPCI_ID={VENDOR_ID:04X}:{card.device_id:04X}\n"
+        f"DRIVER=amdgpu\nPCI_CLASS={class_code:X}\nPCI_ID={VENDOR_ID:04X}:{card.device_id:04X}\n"
         f"PCI_SLOT_NAME={gpu.pci_address}\n",
     )
     host.add_text(f"{folder}/mem_info_vram_total", f"{card.vram_bytes}\n")
@@ -169,7 +170,7 @@ def _publish_device(host: MockHost, folder: str, gpu: Gpu, vram_used: Callable[[
     host.add_text(f"{folder}/mem_info_vram_used", lambda: f"{vram_used()}\n")
     for name, reading in IDLE_READINGS.items():
         host.add_text(f"{folder}/hwmon/hwmon{FIRST_HWMON + gpu.index}/{name}", f"{reading}\n")
-    blocks = (("GC", GC_HWID, card.gfx_version), ("SDMA0", SDMA0_HWID, card.sdma_version))
+    blocks = (("GC", GC_HWID, card.gc_version), ("SDMA0", SDMA0_HWID, card.sdma_version))
     for name, hardware_id, version in (*blocks, ("NBIF", NBIF_HWID, card.nbio_version)):
         for block in (name, hardware_id):
             for part, number in zip(("major", "minor", "revision"), version, strict=True):
