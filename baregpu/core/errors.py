@@ -32,3 +32,11 @@ class CompileError(Error):
 
 class SanitizerError(Error):
     """A mock GPU caught a kernel or a command stream doing what hardware leaves undefined."""
+
+    def __init__(
+        self, message: str = "", *, kind: str | None = None, kernel: str | None = None, address: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.kernel = kernel
+        self.address = address

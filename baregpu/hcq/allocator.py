@@ -1,7 +1,7 @@
 """A caching allocator: asking a kernel driver for memory takes several system calls, so blocks are kept."""
 
 import threading
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ LARGE_GRANULE = 64 * KIB
 CLASSES_PER_DOUBLING = 16
 CACHE_LIMIT = 1 * GIB
 """Beyond this many idle bytes, a miss drops the cache before it asks for more."""
+QUARANTINE_BLOCKS = 256
+QUARANTINE_BYTES = 64 * MIB
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +40,31 @@ class Block:
     def release(self) -> None:
         """One atomic step and no lock, because the garbage collector may call it anywhere."""
         self.free_list.append(self)
+
+
+class Quarantine:
+    """Freed blocks wait here under a sanitizer, which can tell a use after free only until the block is used again."""
+
+    def __init__(self) -> None:
+        self._blocks: deque[Block] = deque()
+        self._lock = threading.Lock()
+
+    def add(self, block: Block) -> None:
+        """Takes no lock, as `Block.release`."""
+        self._blocks.append(block)
+
+    def shorten(self) -> None:
+        """The newest block stays, whatever its size."""
+        with self._lock:
+            size = sum(block.size for block in self._blocks.copy())
+            while len(self._blocks) > (1 if size > QUARANTINE_BYTES else QUARANTINE_BLOCKS):
+                size -= (block := self._blocks.popleft()).size
+                block.release()
+
+    def empty(self) -> None:
+        with self._lock:
+            while self._blocks:
+                self._blocks.popleft().release()
 
 
 def size_class(size: int) -> int:

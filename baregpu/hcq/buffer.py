@@ -47,8 +47,12 @@ class Allocation:
 
     def __del__(self) -> None:
         if self.block is not None:
-            self.device.host.buffers.released(self.device.name, self.block.address)
-            self.block.release()
+            notes = self.device.host.buffers
+            notes.released(self.device.name, self.block.address)
+            if notes.wanted:
+                self.device.quarantine.add(self.block)
+            else:
+                self.block.release()
 
 
 def byte_range(key: object, nbytes: int) -> tuple[int, int]:

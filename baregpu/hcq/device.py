@@ -18,7 +18,7 @@ from baregpu.core.errors import CompileError, DeviceFault, DeviceUnavailable, Er
 from baregpu.core.image import MAX_IMAGE_BYTES
 from baregpu.core.units import KIB, MIB, format_bytes
 from baregpu.hcq import transfer
-from baregpu.hcq.allocator import Allocator, Block, Region
+from baregpu.hcq.allocator import Allocator, Block, Quarantine, Region
 from baregpu.hcq.buffer import Allocation, Buffer, as_bytes
 from baregpu.hcq.commands import CommandBuffer
 from baregpu.hcq.encoder import Kernel
@@ -39,6 +39,8 @@ RING_BYTES = 256 * KIB
 MIN_RING_BYTES = 4 * KIB
 MAX_RING_BYTES = 16 * MIB
 MAX_ALLOCATION_BYTES = 1 << 47
+RED_ZONE_BYTES = 256
+"""Under a sanitizer, at least this much lies between two buffers."""
 
 _devices: weakref.WeakSet[Device] = weakref.WeakSet()
 
@@ -60,8 +62,9 @@ class Device(ABC):
         self.frees = 0
         """Counts `Buffer.free` calls, so that a replay checks its buffers only after one."""
         self.queues: list[Queue] = []
-        self.device_memory = Allocator(lambda size: self.allocate_region(size, host=False), self.free_region)
-        self.host_memory = Allocator(lambda size: self.allocate_region(size, host=True), self.free_region)
+        self.device_memory = Allocator(lambda size: self.allocate_region(size, host=False), self._return_region)
+        self.host_memory = Allocator(lambda size: self.allocate_region(size, host=True), self._return_region)
+        self.quarantine = Quarantine()
         self._named_queues: dict[str, Queue] = {}
         self._queues_lock = threading.RLock()
         self._fault_lock = threading.Lock()
@@ -121,8 +124,13 @@ class Device(ABC):
         if nbytes < 0:
             raise ValueError(f"cannot allocate {nbytes} bytes")
         allocator = self.host_memory if host else self.device_memory
-        block = allocator.take_cached(nbytes) or self._take_block(allocator, nbytes)
-        self.host.buffers.created(self.name, block.address, nbytes, name)
+        notes = self.host.buffers
+        room = nbytes + RED_ZONE_BYTES if notes.wanted else nbytes
+        block = allocator.take_cached(room) or self._take_block(allocator, room)
+        notes.created(self.name, block.address, nbytes, name)
+        if notes.wanted:
+            notes.guarded(self.name, block.address, block.size, block.cpu_address)
+            self.quarantine.shorten()
         return Buffer(Allocation(self, block, name), block.address, nbytes)
 
     def load(self, image: bytes, name: str) -> Kernel:
@@ -164,6 +172,7 @@ class Device(ABC):
             for submission in queue.unfinished()[-1:]:
                 submission.wait(timeout)
             queue.retire()
+        self._note_finished_work()
 
     def __deepcopy__(self, _memo: object) -> Device:
         """A copy of a model that names its device stays on that device."""
@@ -211,6 +220,15 @@ class Device(ABC):
         for submission in self.submissions_using(buffer.allocation):
             submission.wait()
         memory_fence()
+        self._note_finished_work()
+
+    def _note_finished_work(self) -> None:
+        """The caller relies on submissions that had ended before it looked, too."""
+        notes = self.host.buffers
+        if notes.wanted:
+            for queue in self.queues:
+                notes.awaited(self.name, queue.timeline.address)
+            notes.check()
 
     def upload(self, buffer: Buffer, source: memoryview) -> None:
         self.wait_for_users(buffer)
@@ -225,8 +243,13 @@ class Device(ABC):
         self.host.buffers.planned(self.name, arena.address, temporaries)
 
     def drop_caches(self) -> None:
+        self.quarantine.empty()
         self.device_memory.trim()
         self.host_memory.trim()
+
+    def _return_region(self, region: Region) -> None:
+        self.host.buffers.returned(self.name, region.address, region.size)
+        self.free_region(region)
 
     def _take_block(self, allocator: Allocator, nbytes: int) -> Block:
         def retire() -> None:

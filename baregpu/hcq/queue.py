@@ -50,6 +50,7 @@ class Submission:
         if self.failure is not None:
             self.queue.device.await_recovery()
             raise copy.copy(self.failure)
+        self.queue.device.host.buffers.check()
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
@@ -196,7 +197,7 @@ class Queue(ABC):
         queues, state = [self], []
         for queue in queues:
             awaited = queue.awaited_signals()
-            state.append((queue.timeline.value, queue.phase.value, [signal.value for signal in awaited]))
+            state.append((queue.timeline.value, queue.phase.load(), [signal.load() for signal in awaited]))
             if awaited:
                 queues += [other for other in self.device.queues if other not in queues and other.will_signal(awaited)]
         return state
@@ -221,14 +222,14 @@ class Queue(ABC):
         in_flight = self.in_flight
         if in_flight:
             with self._retiring:
-                completed = self.timeline.value
+                completed = self.timeline.load()
                 while in_flight and in_flight[0].value <= completed:
                     # Its own packets may go on past the signal, so only earlier ones are surely consumed.
                     self.ring.consumed = max(self.ring.consumed, in_flight[0].ring_start)
                     in_flight.popleft().release()
 
     def unfinished(self) -> list[Submission]:
-        completed = self.timeline.value
+        completed = self.timeline.load()
         return [submission for submission in self.in_flight.copy() if submission.value > completed]
 
     def running_kernels(self) -> list[str]:

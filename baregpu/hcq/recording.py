@@ -13,6 +13,7 @@ from baregpu.hcq.buffer import Allocation, Buffer, byte_range
 from baregpu.hcq.encoder import Kernel
 from baregpu.hcq.signal import Signal, Timestamp
 from baregpu.hcq.stream import DATA_SLOT, Late, Operand, RelocationTable, Stream
+from baregpu.host.interface import LaunchNote
 from baregpu.native.loader import address_of, ffi
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ class Recorder:
         self.signalled: set[Signal] = set()
         self.phases: list[list[Kernel]] = [[]]
         """The kernels between one barrier and the next."""
+        self.launches: list[LaunchNote] = []
         self._accesses = Accesses()
         self._running = False
         self._touches_anything = False
@@ -104,7 +106,11 @@ class Recorder:
         if not self.phases[-1]:
             self.encoder.mark(self.queue.phase.address, len(self.phases) - 1)
         self.phases[-1].append(kernel)
+        start = len(self.stream.data.content)
         self.encoder.dispatch(kernel, operands, grid, block, shared)
+        if self.queue.device.host.buffers.wanted:
+            offsets = range(start, len(self.stream.data.content))
+            self.launches.append(LaunchNote(offsets, kernel.name, kernel.signature.shared_bytes + shared))
 
     def copy(self, dst: Range, src: Range) -> None:
         self._order([(src, False), (dst, True)])
@@ -168,7 +174,8 @@ class Instance:
     """One copy of a recording's bytes in host memory: the commands, then the data."""
 
     def __init__(self, recording: Recording) -> None:
-        self.buffer = recording.queue.device.alloc(len(recording.image), host=True, name="commands")
+        device = recording.queue.device
+        self.buffer = device.alloc(len(recording.image), host=True, name="commands")
         self.commands = self.buffer[: recording.command_bytes]
         self.last_used = 0
         """The timeline value of the latest submission that reads it."""
@@ -182,6 +189,8 @@ class Instance:
         self._applied_address = address_of(ffi.buffer(self._applied))
         self._relocations = recording.relocations
         self.patch([])
+        if recording.launches:
+            device.host.buffers.launches(device.name, self._values[DATA_SLOT], recording.launches)
 
     def patch(self, values: list[int]) -> None:
         self._values[1 : 1 + len(values)] = values
@@ -200,6 +209,7 @@ class Recording:
         self.awaited = recorder.awaited
         self.signalled = recorder.signalled
         self.phases = recorder.phases
+        self.launches = recorder.launches
         self.parameters = parameters
 
         commands, data = recorder.stream.commands, recorder.stream.data
@@ -232,7 +242,7 @@ class Recording:
         return instance
 
     def _idle_instance(self) -> Instance:
-        completed = self.queue.timeline.value
+        completed = self.queue.timeline.load()
         for instance in self._instances:
             if instance.last_used <= completed:
                 return instance

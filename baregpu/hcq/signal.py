@@ -35,14 +35,25 @@ class Word:
 
     @property
     def value(self) -> int:
-        self.device.check_process()
-        value: int = self._word[0]
+        value = self.load()
+        self.device.host.buffers.awaited(self.device.name, self.address)
         return value
 
     def set(self, value: int) -> None:
         self.device.check_process()
+        value = signal_value(value)
+        self.device.host.buffers.signalled(self.device.name, self.address)
+        self.store(value)
+
+    def load(self) -> int:
+        """For bookkeeping: a sanitizer orders no later work by it, as it does by `value`."""
+        self.device.check_process()
+        value: int = self._word[0]
+        return value
+
+    def store(self, value: int) -> None:
         memory_fence()
-        self._word[0] = signal_value(value)
+        self._word[0] = value
 
 
 class Signal(Word):
@@ -51,9 +62,10 @@ class Signal(Word):
     def wait(self, value: int, timeout: float | None = None) -> None:
         """Block the host. `timeout` counts seconds in which the signal does not move; it cancels no work."""
         value = signal_value(value)
-        if not self.device.wait_until(lambda: self.value >= value, lambda: self.value, timeout):
+        if not self.device.wait_until(lambda: self.value >= value, self.load, timeout):
             raise DeviceTimeout(f"{self.device.name}: a signal stayed at {self.value} while we waited for {value}")
         memory_fence()
+        self.device.host.buffers.check()
 
 
 class Timestamp(Word):

@@ -16,7 +16,7 @@ CHUNKS_IN_FLIGHT = 2
 
 def upload(buffer: Buffer, source: memoryview) -> None:
     if buffer.cpu_address is not None:
-        _copy_bytes(buffer.view()[: len(source)], source)
+        _write(buffer, source)
         return
     pending: deque[Submission] = deque()
     for start in range(0, len(source), CHUNK_BYTES):
@@ -24,7 +24,7 @@ def upload(buffer: Buffer, source: memoryview) -> None:
             pending.popleft().wait()
         chunk = source[start : start + CHUNK_BYTES]
         staging = buffer.device.alloc(len(chunk), host=True, name="staging")
-        _copy_bytes(staging.view(), chunk)
+        _write(staging, chunk)
         pending.append(_submit_copy(buffer[start : start + len(chunk)], staging))
     for submission in pending:
         submission.wait()
@@ -32,14 +32,14 @@ def upload(buffer: Buffer, source: memoryview) -> None:
 
 def download(buffer: Buffer, destination: memoryview) -> None:
     if buffer.cpu_address is not None:
-        _copy_bytes(destination, buffer.view())
+        _read(destination, buffer)
         return
     pending: deque[tuple[Submission, Buffer, int]] = deque()
 
     def finish_oldest() -> None:
         submission, staging, start = pending.popleft()
         submission.wait()
-        _copy_bytes(destination[start : start + staging.nbytes], staging.view())
+        _read(destination[start : start + staging.nbytes], staging)
 
     for start in range(0, buffer.nbytes, CHUNK_BYTES):
         if len(pending) == CHUNKS_IN_FLIGHT:
@@ -54,6 +54,18 @@ def download(buffer: Buffer, destination: memoryview) -> None:
 def _submit_copy(destination: Buffer, source: Buffer) -> Submission:
     device = source.device
     return device.submit(CommandBuffer(device.queue("transfer")).copy(destination, source))
+
+
+def _write(buffer: Buffer, source: memoryview) -> None:
+    view, device = buffer.view(), buffer.device
+    device.host.buffers.accessed(device.name, buffer.address, len(source), write=True)
+    _copy_bytes(view[: len(source)], source)
+
+
+def _read(destination: memoryview, buffer: Buffer) -> None:
+    view, device = buffer.view(), buffer.device
+    device.host.buffers.accessed(device.name, buffer.address, buffer.nbytes, write=False)
+    _copy_bytes(destination, view)
 
 
 def _copy_bytes(destination: memoryview, source: memoryview) -> None:

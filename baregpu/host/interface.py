@@ -98,20 +98,53 @@ class Temporary(NamedTuple):
     last_command: int
 
 
-class BufferNotes:
-    """Each buffer's exact range, name and lifetime, as hcq reports them. A real host ignores them.
+class LaunchNote(NamedTuple):
+    """What a dispatch's registers round off or leave out."""
 
-    They may arrive from any thread, and from the garbage collector.
+    offsets: range
+    """Of its arguments, in the data of its command buffer."""
+    kernel: str
+    shared_bytes: int
+
+
+class BufferNotes:
+    """Each buffer's exact range, name and lifetime, and what the CPU does with it, as hcq reports them.
+
+    A real host ignores them. They may arrive from any thread, and from the garbage collector.
     """
+
+    wanted = False
+    """Whether a sanitizer listens. Only then does hcq pad buffers, delay their reuse, and make the costlier notes."""
 
     def created(self, device: str, address: GpuAddress, size: int, name: str) -> None:
         """A buffer now lives here, perhaps in memory that another one used before."""
+
+    def guarded(self, device: str, address: GpuAddress, room: int, cpu_address: CpuAddress | None) -> None:
+        """The buffer just created has `room` bytes to itself, of which it may use only its own."""
+
+    def returned(self, device: str, address: GpuAddress, size: int) -> None:
+        """These addresses went back to the driver, and may become anything."""
+
+    def launches(self, device: str, address: GpuAddress, launches: Sequence[LaunchNote]) -> None:
+        """The data of a command buffer lies at `address`, and holds the arguments of these."""
 
     def planned(self, device: str, address: GpuAddress, temporaries: Sequence[Temporary]) -> None:
         """The next submission that uses the buffer at `address` divides it like this."""
 
     def released(self, device: str, address: GpuAddress) -> None:
         """No queued work uses the buffer any more, and none may."""
+
+    def accessed(self, device: str, address: GpuAddress, size: int, *, write: bool) -> None:
+        """The CPU is about to read or write this range."""
+
+    def signalled(self, device: str, address: GpuAddress) -> None:
+        """The CPU is about to set this signal."""
+
+    def awaited(self, device: str, address: GpuAddress) -> None:
+        """The CPU has read this signal, and may go on to rely on what preceded its value."""
+
+    def check(self) -> None:
+        """Raise SanitizerError, once, if the host has caught a bug."""
 
 
 class Host(ABC):

@@ -6,7 +6,7 @@ from baregpu.mockgpu.spec import Options
 
 def new_executor(options: Options) -> Executor:
     if options.engine is None:
-        return Engine()
+        return Engine() if options.seed is None else Engine(seed=options.seed)
     from baregpu.mockgpu import ocelot
 
     return ocelot.Executor(options.engine.library)

@@ -26,6 +26,8 @@ def create_host(spec: str, options: str) -> MockHost:
         chip = amd[min(amd)].chip
         raise Error(f"MOCKGPU_OPTIONS: `fault` and `obstacle` need a bare card; write MOCKGPU={chip}:pci")
     host = MockHost()
+    if variants.sanitize or variants.seed is not None:
+        _add_checks(host, variants)
     host.add_text("/proc/sys/kernel/osrelease", f"{variants.linux}.0\n")
     if held:
         _load_amdgpu(host, held, variants)
@@ -37,6 +39,21 @@ def create_host(spec: str, options: str) -> MockHost:
         with exclusive(variants.state):
             PciKernel(host, variants).install({number: partial(create_device, card) for number, card in bare.items()})
     return host
+
+
+def _add_checks(host: MockHost, options: Options) -> None:
+    from baregpu.mockgpu.notes import SanitizerNotes, SeededNotes
+    from baregpu.mockgpu.turns import Turns
+
+    watch = host.memory_watch
+    if options.seed is not None:
+        watch.seed, watch.turns = options.seed, Turns(options.seed)
+        host.buffers = SeededNotes(watch.turns)
+    if options.sanitize:
+        from baregpu.mockgpu.sanitizer.machine import Sanitizer
+
+        watch.sanitizer = Sanitizer(watch.reports)
+        host.buffers = SanitizerNotes(watch.turns, watch.sanitizer)
 
 
 def _load_amdgpu(host: MockHost, cards: dict[int, Card], options: Options) -> None:

@@ -135,6 +135,8 @@ def parse_options(text: str) -> Options:
             values[name] = _READERS[name](value)
         except ValueError as expected:
             raise Error(f"MOCKGPU_OPTIONS: bad value in {item!r}; {name} takes {expected}") from None
+    if "sanitize" in values and "engine" in values:
+        raise Error(f"MOCKGPU_OPTIONS: 'sanitize' cannot see into {values['engine'].name}; drop one of the two")
     return Options(**values)
 
 

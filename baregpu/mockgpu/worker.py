@@ -8,10 +8,18 @@ import os
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from baregpu.mockgpu.engine.errors import Stopped
 from baregpu.mockgpu.memory import COPY_CHUNK_BYTES, AddressSpace
+from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Flush, Path
+from baregpu.mockgpu.sanitizer.ordering import Ordering
+from baregpu.mockgpu.sanitizer.reports import Reports
+
+if TYPE_CHECKING:
+    from baregpu.mockgpu.sanitizer.machine import Sanitizer
+    from baregpu.mockgpu.turns import Turns
 
 # Nothing announces a plain store by the CPU, so waits also poll. Each pause is a fraction of the time
 # already waited: that bounds the added latency, and a long wait costs next to nothing.
@@ -24,12 +32,17 @@ _running: set[Worker] = set()
 
 
 class MemoryWatch:
-    """Wakes the queues that wait on memory when another queue of the machine has written some."""
+    """What the queues of a machine share."""
 
     def __init__(self) -> None:
         self.waiting: set[Worker] = set()
+        self.reports = Reports()
+        self.sanitizer: Sanitizer | None = None
+        self.turns: Turns | None = None
+        self.seed: int | None = None
 
     def written(self) -> None:
+        """Wake the queues that wait on memory."""
         for worker in self.waiting.copy():
             worker.wake()
 
@@ -76,8 +89,17 @@ class Worker(ABC):
         began = time.monotonic()
         while not (self.stopped or condition()):
             pause = max((time.monotonic() - began) * PAUSE_FRACTION, shortest_pause)
-            self._alarm.acquire(timeout=min(pause, LONGEST_PAUSE_SECONDS))
+            self.pause(min(pause, LONGEST_PAUSE_SECONDS))
         self.check_stopped()
+
+    def pause(self, seconds: float) -> None:
+        self._alarm.acquire(timeout=seconds)
+
+    def has_wake_up(self) -> bool:
+        return not self._alarm.locked()
+
+    def close(self) -> None:  # noqa: B027
+        """The thread's last act."""
 
     def _main(self) -> None:
         try:
@@ -87,17 +109,45 @@ class Worker(ABC):
                 self.stopped = True
                 self._on_failure(error)
         finally:
+            self.close()
             _running.discard(self)
 
 
 class MemoryWorker(Worker):
-    """A queue whose writes wake the others that wait on memory."""
+    """A queue that works on memory. All of that goes through here, and so past the sanitizer and the seeded order."""
 
     def __init__(
         self, name: str, on_failure: Callable[[Exception], None], space: AddressSpace, watch: MemoryWatch
     ) -> None:
         super().__init__(name, on_failure)
         self.space, self.watch = space, watch
+        self.sanitizer = watch.sanitizer and watch.sanitizer.follow(name, space)
+        self.order = self.sanitizer.order if self.sanitizer else Ordering()
+        self._turns = watch.turns
+        self._number = watch.turns.join() if watch.turns else 0
+
+    def announce(self, position: int) -> None:
+        """From the client's thread: it has submitted all work before `position`."""
+        self.order.rung(position)
+        if self._turns:
+            self._turns.rung()
+        self.wake()
+
+    def wake(self) -> None:
+        if self._turns:
+            self._turns.wake(self._number, super().wake)
+        else:
+            super().wake()
+
+    def pause(self, seconds: float) -> None:
+        if self._turns:
+            self._turns.rest(self._number, self.has_wake_up)
+        super().pause(seconds)
+
+    def close(self) -> None:
+        self.order.close()
+        if self._turns:
+            self._turns.leave(self._number)
 
     def watch_until(self, condition: Callable[[], bool]) -> None:
         self.watch.waiting.add(self)
@@ -106,22 +156,53 @@ class MemoryWorker(Worker):
         finally:
             self.watch.waiting.discard(self)
 
-    def store(self, address: int, size: int, value: int) -> None:
-        self.space.atomic("store", address, size, value)
+    def store(self, address: int, size: int, value: int, *after: Path, flush: Flush = NO_FLUSH) -> None:
+        """Perhaps a signal. It follows the end of the operations on the paths `after`, and then `flush`."""
+        with self.order.releasing(address, *after, flush=flush):
+            self.space.atomic("store", address, size, value)
         self.watch.written()
 
-    def copy(self, destination: int, source: int, size: int) -> None:
+    def write(self, address: int, data: bytes) -> None:
+        """Bytes that a packet carries. The queue itself stores them, so they are there before its next packet."""
+        if self.sanitizer:
+            if not self.sanitizer.allows_write(address, len(data), Path.PACKET):
+                return
+            self.order.drain(Path.PACKET)
+        self.space.write(address, data)
+        self.watch.written()
+
+    def copy(self, destination: int, source: int, size: int, path: Path = Path.MEMORY) -> None:
+        self._take_turn()
+        if self.sanitizer and not self.sanitizer.allows_copy(destination, source, size, path):
+            return
         for done in range(0, size, COPY_CHUNK_BYTES):
             self.check_stopped()
             self.space.copy(destination + done, source + done, min(size - done, COPY_CHUNK_BYTES))
         self.watch.written()
 
-    def fill(self, destination: int, pattern: bytes, size: int) -> None:
+    def fill(self, destination: int, pattern: bytes, size: int, path: Path = Path.MEMORY) -> None:
+        self._take_turn()
+        if self.sanitizer and not self.sanitizer.allows_write(destination, size, path):
+            return
         step = COPY_CHUNK_BYTES - COPY_CHUNK_BYTES % len(pattern)
         for done in range(0, size, step):
             self.check_stopped()
             self.space.fill(destination + done, pattern, min(size - done, step))
         self.watch.written()
+
+    def dispatch(self, run: Callable[..., None], launch: object, pointers: Iterable[int] = ()) -> None:
+        """`run` is an engine's. One of the `pointers` may lead to the arguments, and so to the client's notes."""
+        self._take_turn()
+        if self.sanitizer:
+            self.sanitizer.dispatch(lambda checks: run(launch, self.space, checks), pointers)
+        else:
+            run(launch, self.space)
+        self.watch.written()
+
+    def _take_turn(self) -> None:
+        if self._turns:
+            self._turns.take(self._number, lambda: self.stopped)
+            self.check_stopped()
 
 
 @atexit.register

@@ -9,7 +9,7 @@ Storing a slot's low word and then its high word only ever shows a lower bound t
 nobody sees a torn value. Below 2^32 all this comes down to one store and one poll of one word.
 """
 
-from baregpu.hcq.signal import Signal, signal_value
+from baregpu.hcq.signal import Signal
 from baregpu.native.fence import memory_fence
 
 SLOT_BYTES = 8
@@ -35,8 +35,7 @@ def stores(value: int) -> list[tuple[int, int]]:
 
 
 class AmdSignal(Signal):
-    @property
-    def value(self) -> int:
+    def load(self) -> int:
         self.device.check_process()
         slots = self._word
         # Slot 0 is read first: if it says "epoch 0 is over", the other slots already hold the rest.
@@ -44,9 +43,8 @@ class AmdSignal(Signal):
         later: int = max(slots[1], slots[2])
         return later if later > LOW_WORD else first
 
-    def set(self, value: int) -> None:
-        value = signal_value(value)
-        if value < self.value:
+    def store(self, value: int) -> None:
+        if value < self.load():
             self._word[0] = self._word[1] = self._word[2] = 0
         for offset, stored in stores(value):
             memory_fence()

@@ -48,7 +48,8 @@ class Context:
             raise Failure(self.fault)
 
     def create_stream(self) -> int:
-        return self.streams.add(Stream("libcuda stream", new_executor(self._options), self._fail))
+        executor = new_executor(self._options)
+        return self.streams.add(Stream(executor, self._fail, self.memory.space, self._host.memory_watch))
 
     def stream(self, handle: int) -> Stream:
         if not handle:

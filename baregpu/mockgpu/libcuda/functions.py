@@ -244,27 +244,28 @@ class Library:
     def cuStreamWriteValue64_v2(self, stream: int, address: int, value: int, flags: int) -> None:
         self._write_value(stream, address, 8, value, flags)
 
-    def _write_value(self, stream: int, address: int, size: int, value: int, flags: int) -> None:
+    def _write_value(self, handle: int, address: int, size: int, value: int, flags: int) -> None:
         require(flags == 0, "the v2 functions take no flags")
         memory = self._context.memory
         memory.is_host(address, size, alignment=size)
-        self._context.stream(stream).add(lambda: memory.space.atomic("store", address, size, value))
+        stream = self._context.stream(handle)
+        stream.add(lambda: stream.store(address, size, value))
 
     @export("uint64_t, uint64_t, size_t, uintptr_t")
     def cuMemcpyAsync(self, destination: int, source: int, size: int, handle: int) -> None:
         context = self._context
         stream, memory = context.stream(handle), context.memory
         on_host = [memory.is_host(address, size) for address in (destination, source)]
-        stream.add(lambda: memory.space.copy(destination, source, size))
+        stream.add(lambda: stream.copy(destination, source, size))
         # From host to host it is "fully synchronous" (the API's reference, on synchronization behavior).
         if all(on_host):
             context.synchronize(stream)
 
     @export("uint64_t, unsigned, size_t, uintptr_t")
-    def cuMemsetD32Async(self, address: int, value: int, count: int, stream: int) -> None:
-        memory = self._context.memory
-        memory.is_host(address, 4 * count, alignment=4)
-        self._context.stream(stream).add(lambda: memory.space.fill(address, value.to_bytes(4, "little"), 4 * count))
+    def cuMemsetD32Async(self, address: int, value: int, count: int, handle: int) -> None:
+        self._context.memory.is_host(address, 4 * count, alignment=4)
+        stream = self._context.stream(handle)
+        stream.add(lambda: stream.fill(address, value.to_bytes(4, "little"), 4 * count))
 
     @export(f"uintptr_t, {'unsigned, ' * 7}uintptr_t, void **, void **")
     def cuLaunchKernel(self, handle: int, *rest: Any) -> None:
@@ -273,4 +274,4 @@ class Library:
         function, stream = context.functions[handle], context.stream(stream_handle)
         require(not extra, "the mock takes arguments only as kernelParams", Result.NOT_SUPPORTED)
         launch = function.launch(grid, block, shared_bytes, arguments)
-        stream.add(lambda: stream.run_kernel(launch, context.memory.space))
+        stream.add(lambda: stream.run_kernel(launch))

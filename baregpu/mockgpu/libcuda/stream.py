@@ -6,15 +6,18 @@ from collections.abc import Callable
 
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.ptx import Executor, Launch
-from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, Worker
+from baregpu.mockgpu.sanitizer.caches import Flush, Path
+from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, MemoryWatch, MemoryWorker
 
 DEPTH = 1024
 """A call that finds this much work waiting blocks. libcuda's own limit is not documented."""
 
 
-class Stream(Worker):
-    def __init__(self, name: str, executor: Executor, on_failure: Callable[[Exception], None]) -> None:
-        super().__init__(name, on_failure)
+class Stream(MemoryWorker):
+    def __init__(
+        self, executor: Executor, on_failure: Callable[[Exception], None], space: AddressSpace, watch: MemoryWatch
+    ) -> None:
+        super().__init__("a stream of libcuda", on_failure, space, watch)
         self._executor = executor
         self.added = 0
         self.finished = 0
@@ -26,12 +29,13 @@ class Stream(Worker):
         self.wait_for(self.added - DEPTH + 1)
         with self._changed:
             self.added += 1
+            self.order.rung(self.added)
             self._work.append(step)
         self.wake()
 
-    def run_kernel(self, launch: Launch, space: AddressSpace) -> None:
+    def run_kernel(self, launch: Launch) -> None:
         try:
-            self._executor.run(launch, space)
+            self.dispatch(self._executor.run, launch)
         except Exception as error:
             error.add_note(f"in kernel {launch.kernel!r}")
             raise
@@ -51,7 +55,11 @@ class Stream(Worker):
     def work(self) -> None:
         while True:
             self.sleep_until(lambda: self._work, LONGEST_PAUSE_SECONDS)
+            self.order.reach(self.finished)
+            self.order.drain(flush=Flush.ALL)
             self._work.popleft()()
+            self.order.drain(*Path, flush=Flush.ALL)
+            self.order.show_cpu()
             with self._changed:
                 self.finished += 1
                 self._changed.notify_all()

@@ -39,11 +39,11 @@ class Channel(MemoryWorker):
         self._reports = wiring.card.channel_class < BLACKWELL_CHANNEL
         self._class = host_class(wiring.card)
         self._enabled = self._rung = self._polls = self._busy = False
-        self._get = 0
+        self._get = self._fetched = 0
         self._extended_base = 0
         self._unfinished: Words = array("I")  # A header whose data goes on in the next segment
         self._selected = self._stored_selection = True
-        self._backlog = Backlog()
+        self._backlog = Backlog(self)
         self._host = Host(wiring, self, self._backlog, self._set_reference)
         self._copy = CopyEngine(wiring, self, self._backlog)
         self._compute = ComputeEngine(wiring, wiring.context, self, self._backlog) if wiring.context else None
@@ -58,7 +58,9 @@ class Channel(MemoryWorker):
     def ring(self) -> None:
         """The doorbell, from any thread. Only now does the channel read GP_PUT."""
         self._rung = True
-        self.wake()
+        if not self.stopped:  # Or else USERD may be gone.
+            fetched = self._fetched
+            self.announce(fetched + (self._userd.GPPut - fetched) % self.wiring.gpfifo_entries)
 
     def poll_doorbell(self) -> None:
         """For a client whose stores to the doorbell nobody sees: from now on, a new GP_PUT is enough."""
@@ -84,6 +86,8 @@ class Channel(MemoryWorker):
             polls = self._polls
             pause = SHORTEST_PAUSE_SECONDS if polls else LONGEST_PAUSE_SECONDS
             self.sleep_until(lambda: self._enabled and self._has_news(), pause)
+            if not self._rung:
+                self.ring()
             self._busy, self._rung = True, False
             put = self._userd.GPPut
             if put >= entries:
@@ -99,6 +103,9 @@ class Channel(MemoryWorker):
 
     def _run_entry(self) -> None:
         index = self._get
+        self._backlog.before_learning()
+        self.order.reach(self._fetched)
+        self._fetched += 1
         try:
             low, high = ENTRY.unpack(self.space.read(self.wiring.gpfifo_address + index * ENTRY.size, ENTRY.size))
             # GP_GET frees the entry. It says nothing of the segment, let alone of the engines.
@@ -214,9 +221,9 @@ class Channel(MemoryWorker):
                 raise ClassError(
                     f"the method at {place:#x} is for class {number:#x}, of which the channel has no object"
                 )
-            self._backlog.finish()
+            self._backlog.wait_for_idle()
             if self._engine and self._compute and engine is self._compute:
-                self._compute.dispatcher.invalidate(instructions=True, constants=True)
+                self._compute.dispatcher.invalidate(instructions=True, constants=True, data=True)
             self._engine = engine
         return engine
 
@@ -231,6 +238,6 @@ class Channel(MemoryWorker):
         return self.wiring.card.copy_class if engine is self._copy else self.wiring.card.compute_class
 
     def _set_reference(self, word: int) -> None:
-        self._backlog.finish()
+        self._backlog.wait_for_idle()
         if self._reports:
             self._userd.Reference = word

@@ -14,6 +14,7 @@ from baregpu.mockgpu.nv.qmd import ADDRESS_SHIFT
 from baregpu.mockgpu.nv.semaphores import Release, structure_bytes
 from baregpu.mockgpu.nv.unit import Action, Backlog, Fields, Unit, Words, fields
 from baregpu.mockgpu.nv.wiring import Context, Wiring
+from baregpu.mockgpu.sanitizer.caches import Path
 from baregpu.mockgpu.worker import MemoryWorker
 
 _KEPT = (
@@ -41,11 +42,11 @@ class ComputeEngine(Unit):
             if method.name.startswith(("SET_SHADER_LOCAL_MEMORY", "SET_SHADER_SHARED_MEMORY")):
                 actions[method.name] = functools.partial(self._set_context, offset)
             elif method.name.startswith("INVALIDATE_") and not method.name.endswith("_NO_WFI"):
-                actions[method.name] = backlog.finish
+                actions[method.name] = backlog.wait_for_idle
             elif method.name.startswith(("INVALIDATE_", "SET_REPORT_SEMAPHORE_")):
                 actions[method.name] = None
         actions |= {
-            "WAIT_FOR_IDLE": backlog.finish,
+            "WAIT_FOR_IDLE": backlog.wait_for_idle,
             "INVALIDATE_SKED_CACHES": None,
             "INVALIDATE_SHADER_CACHES": self._invalidate_when_idle,
             "INVALIDATE_SHADER_CACHES_NO_WFI": self._invalidate,
@@ -71,20 +72,25 @@ class ComputeEngine(Unit):
             super().write_all(offset, words)
 
     def _set_context(self, offset: int, word: int) -> None:
-        self._backlog.finish()
+        self._backlog.wait_for_idle()
         self._context.methods[offset] = word
 
     def _invalidate_when_idle(self, word: int) -> None:
-        self._backlog.finish()
+        self._backlog.wait_for_idle()
         caches = fields(self._class.INVALIDATE_SHADER_CACHES, word)
-        self.dispatcher.invalidate(instructions=caches["INSTRUCTION"], constants=caches["CONSTANT"])
+        self.dispatcher.invalidate(
+            instructions=caches["INSTRUCTION"], constants=caches["CONSTANT"], data=caches["DATA"]
+        )
 
     def _invalidate(self, word: int) -> None:
         caches = fields(self._class.INVALIDATE_SHADER_CACHES_NO_WFI, word)
         # In its place among the grids: those that come after it must not find what those before it had cached.
         self._backlog.add(
             functools.partial(
-                self.dispatcher.invalidate, instructions=caches["INSTRUCTION"], constants=caches["CONSTANT"]
+                self.dispatcher.invalidate,
+                instructions=caches["INSTRUCTION"],
+                constants=caches["CONSTANT"],
+                data=caches["GLOBAL_DATA"],
             )
         )
 
@@ -130,7 +136,7 @@ class ComputeEngine(Unit):
             report["REDUCTION_OP"] if report["REDUCTION_ENABLE"] else None,
             report["REDUCTION_FORMAT"] in ("SIGNED", "SIGNED_32"),
         ).checked(ClassError)
-        self._backlog.add(functools.partial(release.perform, self._worker))
+        self._backlog.add(functools.partial(release.perform, self._worker, Path.SHADER))
         if report["AWAKEN_ENABLE"]:
             self._backlog.add(functools.partial(self._wiring.interrupt, self._wiring.card.compute_class))
 
@@ -158,7 +164,6 @@ class ComputeEngine(Unit):
             address, length = self.pair(engine.OFFSET_OUT_UPPER, engine.OFFSET_OUT), self.value(engine.LINE_LENGTH_IN)
             for line in range(self.value(engine.LINE_COUNT)):
                 data = bytes(self._inline[line * length : (line + 1) * length])
-                self._worker.space.write(address + line * self.value(engine.PITCH_OUT), data)
+                self._worker.write(address + line * self.value(engine.PITCH_OUT), data)
             self._inline.clear()
             self._inline_bytes = 0
-            self._worker.watch.written()

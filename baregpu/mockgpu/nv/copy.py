@@ -9,6 +9,7 @@ from baregpu.mockgpu.nv.failures import CopyError
 from baregpu.mockgpu.nv.semaphores import STAMPED_BYTES, Release
 from baregpu.mockgpu.nv.unit import Action, Backlog, Fields, Job, Unit, fields
 from baregpu.mockgpu.nv.wiring import Wiring
+from baregpu.mockgpu.sanitizer.caches import Path
 from baregpu.mockgpu.worker import MemoryWorker
 
 _NUMBERS = {"ONE": 1, "TWO": 2, "THREE": 3, "FOUR": 4}
@@ -49,7 +50,7 @@ class CopyEngine(Unit):
             # UVM_PUSH_FLAG_CE_NEXT_PIPELINED in uvm_push.h: it may start before the previous transfer has ended.
             self._backlog.add_overlapping(self._transfer(launch), overtakes=launch["DATA_TRANSFER_TYPE"] == "PIPELINED")
         if launch["SEMAPHORE_TYPE"] != "NONE":
-            self._backlog.add(functools.partial(self._semaphore(launch).perform, self._worker))
+            self._backlog.add(functools.partial(self._semaphore(launch).perform, self._worker, Path.MEMORY))
         if launch["INTERRUPT_TYPE"] != "NONE":
             self._backlog.add(self._interrupt)
 
@@ -66,6 +67,8 @@ class CopyEngine(Unit):
         pitch_in, pitch_out = self.value(engine.PITCH_IN), self.value(engine.PITCH_OUT)
 
         def transfer() -> None:
+            if launch["DATA_TRANSFER_TYPE"] == "NON_PIPELINED":
+                worker.order.drain(Path.MEMORY)
             try:
                 for line in range(lines if size else 0):
                     if pattern:

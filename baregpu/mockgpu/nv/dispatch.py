@@ -19,12 +19,15 @@ from baregpu.mockgpu.nv.qmd import Qmd, QmdFormat, Shape
 from baregpu.mockgpu.nv.wiring import Context, Wiring
 from baregpu.mockgpu.ptx import Launch
 from baregpu.mockgpu.ptx.launch import WINDOW_BYTES
+from baregpu.mockgpu.sanitizer.caches import Flush, Path
 from baregpu.mockgpu.worker import MemoryWorker
 
 MAX_PARAMETER_BYTES = 4 * KIB  # Of a kernel whose cubin the mock cannot see
 MAX_CACHED = 1 << 14
 WIDE_WINDOW_BYTES = 4 * GIB
 TRIPLE, POINTER, WORD = struct.Struct("<3I"), struct.Struct("<Q"), struct.Struct("<I")
+_CONSTANT_CACHES = Flush.L2 | Flush.L1 | Flush.SCALAR
+_DATA_CACHES = _CONSTANT_CACHES | Flush.VECTOR
 
 
 class BankLayout(NamedTuple):
@@ -61,7 +64,9 @@ class Dispatcher:
     def stop(self) -> None:
         self._executor.stop()
 
-    def invalidate(self, *, instructions: bool, constants: bool) -> None:
+    def invalidate(self, *, instructions: bool, constants: bool, data: bool) -> None:
+        # Stale constants are kept below, so the sanitizer need not suspect them.
+        self._worker.order.drain(flush=_DATA_CACHES if data else _CONSTANT_CACHES)
         if instructions:
             self._cached_code.clear()
         if constants:
@@ -81,19 +86,24 @@ class Dispatcher:
                 self._invalidate_for(qmd)
                 if qmd.shape.has_grid and all(qmd.grid):
                     program = self._program(qmd.shape.program)
-                    self._executor.run(self._launch(qmd, program), self._space)
-                    self._worker.watch.written()
+                    self._worker.dispatch(self._executor.run, self._launch(qmd, program))
                 for release in qmd.releases:
-                    release.perform(self._worker)
+                    release.perform(self._worker, Path.SHADER)
             except Exception as error:
                 kernel = f"kernel {program.name!r} of " if program else ""
                 error.add_note(f"in {kernel}the QMD at {address:#x}")
                 raise
-            waiting += qmd.dependents
+            if qmd.dependents:
+                self._worker.order.drain(Path.SHADER, flush=Flush.WRITE_BACK_L2)
+                waiting += qmd.dependents
 
     def _invalidate_for(self, qmd: Qmd) -> None:
         shape = qmd.shape
-        self.invalidate(instructions=shape.invalidates_instructions, constants=shape.invalidates_constants)
+        self.invalidate(
+            instructions=shape.invalidates_instructions,
+            constants=shape.invalidates_constants,
+            data=shape.invalidates_data,
+        )
         for bank in shape.invalidated_banks:
             self._cached_constants.pop(qmd.banks[bank], None)
 

@@ -56,7 +56,7 @@ class Host(Unit):
             "NON_STALL_INTERRUPT": lambda word: wiring.interrupt(None),
             "MEM_OP_D": self._memory_operation,
             "SET_REFERENCE": set_reference,
-            "WFI": backlog.finish,
+            "WFI": backlog.wait_for_idle,
         }
         super().__init__(min(wiring.card.channel_class, HOPPER_CHANNEL), self._class.METHODS, actions)
 
@@ -106,19 +106,21 @@ class Host(Unit):
     def _release(self, release: Release, when_idle: bool) -> None:
         release.checked(HostError)
         if when_idle:
-            self._backlog.finish()
+            self._backlog.wait_for_idle()
         release.perform(self._worker)
 
     def _acquire(self, operation: str, address: int, payload: int, size: int) -> None:
         check_aligned(address, size, HostError)
         test, mask, space = _ACQUIRES[operation], (1 << 8 * size) - 1, self._worker.space
 
-        def holds() -> bool:
-            return test(space.atomic("load", address, size), payload & mask, mask)
+        def holds(value: int) -> bool:
+            return test(value & mask, payload & mask, mask)
 
-        if not holds():
+        self._backlog.before_learning()
+        if not holds(space.atomic("load", address, size)):
             self._backlog.finish()
-            self._worker.watch_until(holds)
+            self._worker.watch_until(lambda: holds(space.atomic("load", address, size)))
+        self._worker.order.acquired(address, holds)
 
     def _memory_operation(self, word: int) -> None:
         operation = fields(self._class.MEM_OP_D, word)

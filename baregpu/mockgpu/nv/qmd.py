@@ -73,6 +73,7 @@ class Shape:
     invalidated_banks: tuple[int, ...]
     invalidates_instructions: bool
     invalidates_constants: bool
+    invalidates_data: bool
     releases: dict[int, Release]
     """Each one that is enabled, without its address and payload."""
     dependents: tuple[int, ...]
@@ -156,6 +157,7 @@ class QmdFormat:
             invalidated_banks=tuple(bank for bank in banks if get(f"CONSTANT_BUFFER_INVALIDATE_{bank}")),
             invalidates_instructions=bool(get("INVALIDATE_INSTRUCTION_CACHE")),
             invalidates_constants=bool(get("INVALIDATE_SHADER_CONSTANT_CACHE")),
+            invalidates_data=bool(get("INVALIDATE_SHADER_DATA_CACHE")),
             releases={index: self._release(bits, index) for index in range(RELEASES) if get(f"RELEASE_ENABLE_{index}")},
             dependents=dependents,
         )

@@ -8,6 +8,7 @@ from baregpu.mockgpu.engine.host_atomics import AtomicOperation
 from baregpu.mockgpu.memory import MemoryFault
 from baregpu.mockgpu.nv.card import timer_nanoseconds
 from baregpu.mockgpu.nv.failures import Refused
+from baregpu.mockgpu.sanitizer.caches import Flush, Path
 from baregpu.mockgpu.worker import MemoryWorker
 
 STAMPED_BYTES = 16
@@ -45,12 +46,15 @@ class Release(NamedTuple):
                 raise refusal(f"there is no {kind} reduction {operation} (SEM_EXECUTE in dev_pbdma.ref)")
         return self
 
-    def perform(self, worker: MemoryWorker) -> None:
+    def perform(self, worker: MemoryWorker, *after: Path) -> None:
+        """An engine's release follows that engine's work."""
         try:
-            self._write(worker)
+            with worker.order.releasing(self.address, *after, flush=Flush.WRITE_BACK_L2):
+                self._write(worker)
         except MemoryFault as fault:
             fault.add_note("in a semaphore's release")
             raise
+        worker.watch.written()
 
     def _write(self, worker: MemoryWorker) -> None:
         size = min(self.payload_bytes, self.structure_bytes)
@@ -58,7 +62,7 @@ class Release(NamedTuple):
         if self.structure_bytes == STAMPED_BYTES:  # First, so that whoever sees the payload can trust it.
             worker.space.store64(self.address + TIMESTAMP_OFFSET, timer_nanoseconds())
         if self.reduction is None:
-            worker.store(self.address, min(self.structure_bytes, TIMESTAMP_OFFSET), payload)
+            worker.space.atomic("store", self.address, min(self.structure_bytes, TIMESTAMP_OFFSET), payload)
             return
         operation = _REDUCTIONS[str(self.reduction)]
         if atomic := _ATOMICS.get(operation) or _EXTREMES.get((operation, self.signed)):
@@ -68,7 +72,6 @@ class Release(NamedTuple):
                 old = worker.space.load32(self.address)
                 if worker.space.atomic("cmpxchg", self.address, size, _step(operation, old, payload), old) == old:
                     break
-        worker.watch.written()
 
 
 def check_aligned(address: int, size: int, refusal: type[Refused]) -> None:

@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 from baregpu.core.nvidia_bits import Method, NamedBits
 from baregpu.mockgpu.nv.failures import Refused
+from baregpu.mockgpu.sanitizer.caches import Flush, Path
+from baregpu.mockgpu.worker import MemoryWorker
 
 Words: TypeAlias = "array[int]"
 Action = Callable[[int], None]
@@ -28,9 +30,11 @@ class Backlog:
 
     Real engines run beside the host, which goes on to later methods. The mock takes the least favourable of the
     orders that this allows: a job runs only once something waits for it, or the host has nothing left to do.
+    The sanitizer needs no bad luck to see a race, but it needs the jobs in the order in which they came.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, worker: MemoryWorker) -> None:
+        self._worker = worker
         self._jobs: deque[Job] = deque()
         self._can_be_overtaken = False
 
@@ -41,10 +45,21 @@ class Backlog:
 
     def add_overlapping(self, job: Job, *, overtakes: bool) -> None:
         """A copy or a grid. With `overtakes` it does not wait for the one just before it, and so runs first."""
-        self._jobs.insert(len(self._jobs) - (overtakes and self._can_be_overtaken), job)
+        overtakes = overtakes and self._can_be_overtaken and not self._worker.sanitizer
+        self._jobs.insert(len(self._jobs) - overtakes, job)
         self._can_be_overtaken = True
 
-    def finish(self, _word: int = 0) -> None:
+    def wait_for_idle(self, _word: int = 0) -> None:
+        """L2 serves every engine, and keeps itself coherent with the host."""
+        self.finish()
+        self._worker.order.drain(*Path, flush=Flush.WRITE_BACK_L2)
+
+    def before_learning(self) -> None:
+        """What the host is about to learn of other queues orders none of the jobs that it has handed out."""
+        if self._worker.sanitizer:
+            self.finish()
+
+    def finish(self) -> None:
         self._can_be_overtaken = False
         while self._jobs:
             self._jobs.popleft()()
