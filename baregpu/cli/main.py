@@ -96,6 +96,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench = command("bench", "measure a device", "D[,D...]")
     bench.add_argument("name", choices=["launch", "matmul"])
+    mock = commands.add_parser("mock", help="run another program on a mock machine", allow_abbrev=False)
+    summary = "run a program on the machine that MOCKGPU describes"
+    run = mock.add_subparsers(required=True, metavar="run").add_parser(
+        "run", help=summary, description=summary, usage="baregpu mock run -- COMMAND...", prog="baregpu mock run"
+    )
+    run.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND", help="a program and its arguments")
+    run.set_defaults(refuse=run.error)
     return parser
 
 
@@ -112,7 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         settings.debug_topics()  # A bad one would otherwise show as the failure of whichever step asks first.
         # Only now, so that one command's extras are not needed by another.
-        importlib.import_module(f"baregpu.cli.{options.command}").run(options)
+        status: int | None = importlib.import_module(f"baregpu.cli.{options.command}").run(options)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
@@ -123,4 +130,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (Error, OSError) as error:
         print(f"baregpu: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
-    return 0
+    return status or 0

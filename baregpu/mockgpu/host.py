@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from baregpu.core.units import CpuAddress, align_up
 from baregpu.host.interface import DeviceFile, Host, PinTable
 from baregpu.host.memory import PAGE_BYTES, Mapping
+from baregpu.mockgpu import ioctl
 from baregpu.mockgpu.diagnostics import BufferNames, KernelLog, Refusal
-from baregpu.mockgpu.user_memory import UnmapNotifier
+from baregpu.mockgpu.pages import SharedFile
+from baregpu.mockgpu.user_memory import Caller, UnmapNotifier, UserMemory
 from baregpu.mockgpu.worker import MemoryWatch
 
 if TYPE_CHECKING:
@@ -26,19 +28,21 @@ FIRST_DESCRIPTOR = 1 << 30
 MAX_LINKS = 40
 
 
-class _DeviceNode(NamedTuple):
+class DeviceNode(NamedTuple):
     open: Callable[[], DeviceFile]
     permitted: bool
     open_for_reading: Callable[[], DeviceFile] | None = None
+    number: int = 0
 
 
-class _Text(NamedTuple):
+class Text(NamedTuple):
     show: Callable[[], str]
     store: Callable[[str], None] | None = None
     permitted: bool = False
+    fixed: bool = False
 
 
-class _Link(NamedTuple):
+class Link(NamedTuple):
     target: str
 
 
@@ -71,7 +75,7 @@ class _Mounted(NamedTuple):
     name: str
 
 
-_Entry = _DeviceNode | _Text | _Link | _Mounted | set[str]
+_Entry = DeviceNode | Text | Link | _Mounted | set[str]
 
 
 class MockHost(Host):
@@ -85,6 +89,9 @@ class MockHost(Host):
         self.unmaps = UnmapNotifier()
         self.memory_watch = MemoryWatch()
         self.open_files: dict[int, MockFile] = {}
+        self.find_file: Callable[[int], MockFile | None] = self.open_files.get
+        """By a descriptor that the caller names in an ioctl."""
+        self.new_caller: Callable[[], Caller] = UserMemory
         self.descriptors = itertools.count(FIRST_DESCRIPTOR)
         self.cards: dict[int, PciDevice] = {}
         """The bare PCI cards, by their number among all GPUs."""
@@ -101,19 +108,21 @@ class MockHost(Host):
         *,
         permitted: bool = True,
         open_for_reading: Callable[[], DeviceFile] | None = None,
+        number: tuple[int, int] = (0, 0),
     ) -> None:
-        self._add(path, _DeviceNode(open_file, permitted, open_for_reading))
+        """`number` is the major and the minor."""
+        self._add(path, DeviceNode(open_file, permitted, open_for_reading, os.makedev(*number)))
 
     def add_text(self, path: str, content: str | Callable[[], str]) -> None:
-        self._add(path, _Text(content if callable(content) else lambda: content))
+        self._add(path, Text(content) if callable(content) else Text(lambda: content, fixed=True))
 
     def add_setting(self, path: str, show: Callable[[], str], store: Callable[[str], None], *, permitted: bool) -> None:
         """An attribute in sysfs that can be written. `store` may raise a Refusal."""
-        self._add(path, _Text(show, store, permitted))
+        self._add(path, Text(show, store, permitted))
 
     def add_link(self, path: str, target: str) -> None:
         """Relative, as in sysfs."""
-        self._add(path, _Link(posixpath.relpath(target, posixpath.dirname(path))))
+        self._add(path, Link(posixpath.relpath(target, posixpath.dirname(path))))
 
     def add_mount(self, path: str, mount: Mount) -> None:
         self._add(path, _Mounted(mount, ""))
@@ -121,6 +130,16 @@ class MockHost(Host):
     def add_folder(self, path: str) -> None:
         if path not in self._entries:
             self._add(path, set())
+
+    def entries(self) -> dict[str, _Entry]:
+        """By path, each after its folder."""
+        return self._entries.copy()
+
+    def entry(self, path: str) -> _Entry:
+        entry = self._lookup(path)
+        if entry is None:
+            raise path_error(errno.ENOENT, path)
+        return entry
 
     def on_exit(self, handler: Callable[[], None]) -> None:
         self._exit_handlers.append(handler)
@@ -132,57 +151,55 @@ class MockHost(Host):
         self.open_files.clear()
 
     def open(self, path: str) -> DeviceFile:
-        entry = self._find(path)
+        entry = self.entry(path)
         if isinstance(entry, set):
             raise path_error(errno.EISDIR, path)
-        if not isinstance(entry, _DeviceNode) or not entry.permitted:
+        if not isinstance(entry, DeviceNode) or not entry.permitted:
             raise path_error(errno.EACCES, path)
         with self.explaining(f"open {path}"):
             return entry.open()
 
     def open_for_reading(self, path: str) -> DeviceFile:
-        entry = self._find(path)
-        return (
-            entry.open_for_reading() if isinstance(entry, _DeviceNode) and entry.open_for_reading else self.open(path)
-        )
+        entry = self.entry(path)
+        return entry.open_for_reading() if isinstance(entry, DeviceNode) and entry.open_for_reading else self.open(path)
 
     def may_open(self, path: str) -> bool:
         entry = self._lookup(path)
         if isinstance(entry, _Mounted):
             return entry.mount.writable and entry.mount.exists(entry.name)
-        return isinstance(entry, _DeviceNode | _Text) and entry.permitted
+        return isinstance(entry, DeviceNode | Text) and entry.permitted
 
     def exists(self, path: str) -> bool:
         entry = self._lookup(path)
         return entry.mount.exists(entry.name) if isinstance(entry, _Mounted) else entry is not None
 
     def read_text(self, path: str) -> str:
-        entry = self._find(path)
-        if not isinstance(entry, _Text):
+        entry = self.entry(path)
+        if not isinstance(entry, Text):
             raise path_error(errno.EISDIR if isinstance(entry, set) else errno.EINVAL, path)
         return entry.show()
 
     def read_bytes(self, path: str, limit: int) -> bytes:
-        entry = self._find(path)
+        entry = self.entry(path)
         if isinstance(entry, _Mounted):
             return entry.mount.read_bytes(entry.name, limit)
         return self.read_text(path).encode()[:limit]
 
     def read_link(self, path: str) -> str:
         entry = self._lookup(path, follow=False)
-        if not isinstance(entry, _Link):
+        if not isinstance(entry, Link):
             raise path_error(errno.ENOENT if entry is None else errno.EINVAL, path)
         return entry.target
 
     def write_text(self, path: str, text: str) -> None:
-        entry = self._find(path)
-        if not (isinstance(entry, _Text) and entry.store and entry.permitted):
+        entry = self.entry(path)
+        if not (isinstance(entry, Text) and entry.store and entry.permitted):
             raise path_error(errno.EACCES, path)
         with self.explaining(f"write {path}"):
             entry.store(text)
 
     def list_dir(self, path: str) -> list[str]:
-        entry = self._find(path)
+        entry = self.entry(path)
         if isinstance(entry, _Mounted):
             return sorted(entry.mount.list_dir(entry.name))
         if not isinstance(entry, set):
@@ -245,12 +262,6 @@ class MockHost(Host):
         names.add(name)
         self._entries[path] = entry
 
-    def _find(self, path: str) -> _Entry:
-        entry = self._lookup(path)
-        if entry is None:
-            raise path_error(errno.ENOENT, path)
-        return entry
-
     def _mounted(self, path: str) -> _Mounted:
         entry = self._lookup(path)
         if not isinstance(entry, _Mounted):
@@ -268,7 +279,7 @@ class MockHost(Host):
             if isinstance(entry, _Mounted):
                 inside = posixpath.normpath("/".join([".", *reversed(parts)]))
                 return None if inside.startswith("..") else entry._replace(name="" if inside == "." else inside)
-            if isinstance(entry, _Link) and (parts or follow):
+            if isinstance(entry, Link) and (parts or follow):
                 parts += entry.target.split("/")[::-1]
                 links += 1
             else:
@@ -296,7 +307,15 @@ class MockFile(DeviceFile):
             size = align_up(size, PAGE_BYTES)
             if at is not None:
                 self.host.unmaps.announce(at, size)
-            return self.host.unmaps.watch(self.map_pages(offset, size, at))
+            mapping = self.map_pages(offset, size, at)
+            return mapping if isinstance(mapping, SharedFile) else self.host.unmaps.watch(mapping)
+
+    def argument_bytes(self, request: int) -> int:
+        """How much of the caller's memory an ioctl's argument takes."""
+        return ioctl.size(request)
+
+    def when_readable(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called, on any thread, for each event that would wake poll(2). Most files have none."""
 
     def close(self) -> None:
         self.host.open_files.pop(self.fd, None)

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import mmap
+import os
 
 from baregpu.core.units import GIB, MIB, CpuAddress
 from baregpu.host.memory import MAP_NORESERVE, PAGE_BYTES, PROT_READ_WRITE, Mapping, map_anonymous, map_pages
@@ -26,6 +27,19 @@ _libc.mremap.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t, ctyp
 _libc.mremap.restype = ctypes.c_ssize_t
 
 
+class SharedFile(Mapping):
+    """Pages for another process to map. It stands in for a mapping, and owns the descriptor."""
+
+    def __init__(self, fd: int, offset: int, size: int) -> None:
+        super().__init__(CpuAddress(0), size)
+        self.fd, self.offset = fd, offset
+
+    def unmap(self) -> None:
+        if self.size:
+            os.close(self.fd)
+        self.size = 0
+
+
 class Pages:
     """Zeroed memory that costs nothing until it is touched, at an `address` that holds until `release`.
 
@@ -34,12 +48,16 @@ class Pages:
     expected to map start out private.
     """
 
+    for_another_process = False
+    """Set in a server of `mock run`. Shared pages then lie in files, and `map_for_cpu` gives a SharedFile."""
+
     def __init__(self, size: int, *, shared: bool) -> None:
         self.size = size
+        self._fd = -1
         self._shared = shared
         try:
             alignment = HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else PAGE_BYTES
-            self._mapping = _map_shared(size) if shared else map_anonymous(size, alignment)
+            self._mapping = self._map_shared() if shared else map_anonymous(size, alignment)
         except OSError as error:
             raise Refusal(errno.ENOMEM, f"the real machine cannot map {size} bytes: {error.strerror}") from None
         self._mapping.advise(mmap.MADV_DONTFORK)  # Second mappings inherit this.
@@ -60,16 +78,33 @@ class Pages:
     def map_for_cpu(self, size: int, at: CpuAddress | None, offset: int = 0) -> Mapping:
         if not self._shared:
             self._become_shared()
+        if self._fd >= 0:
+            return SharedFile(os.dup(self._fd), offset, size)
         # With an old size of zero, mremap makes a second mapping of the same pages.
         return Mapping(_remap(self.address + offset, 0, size, at), size)
 
     def release(self) -> None:
         """Drop the device's mapping. The pages go when the CPU's mappings have gone too."""
         self._mapping.unmap()
+        if self._fd >= 0:
+            os.close(self._fd)
+            self._fd = -1
+
+    def _map_shared(self) -> Mapping:
+        if not self.for_another_process:
+            return map_pages(self.size, PROT_READ_WRITE, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
+        self._fd = os.memfd_create("mockgpu-device-memory")
+        try:
+            os.ftruncate(self._fd, self.size)
+            return map_pages(self.size, PROT_READ_WRITE, mmap.MAP_SHARED, self._fd)
+        except OSError:
+            os.close(self._fd)
+            self._fd = -1
+            raise
 
     def _become_shared(self) -> None:
         """Swap in a shared copy. A device's write that races with this is lost."""
-        copy, zeros = _map_shared(self.size), bytes(HUGE_PAGE_BYTES)
+        copy, zeros = self._map_shared(), bytes(HUGE_PAGE_BYTES)
         copy.advise(mmap.MADV_DONTFORK)
         for offset in range(0, self.size, HUGE_PAGE_BYTES):
             chunk = ctypes.string_at(self.address + offset, min(HUGE_PAGE_BYTES, self.size - offset))
@@ -91,10 +126,6 @@ def fresh_vram(size: int, vram_used: int, *, shared: bool) -> Pages:
         pages.fill_with_garbage(size - edge, edge)
     pages.prefer_huge_pages()
     return pages
-
-
-def _map_shared(size: int) -> Mapping:
-    return map_pages(size, PROT_READ_WRITE, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
 
 
 def _remap(address: int, old_size: int, size: int, at: CpuAddress | None) -> CpuAddress:

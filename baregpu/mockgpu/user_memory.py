@@ -4,8 +4,10 @@ import ctypes
 import errno
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, Protocol
 
+from baregpu.core.units import CpuAddress
 from baregpu.host.memory import Mapping
 from baregpu.mockgpu.diagnostics import Refusal
 
@@ -16,8 +18,26 @@ for _function in (_libc.pread, _libc.pwrite):
     _function.restype = ctypes.c_ssize_t
 
 
+class Caller(Protocol):
+    """The process that makes system calls: this one, or a client of `mock run`."""
+
+    def read(self, address: int, size: int) -> bytes:
+        """copy_from_user"""
+
+    def write(self, address: int, data: bytes) -> None:
+        """copy_to_user"""
+
+    def pin(self, address: int, size: int) -> Mapping:
+        """get_user_pages: where the mock reaches these pages, until it unmaps the result."""
+
+    def signal_pending(self) -> bool:
+        """Whether a call that sleeps must end with EINTR."""
+
+    def close(self) -> None: ...
+
+
 class UserMemory:
-    """copy_from_user and copy_to_user. The bytes pass through a file, so that Linux checks the pointer."""
+    """This process as the caller. The bytes pass through a file, so that Linux checks the pointer."""
 
     def __init__(self) -> None:
         self._file = os.memfd_create("mockgpu-user-copy")
@@ -33,6 +53,13 @@ class UserMemory:
         if not self._copy(address, data, len(data)):
             raise Refusal(errno.EFAULT, f"cannot write {len(data)} bytes at {address:#x}")
 
+    def pin(self, address: int, size: int) -> Mapping:
+        check_pinnable(address, size)
+        return _Borrowed(CpuAddress(address), size)
+
+    def signal_pending(self) -> bool:
+        return False  # Python runs the handlers inside the wait.
+
     def close(self) -> None:
         os.close(self._file)
         self._file = -1
@@ -43,22 +70,43 @@ class UserMemory:
             return stored == size and bool(_libc.pread(self._file, destination, size, 0) == size)
 
 
-def check_pinnable(address: int, size: int) -> None:
+class _Borrowed(Mapping):
+    def unmap(self) -> None:
+        self.size = 0
+
+
+class Region(NamedTuple):
+    """A line of /proc/PID/maps."""
+
+    start: int
+    end: int
+    permissions: bytes
+    offset: int
+    inode: int
+    name: bytes
+
+
+def read_regions(pid: int | str = "self") -> Iterator[Region]:
+    with open(f"/proc/{pid}/maps", "rb") as maps:
+        for line in maps:
+            span, permissions, offset, _, inode, name = line.split(b" ", 5)
+            start, end = span.split(b"-")
+            yield Region(int(start, 16), int(end, 16), permissions, int(offset, 16), int(inode), name.strip())
+
+
+def check_pinnable(address: int, size: int, regions: Iterable[Region] | None = None) -> None:
     """Refuse a range that hmm_range_fault could not fault in for writing (mm/hmm.c)."""
     end = address + size
-    with open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            span, permissions, _ = line.split(b" ", 2)
-            first, last = (int(bound, 16) for bound in span.split(b"-"))
-            if last <= address:
-                continue
-            if first > address or not permissions.startswith(b"r"):
-                break
-            if not permissions.startswith(b"rw"):
-                raise Refusal(errno.EPERM, f"the user pages at {address:#x} are read-only (mm/hmm.c)")
-            address = last
-            if address >= end:
-                return
+    for region in read_regions() if regions is None else regions:
+        if region.end <= address:
+            continue
+        if region.start > address or not region.permissions.startswith(b"r"):
+            break
+        if not region.permissions.startswith(b"rw"):
+            raise Refusal(errno.EPERM, f"the user pages at {address:#x} are read-only (mm/hmm.c)")
+        address = region.end
+        if address >= end:
+            return
     raise Refusal(errno.EFAULT, f"the process has no memory at {address:#x} (amdgpu_ttm_tt_get_user_pages)")
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from baregpu.autogen import kfd
 from baregpu.core.units import MIB
+from baregpu.host.memory import Mapping
 from baregpu.mockgpu.diagnostics import Refusal
 from baregpu.mockgpu.kfd.doorbells import Doorbells
 from baregpu.mockgpu.kfd.gpu import PAGE, Gpu
@@ -26,6 +27,7 @@ class Buffer:
     address: int
     size: int
     user_address: int = 0
+    pinned: Mapping | None = None
     user_pages_gone: bool = False
     mmap_offset: int = 0
     mapped_in: set[Vm] = field(default_factory=set)
@@ -47,7 +49,7 @@ class Buffer:
 
     @property
     def host_address(self) -> int:
-        return self.user_address or self.pages(for_cpu=False).address
+        return (self.pinned or self.pages(for_cpu=False)).address
 
     def pages(self, *, for_cpu: bool) -> Pages:
         """Made on first use, when it shows whether the CPU will map them."""
@@ -66,6 +68,8 @@ class Buffer:
     def release(self) -> None:
         if self._pages:
             self._pages.release()
+        if self.pinned:
+            self.pinned.unmap()
 
 
 class Vm:

@@ -21,6 +21,9 @@ from baregpu.mockgpu.kfd.process import Process, ioctl_name
 from baregpu.mockgpu.kfd.render import RenderFile
 from baregpu.mockgpu.spec import Options
 
+KFD_MAJOR = 238  # Linux picks a free one.
+DRM_MAJOR = 226
+
 
 class KfdDriver:
     def __init__(self, host: MockHost, cards: dict[int, Card], options: Options) -> None:
@@ -39,13 +42,17 @@ class KfdDriver:
 
     def install(self) -> None:
         host = self._host
-        host.add_device("/dev/kfd", lambda: KfdFile(host, self._process()), permitted=self._denied != "kfd")
+        host.add_device("/dev/kfd", self._open, permitted=self._denied != "kfd", number=(KFD_MAJOR, 0))
         for gpu in self._gpus:
             open_node = partial(RenderFile, host, gpu, self._process)
-            host.add_device(f"/dev/dri/renderD{gpu.render_minor}", open_node, permitted=self._denied != "render")
+            path, number = f"/dev/dri/renderD{gpu.render_minor}", (DRM_MAJOR, gpu.render_minor)
+            host.add_device(path, open_node, permitted=self._denied != "render", number=number)
         topology.publish(host, self._gpus, self._kernel, lambda gpu: self._process().memory.vram_used(gpu))
         host.unmaps.listeners.append(self._before_unmap)
         host.on_exit(self._exit_process)
+
+    def _open(self) -> KfdFile:
+        return KfdFile(self._host, self._process())
 
     def _process(self) -> Process:
         pid = os.getpid()

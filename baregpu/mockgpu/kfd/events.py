@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import errno
 import itertools
+import os
 import threading
 import time
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from baregpu.mockgpu.kfd import mmap_offsets
 from baregpu.mockgpu.kfd.gpu import Kernel
 from baregpu.mockgpu.kfd.memory import USERPTR, Memory
 from baregpu.mockgpu.pages import Pages
-from baregpu.mockgpu.user_memory import UserMemory
+from baregpu.mockgpu.user_memory import Caller
 
 SLOT_BYTES = 8
 PAGE_BYTES = kfd.KFD_SIGNAL_EVENT_LIMIT * SLOT_BYTES
@@ -27,6 +28,7 @@ DEFAULT_SLOTS = 256
 UNSIGNALED = (1 << 64) - 1
 FIRST_OTHER_ID = 1 << 30
 WAIT_FOREVER = 0xFFFFFFFF
+SIGNAL_POLL_SECONDS = 0.05
 _WITH_SLOT = (kfd.KFD_IOC_EVENT_SIGNAL, kfd.KFD_IOC_EVENT_DEBUG_EVENT)
 _ENTRY_BYTES = ctypes.sizeof(kfd.kfd_event_data)
 
@@ -52,7 +54,7 @@ class _Waiter:
 class Events:
     """One process's events. They have a lock of their own, which queues take too."""
 
-    def __init__(self, kernel: Kernel, memory: Memory, user: UserMemory) -> None:
+    def __init__(self, kernel: Kernel, memory: Memory, user: Caller) -> None:
         self._kernel = kernel
         self._memory = memory
         self._user = user
@@ -115,8 +117,10 @@ class Events:
                 for offset in range(0, len(data), _ENTRY_BYTES):
                     waiters.append(self._enlist(kfd.kfd_event_data.from_buffer_copy(data, offset)))
             while not finished() and (left := deadline - time.monotonic()) > 0:
+                if self._user.signal_pending():
+                    self._abandon(waiters, args, left)
                 with contextlib.suppress(Empty):
-                    alarm.get(timeout=left)
+                    alarm.get(timeout=min(left, SIGNAL_POLL_SECONDS))
         finally:
             with self._lock:
                 self._sleepers.discard(alarm)
@@ -198,6 +202,18 @@ class Events:
         if not waiter.activated:
             event.waiters.append(waiter)
         return waiter
+
+    def _abandon(self, waiters: list[_Waiter], args: kfd.kfd_ioctl_wait_events_args, seconds_left: float) -> None:
+        """The caller will try again, for the time that is left, and must miss no event (free_waiters)."""
+        if args.timeout != WAIT_FOREVER:
+            args.timeout = int(seconds_left * 1e3)
+        with self._lock:
+            for waiter in waiters:
+                if waiter in waiter.event.waiters:
+                    waiter.event.waiters.remove(waiter)
+                if waiter.activated and waiter.event.auto_reset:
+                    self._signal(waiter.event)
+        raise OSError(errno.EINTR, os.strerror(errno.EINTR))
 
     def _copy_results(self, waiters: list[_Waiter], address: int) -> None:
         for index, waiter in enumerate(waiters):

@@ -15,7 +15,7 @@ from baregpu.mockgpu.kfd import mmap_offsets
 from baregpu.mockgpu.kfd.buffers import Buffer, Vm
 from baregpu.mockgpu.kfd.doorbells import SLICE_BYTES
 from baregpu.mockgpu.kfd.gpu import PAGE, SYSTEM_MEMORY_BYTES, Gpu
-from baregpu.mockgpu.user_memory import UserMemory, check_pinnable
+from baregpu.mockgpu.user_memory import Caller
 
 VRAM = kfd.KFD_IOC_ALLOC_MEM_FLAGS_VRAM
 GTT = kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT
@@ -35,7 +35,7 @@ MapArguments = kfd.kfd_ioctl_map_memory_to_gpu_args | kfd.kfd_ioctl_unmap_memory
 class Memory:
     """One process's VMs and buffers. The caller holds the process's lock."""
 
-    def __init__(self, gpus: Sequence[Gpu], user: UserMemory) -> None:
+    def __init__(self, gpus: Sequence[Gpu], user: Caller) -> None:
         self.gpus = {gpu.gpu_id: gpu for gpu in gpus}
         self.vms: dict[int, Vm] = {}
         self.event_page: Buffer | None = None
@@ -96,7 +96,7 @@ class Memory:
             if not args.mmap_offset:
                 raise Refusal(errno.EINVAL, "the user pointer is null (amdgpu_amdkfd_gpuvm_alloc_memory_of_gpu)")
             buffer.user_address = args.mmap_offset - args.mmap_offset % PAGE
-            check_pinnable(buffer.user_address, size)
+            buffer.pinned = self._user.pin(buffer.user_address, size)
             self.user_buffers.append(buffer)
         self._account(buffer, size)
         buffer.mmap_offset = self._next_mmap_offset

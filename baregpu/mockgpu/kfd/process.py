@@ -25,7 +25,6 @@ from baregpu.mockgpu.kfd.gpu import Gpu, Kernel
 from baregpu.mockgpu.kfd.memory import Memory
 from baregpu.mockgpu.kfd.queues import Queues
 from baregpu.mockgpu.kfd.render import GPUVM_BASE, GPUVM_END, RenderFile
-from baregpu.mockgpu.user_memory import UserMemory
 
 # kfd_init_apertures_v9
 LDS_APERTURE = 1 << 48
@@ -49,7 +48,7 @@ class Process:
     def __init__(self, host: MockHost, gpus: Sequence[Gpu], kernel: Kernel) -> None:
         self.pid = os.getpid()
         self.lock = threading.RLock()
-        self.user = UserMemory()
+        self.user = host.new_caller()
         self.memory = memory = Memory(gpus, self.user)
         self._host = host
         self._kernel = kernel
@@ -156,7 +155,7 @@ class Process:
         args.num_of_nodes = len(apertures)
 
     def _acquire_vm(self, args: kfd.kfd_ioctl_acquire_vm_args) -> None:
-        gpu, file = self.memory.gpu(args.gpu_id), self._host.open_files.get(args.drm_fd)
+        gpu, file = self.memory.gpu(args.gpu_id), self._host.find_file(args.drm_fd)
         if not isinstance(file, RenderFile) or file.gpu is not gpu:
             raise Refusal(errno.EINVAL, f"{args.drm_fd} is not this GPU's open render node (kfd_ioctl_acquire_vm)")
         if args.gpu_id not in self.memory.vms:

@@ -18,6 +18,9 @@ from baregpu.mockgpu.spec import Options
 if TYPE_CHECKING:
     from baregpu.mockgpu.nvrm.process import Process
 
+MAJOR, CONTROL_MINOR = 195, 255  # nv-chardev-numbers.h
+UVM_MAJOR = 235  # Linux picks a free one.
+
 
 class NvidiaDriver:
     def __init__(self, host: MockHost, cards: Mapping[int, Card], options: Options) -> None:
@@ -30,12 +33,14 @@ class NvidiaDriver:
 
     def install(self) -> None:
         host, denied = self._host, self._options.deny
-        host.add_device("/dev/nvidiactl", partial(self._open_node, None), permitted=denied != "nvidiactl")
+        open_node, number = partial(self._open_node, None), (MAJOR, CONTROL_MINOR)
+        host.add_device("/dev/nvidiactl", open_node, permitted=denied != "nvidiactl", number=number)
         for gpu in self._gpus:
             if not gpu.hidden:
-                host.add_device(f"/dev/nvidia{gpu.minor}", partial(self._open_node, gpu), permitted=denied != "nvidia")
+                open_node, number = partial(self._open_node, gpu), (MAJOR, gpu.minor)
+                host.add_device(f"/dev/nvidia{gpu.minor}", open_node, permitted=denied != "nvidia", number=number)
         if self._options.uvm == "loaded":
-            host.add_device("/dev/nvidia-uvm", self._open_uvm, permitted=denied != "uvm")
+            host.add_device("/dev/nvidia-uvm", self._open_uvm, permitted=denied != "uvm", number=(UVM_MAJOR, 0))
         procfs.publish(host, self._gpus, self._options)
         host.unmaps.listeners.append(self._before_unmap)
         host.on_exit(self._exit_process)

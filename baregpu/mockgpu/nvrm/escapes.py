@@ -90,6 +90,9 @@ class NvidiaFile(DriverFile):
             self.own_process()
         return self.mailbox.poll(seconds)
 
+    def when_readable(self, callback: Callable[[], None]) -> None:
+        self.mailbox.listener = callback
+
     def release(self) -> None:
         process = self.process
         for client in [client for client in process.clients.values() if client.file is self]:
@@ -111,7 +114,7 @@ class NvidiaFile(DriverFile):
         return client
 
     def other_file(self, fd: int) -> NvidiaFile | None:
-        file = self.host.open_files.get(fd)
+        file = self.host.find_file(fd)
         if self.process.sandboxed:
             nvproxy.check_descriptor(file, NvidiaFile)
         return file if isinstance(file, NvidiaFile) else None

@@ -6,6 +6,7 @@ import contextlib
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from baregpu.autogen import nv_rm as rm
@@ -30,6 +31,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._queued: deque[rm.NvUnixEvent] = deque()
         self._dataless = False
+        self.listener: Callable[[], None] | None = None
         # A bare lock as a semaphore: Ctrl-C inside a Condition's wait can leave that broken.
         self._alarm = threading.Lock()
 
@@ -40,6 +42,8 @@ class Mailbox:
             self._queued.append(data)
         with contextlib.suppress(RuntimeError):  # Nobody has waited since the last one.
             self._alarm.release()
+        if self.listener:
+            self.listener()
 
     def poll(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds

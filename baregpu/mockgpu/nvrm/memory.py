@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -16,7 +17,6 @@ from baregpu.mockgpu.nvrm.objects import Device, Resource, Site, Subdevice
 from baregpu.mockgpu.nvrm.process import Adapter, Process
 from baregpu.mockgpu.nvrm.status import Failed, not_modelled
 from baregpu.mockgpu.pages import Pages, fresh_vram
-from baregpu.mockgpu.user_memory import check_pinnable
 
 SYSTEM_MEMORY_BYTES = 128 * GIB
 GIANT_PAGE = 512 * MIB
@@ -95,9 +95,9 @@ class DriverPages(Backing):
 class UserPages(Backing):
     """The process's own memory. The mock cannot pin it, so the GPU loses it if the process unmaps it."""
 
-    def __init__(self, process: Process, adapter: Adapter, address: int, size: int, *, read_only: bool) -> None:
-        super().__init__(process, adapter, size, read_only=read_only)
-        self._address = address
+    def __init__(self, process: Process, adapter: Adapter, pinned: Mapping, *, read_only: bool) -> None:
+        super().__init__(process, adapter, pinned.size, read_only=read_only)
+        self._pinned = pinned
         self._revoked = False
         process.user_pages.add(self)
 
@@ -105,7 +105,7 @@ class UserPages(Backing):
     def address(self) -> int:
         if self._revoked:
             raise not_modelled("new uses of pinned pages that the process has unmapped")
-        return self._address
+        return self._pinned.address
 
     def revoke(self) -> None:
         for let_go in list(self.users.values()):
@@ -116,6 +116,7 @@ class UserPages(Backing):
 
     def release(self) -> None:
         self.process.user_pages.discard(self)
+        self._pinned.unmap()
 
 
 class Memory(Resource):
@@ -178,11 +179,13 @@ class DescribedMemory(Memory):
             raise Failed(nv.NV_ERR_INVALID_LIMIT, "the size is zero (RmCreateOsDescriptor)")
         size = align_up(limit + 1, PAGE)
         try:
-            check_pinnable(address, size)
-        except Refusal:
+            pinned = self.process.user.pin(address, size)
+        except Refusal as refusal:
             reason = f"the process has no {size} writable bytes at {address:#x} (os_lock_user_pages)"
+            if refusal.code not in (errno.EFAULT, errno.EPERM):
+                reason = str(refusal)
             raise Failed(nv.NV_ERR_INVALID_ADDRESS, reason) from None
-        self.backing = UserPages(self.process, self.adapter, address, size, read_only=read_only)
+        self.backing = UserPages(self.process, self.adapter, pinned, read_only=read_only)
 
 
 def _check_request(params: rm.NV_MEMORY_ALLOCATION_PARAMS, in_vram: bool) -> None:

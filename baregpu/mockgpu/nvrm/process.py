@@ -17,7 +17,6 @@ from baregpu.mockgpu.host import MockFile, MockHost
 from baregpu.mockgpu.nvrm.gpu import Gpu
 from baregpu.mockgpu.nvrm.status import Failed
 from baregpu.mockgpu.spec import Options
-from baregpu.mockgpu.user_memory import UserMemory
 
 if TYPE_CHECKING:
     from baregpu.mockgpu.nvrm.channels import GpuChannel
@@ -55,7 +54,7 @@ class Process:
         self.host = host
         self.options = options
         self.lock = threading.RLock()
-        self.user = UserMemory()
+        self.user = host.new_caller()
         # A release that we have no bindings of gets the ABI of the branch before it.
         major = int(options.nvidia.partition(".")[0])
         self.abi = nv_abi.select(max(branch for branch in nv_abi.BRANCHES if branch <= max(major, nv_abi.BRANCHES[0])))

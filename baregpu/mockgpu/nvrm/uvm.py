@@ -57,6 +57,10 @@ class UvmFile(DriverFile):
                 self._call(request, args)
         return 0
 
+    def argument_bytes(self, request: int) -> int:
+        layout = getattr(self.process.abi, f"{uvm.NAMES.get(request)}_PARAMS", None)
+        return ctypes.sizeof(layout) if layout else 0
+
     def map_pages(self, offset: int, size: int, at: CpuAddress | None) -> Mapping:
         raise Refusal(errno.EINVAL, "the mock does not model managed memory")
 
@@ -74,14 +78,14 @@ class UvmFile(DriverFile):
             raise Refusal(errno.EFAULT, f"{reason} (uvm_api.h)")
         args = layout.from_address(ctypes.addressof(argument))
         if self.process.sandboxed and getattr(args, "rmCtrlFd", -1) >= 0:
-            nvproxy.check_descriptor(self.host.open_files.get(args.rmCtrlFd), NvidiaFile)
+            nvproxy.check_descriptor(self.host.find_file(args.rmCtrlFd), NvidiaFile)
         return args
 
     def _call(self, request: int, args: Any) -> None:
         if request == uvm.UVM_INITIALIZE:
             self._initialize(args.flags)
         elif request == uvm.UVM_MM_INITIALIZE:
-            self._hold_mm(self.host.open_files.get(args.uvmFd), args)
+            self._hold_mm(self.host.find_file(args.uvmFd), args)
         elif self.space:
             CALLS[request](self.space, args)
         else:
