@@ -190,7 +190,7 @@ class MemoryWorker(Worker):
             self.space.fill(destination + done, pattern, min(size - done, step))
         self.watch.written()
 
-    def dispatch(self, run: Callable[..., None], launch: object, pointers: Iterable[int] = ()) -> None:
+    def run_kernel(self, run: Callable[..., None], launch: object, pointers: Iterable[int] = ()) -> None:
         """`run` is an engine's. One of the `pointers` may lead to the arguments, and so to the client's notes."""
         self._take_turn()
         if self.sanitizer:

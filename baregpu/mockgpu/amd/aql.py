@@ -18,6 +18,7 @@ from baregpu.mockgpu.amd.card import clock_counter
 from baregpu.mockgpu.amd.packets import IllegalPacket, constant_name
 from baregpu.mockgpu.amd.pm4 import Pm4Processor
 from baregpu.mockgpu.amd.processor import Ring, Wiring
+from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Path
 from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS
 
 PACKET_WORDS = 16
@@ -77,6 +78,7 @@ class AqlProcessor(Pm4Processor):
     def __init__(self, wiring: Wiring, *, has_eop_buffer: bool, write_index_address: int) -> None:
         super().__init__(wiring, has_eop_buffer=has_eop_buffer, xccs=range(wiring.card.xccs))
         self._write_index_address = write_index_address
+        self._late_release = NO_FLUSH
         self._rung = 0
         self._limit = 0
         """The packets before this one are known to the processor."""
@@ -116,6 +118,8 @@ class AqlProcessor(Pm4Processor):
         if self.stopped or not self._has_packet():
             pause = LONGEST_PAUSE_SECONDS if self.wiring.doorbell.announced else SHORTEST_PAUSE_SECONDS
             self.sleep_until(self._has_packet, pause)
+            if not self.wiring.doorbell.announced:
+                self.announce(self._rung - 1)
         while not (address := self._valid_slot()):
             self.watch_until(lambda: bool(self._valid_slot()))
         if (written := self.space.load64(self._write_index_address)) <= self.position:
@@ -145,7 +149,7 @@ class AqlProcessor(Pm4Processor):
         if max(header.acquire, header.release) > hsa.HSA_FENCE_SCOPE_SYSTEM:
             raise IllegalPacket("fence scope 3 is undefined (hsa.h)", kfd.EC_QUEUE_PACKET_UNSUPPORTED)
         started = clock_counter()
-        self._handlers[header.kind](packet, address)
+        self._run_fenced(header, packet, address)
         # A kernel reads its packet in the ring, so the slot is given back only now.
         first_word = int.from_bytes(packet[:4], "little")
         self.space.store32(address, first_word & ~_HEADER_MASK | hsa.HSA_PACKET_TYPE_INVALID)
@@ -156,12 +160,26 @@ class AqlProcessor(Pm4Processor):
             self._return_scratch(hsa.hsa_kernel_dispatch_packet_t.from_buffer_copy(packet))
         self.position += 1
 
+    def _run_fenced(self, header: Header, packet: bytes, address: int) -> None:
+        """Only a kernel lets later packets start before it ends, and so before its release fence."""
+        acquire, release = self.caches.acquire(header.acquire), self.caches.release(header.release)
+        self.order.reach(self.position - 1)  # The doorbell names the last packet, and not the one after it.
+        if header.barrier:
+            self.order.drain(*Path, flush=self._late_release)
+            self._late_release = NO_FLUSH
+        self.order.drain(flush=acquire)
+        self._handlers[header.kind](packet, address)
+        if header.kind == hsa.HSA_PACKET_TYPE_KERNEL_DISPATCH:
+            self._late_release |= release
+        else:
+            self.order.drain(flush=acquire | release)  # A barrier packet acquires once its signals have come.
+
     def _complete(self, signal: int, started: int) -> None:
         if self._descriptor().queue_properties & _PROFILING:
             self.space.store64(signal + _START_TIME, started)
             self.space.store64(signal + _END_TIME, clock_counter())
         record = self._signal_record(signal)  # First: whoever sees the new value may free it.
-        self.atomic(pm4.TC_OP_ATOMIC_SUB_64, signal + _VALUE, 1, 0, loop=False)
+        self.atomic(pm4.TC_OP_ATOMIC_SUB_64, signal + _VALUE, 1, 0, Path.SHADER, loop=False, flush=self._late_release)
         self._raise_event(record)
 
     def _set_signal(self, signal: int, value: int) -> None:
@@ -218,7 +236,15 @@ class AqlProcessor(Pm4Processor):
         self._await_any(_dependencies(packet), operator.not_)
 
     def _await_any(self, signals: list[int], holds: Callable[[int], bool]) -> None:
-        self.wait(lambda: any(holds(self._signal_value(signal)) for signal in signals))
+        ready: list[int] = []
+
+        def look() -> bool:
+            ready[:] = [signal for signal in signals if holds(self._signal_value(signal))]
+            return bool(ready)
+
+        self.wait(look)
+        for signal in ready:
+            self.order.acquired(signal + _VALUE, lambda value: holds(ctypes.c_int64(value).value))
 
     def _vendor_packet(self, packet: bytes, address: int) -> None:
         kind = hsa.hsa_amd_vendor_packet_header_t.from_buffer_copy(packet).AmdFormat

@@ -1,7 +1,7 @@
 """The compute command processor (MEC) of gfx942, gfx11 and gfx12.
 
 Packets are as in Linux's nvd.h and soc15d.h, and in PAL's gfx9_plus_merged_f32_mec_pm4_packets.h, cited as "PAL".
-Each packet runs to its end before the next, and there are no caches, so flushes only have their form checked.
+Each packet runs to its end before the next, and there are no caches: only the sanitizer misses a barrier or a flush.
 gfx12 reserves the bits of the L1 and metadata caches, but ignores them: gfx_v12_0_emit_mem_sync still sets them.
 Where several XCCs run a queue, each runs every packet that PRED_EXEC does not keep from it, and here they keep in step.
 """
@@ -11,7 +11,7 @@ from __future__ import annotations
 import struct
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from baregpu.autogen import pm4, pm4_gfx9
@@ -23,6 +23,7 @@ from baregpu.mockgpu.amd.packets import Fields, IllegalPacket, Words, comparison
 from baregpu.mockgpu.amd.processor import LENGTH_IN_BODY, Chain, Handler, Processor, Ring, Wiring
 from baregpu.mockgpu.memory import Access, FaultReason, MemoryFault
 from baregpu.mockgpu.rdna import Engine
+from baregpu.mockgpu.sanitizer.caches import Path
 
 HEADER_ONLY_COUNT = 0x3FFF  # A NOP with this count is one word long (gfx_v11_0.c pads rings with it).
 DISPATCH_INDIRECT_WORDS = 4
@@ -78,12 +79,12 @@ class Pm4Processor(Processor):
         self.registers = ComputeRegisters(wiring.card, len(xccs))
         self.running_program: int | None = None
         self._has_eop_buffer = has_eop_buffer
-        self._engine = Engine()
+        self._engine = Engine(seed=wiring.watch.seed) if wiring.watch.seed is not None else Engine()
         self._predicated = False
         self._mmio = HostDataPath()
         self._atomic_result = 0
         self._fixed_length: dict[int, tuple[int, Handler]] = {
-            pm4.PACKET3_ACQUIRE_MEM: (self.layouts.ACQUIRE_MEM.words, self.skip),
+            pm4.PACKET3_ACQUIRE_MEM: (self.layouts.ACQUIRE_MEM.words, self._acquire_mem),
             pm4.PACKET3_ATOMIC_MEM: (pm4.ATOMIC_MEM.words, self._atomic_mem),
             pm4.PACKET3_COPY_DATA: (pm4.COPY_DATA.words, self._copy_data),
             pm4.PACKET3_DISPATCH_DIRECT: (pm4.DISPATCH_DIRECT.words, self._dispatch_direct),
@@ -147,7 +148,7 @@ class Pm4Processor(Processor):
         """Run the kernel that the registers describe. Every dispatch, PM4's or AQL's, comes through here."""
         if launch := self.registers.launch(dimensions, initiator, self.space):
             self.running_program = launch.program_address
-            self._engine.run(launch, self.space)
+            self.run_kernel(self._engine.run, launch, _pointers(launch.user_sgprs))
             self.running_program = None
 
     def _on_each_xcc(self, handler: Handler, words: Words) -> None:
@@ -197,7 +198,14 @@ class Pm4Processor(Processor):
         self.dispatch(dimensions, initiator)
 
     def _event_write(self, words: Words) -> None:
-        _check_event(Fields(pm4.EVENT_WRITE, words), _PLAIN_EVENTS)
+        packet = Fields(pm4.EVENT_WRITE, words)
+        _check_event(packet, _PLAIN_EVENTS)
+        if packet["event_type"] == pm4.CS_PARTIAL_FLUSH:
+            self.order.drain(Path.SHADER)
+
+    def _acquire_mem(self, words: Words) -> None:
+        """It does not wait for kernels."""
+        self.order.drain(flush=self.caches.controlled(self.layouts.ACQUIRE_MEM, int.from_bytes(words, "little")))
 
     def _release_mem(self, words: Words) -> None:
         packet = Fields(self.layouts.RELEASE_MEM, words)
@@ -210,16 +218,23 @@ class Pm4Processor(Processor):
         if interrupt > INT_SEL_UNCONDITIONAL:
             raise packet.unmodelled("int_sel")
         selected = packet["data_sel"]
+        flush = self.caches.controlled(self.layouts.RELEASE_MEM, int.from_bytes(words, "little"))
+
+        def store(size: int, value: int) -> None:
+            self.store(packet.aligned("address", size, "PAL"), size, value, Path.SHADER, flush=flush)
+
         if selected == pm4.PACKET3_RELEASE_MEM__DATA_SEL__SEND_32_BIT_LOW:
-            self.store(packet.aligned("address", 4, "PAL"), 4, packet["data"])
+            store(4, packet["data"])
         elif selected == pm4.PACKET3_RELEASE_MEM__DATA_SEL__SEND_64_BIT_DATA:
-            self.store(packet.aligned("address", 8, "PAL"), 8, packet["data"])
+            store(8, packet["data"])
         elif selected == pm4.PACKET3_RELEASE_MEM__DATA_SEL__SEND_GPU_CLOCK_COUNTER:
-            self.store(packet.aligned("address", 8, "PAL"), 8, clock_counter())
+            store(8, clock_counter())
         elif selected == DATA_SEL_SYSTEM_CLOCK:
-            self.store(packet.aligned("address", 8, "PAL"), 8, time.monotonic_ns())
+            store(8, time.monotonic_ns())
         elif selected == DATA_SEL_ATOMIC_ADD_32:
-            self.atomic(pm4.TC_OP_ATOMIC_ADD_32, packet["address"], packet["data"], 0, loop=False)
+            self.atomic(
+                pm4.TC_OP_ATOMIC_ADD_32, packet["address"], packet["data"], 0, Path.SHADER, loop=False, flush=flush
+            )
         elif selected != pm4.PACKET3_RELEASE_MEM__DATA_SEL__NONE:
             raise packet.unmodelled("data_sel")
         if interrupt in _INTERRUPTING:
@@ -238,7 +253,7 @@ class Pm4Processor(Processor):
             if operation != pm4.PACKET3_WAIT_REG_MEM__OPERATION__WAIT_MEM_PREEMPTABLE:
                 packet.require_zero("operation")
             address = packet.aligned("address", size, "PAL")
-            self.wait(lambda: holds(self.space.atomic("load", address, size) & mask, reference))
+            self.wait_for_word(address, size, lambda value: holds(value & mask, reference))
             return
         packet.require_zero("mem_space")
         register = packet["address"] & REGISTER_MASK
@@ -291,20 +306,24 @@ class Pm4Processor(Processor):
     def _dma_data(self, words: Words) -> None:
         packet = Fields(pm4.DMA_DATA, words)
         packet.require_zero("sas", "das", "saic", "daic")
-        size = packet["byte_count"]
+        size, path = packet["byte_count"], self.caches.dma_path
+        if packet["raw_wait"]:
+            self.order.drain(path)
         if packet["dst_sel"] == pm4.PACKET3_DMA_DATA__DST_SEL__NOWHERE and packet["src_sel"] in _DMA_MEMORY:
             self.space.check(packet["src"], size, Access.READ)  # A prefetch into L2.
         elif packet["dst_sel"] not in _DMA_MEMORY:
             raise packet.unmodelled("dst_sel")
         elif packet["src_sel"] in _DMA_MEMORY:
-            self.copy(packet["dst"], packet["src"], size)
+            self.copy(packet["dst"], packet["src"], size, path)
         elif packet["src_sel"] == pm4.PACKET3_DMA_DATA__SRC_SEL__DATA:
             source = "Mesa's si_cp_dma.c and radv_cp_dma.c"
             if size % WORD_BYTES:
                 raise IllegalPacket(f"a fill of {size} bytes is not whole words ({source})")
-            self.fill(packet.aligned("dst", 4, source), packet["src"].to_bytes(8, "little")[:WORD_BYTES], size)
+            self.fill(packet.aligned("dst", 4, source), packet["src"].to_bytes(8, "little")[:WORD_BYTES], size, path)
         else:
             raise packet.unmodelled("src_sel")
+        if packet["cp_sync"]:
+            self.order.drain(path)
 
     def _atomic_mem(self, words: Words) -> None:
         packet = Fields(pm4.ATOMIC_MEM, words)
@@ -331,6 +350,10 @@ class Pm4Processor(Processor):
                 "a compute queue's indirect buffers chain but do not nest: "
                 "it has a single CP_HQD_IB_BASE_ADDR (gc_11_0_0_offset.h)"
             )
+
+
+def _pointers(user_sgprs: Sequence[int]) -> Iterator[int]:
+    return (high << 32 | low for low, high in zip(user_sgprs[::2], user_sgprs[1::2], strict=False))
 
 
 def _check_event(packet: Fields, indices: dict[int, int]) -> None:

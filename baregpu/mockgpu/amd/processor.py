@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from baregpu.core.registers import WORD_BYTES
+from baregpu.mockgpu.amd.caches import Caches
 from baregpu.mockgpu.amd.card import Card
 from baregpu.mockgpu.amd.packets import IllegalPacket, Words, check_aligned, decode_atomic
 from baregpu.mockgpu.memory import AddressSpace
+from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Flush, Path
 from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS, MemoryWatch, MemoryWorker
 
 LENGTH_IN_BODY = -1
@@ -71,6 +73,7 @@ class Processor(MemoryWorker):
     def __init__(self, wiring: Wiring) -> None:
         super().__init__(wiring.name, wiring.on_failure, wiring.space, wiring.watch)
         self.wiring = wiring
+        self.caches = Caches(wiring.card)
         self.in_indirect_buffer = False
         self.position = 0
         """The ring's words before the current packet. It never wraps."""
@@ -143,15 +146,20 @@ class Processor(MemoryWorker):
 
         self.watch_until(look)
 
+    def wait_for_word(self, address: int, size: int, holds: Callable[[int], bool]) -> None:
+        self.wait(lambda: holds(self.space.atomic("load", address, size)))
+        self.order.acquired(address, holds)
+
     def store_words(self, address: int, words: Words) -> None:
         if len(words) <= 2:  # Perhaps a signal, which the CPU must never see torn.
             self.store(address, len(words) * WORD_BYTES, int.from_bytes(words, "little"))
         else:
-            self.space.write(address, words.tobytes())
-            self.watch.written()
+            self.write(address, words.tobytes())
 
-    def atomic(self, code: int, address: int, value: int, compare: int, *, loop: bool) -> int:
-        """Apply a TC_OP and return the old value. With `loop`, repeat until that equals `compare`."""
+    def atomic(
+        self, code: int, address: int, value: int, compare: int, *after: Path, loop: bool, flush: Flush = NO_FLUSH
+    ) -> int:
+        """Apply a TC_OP as `store` would, and return the old value. With `loop`, repeat until that equals `compare`."""
         operation, size = decode_atomic(code)
         check_aligned(address, size, "an atomic needs natural alignment")
         compare &= (1 << 8 * size) - 1
@@ -159,10 +167,13 @@ class Processor(MemoryWorker):
 
         def attempt() -> bool:
             nonlocal old
-            old = self.space.atomic(operation, address, size, value, compare)
+            with self.order.releasing(address, *after, flush=flush):
+                old = self.space.atomic(operation, address, size, value, compare)
             return not loop or old == compare
 
         self.wait(attempt)
+        if loop:
+            self.order.acquired(address, lambda _: False)
         self.watch.written()
         return old
 
@@ -190,6 +201,8 @@ class Processor(MemoryWorker):
                     length = self.measure(words, start)
                 if start + length > end:
                     return start, length
+                if address is None:
+                    self.order.reach(self.position * self.pointer_scale)
                 handler(words[start : start + length])
                 start += length
                 if address is None:
@@ -209,6 +222,8 @@ class Processor(MemoryWorker):
             self._report()
             pause = LONGEST_PAUSE_SECONDS if self.wiring.doorbell.announced else SHORTEST_PAUSE_SECONDS
             self.sleep_until(lambda: (now := self.ring) and self._pending_words(now) >= needed, pause)
+            if not self.wiring.doorbell.announced:
+                self.announce(self.wiring.doorbell.read())
         return ring
 
     def _pending_words(self, ring: Ring) -> int:

@@ -7,6 +7,7 @@ is otherwise alike: its counts have 30 bits, although its header says 22 (copy_m
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from baregpu.autogen import sdma_v6 as sdma
 from baregpu.core.registers import WORD_BYTES
@@ -14,6 +15,7 @@ from baregpu.mockgpu.amd.card import clock_counter
 from baregpu.mockgpu.amd.mmio import HostDataPath
 from baregpu.mockgpu.amd.packets import ALWAYS, Fields, IllegalPacket, Words, comparison, constant_name
 from baregpu.mockgpu.amd.processor import LENGTH_IN_BODY, Handler, Processor, Ring, Wiring
+from baregpu.mockgpu.sanitizer.caches import Path
 
 HEADERS = "sdma_v6_0_0_pkt_open.h"
 SUBOP_USER_GCR = 1  # ROCr's sdma_registers.h
@@ -54,16 +56,17 @@ class SdmaProcessor(Processor):
         }
         if not wiring.card.cdna:
             for sub_op in (0, SUBOP_USER_GCR):
-                self._packets[sdma.SDMA_OP_GCR_REQ, sub_op] = sdma.GCR_REQ.words, self.skip
+                self._packets[sdma.SDMA_OP_GCR_REQ, sub_op] = sdma.GCR_REQ.words, self._cache_request
 
     def decode(self, header: int) -> tuple[int, Handler]:
         fields = sdma.NOP.decode(header)
         if fields["op"] == sdma.SDMA_OP_NOP:
-            return 1 + fields["count"], self.skip
+            return 1 + fields["count"], partial(self._after_transfers, self.skip)
         if packet := self._packets.get((fields["op"], fields["sub_op"])):
             length, handler = packet
             longer = self._compresses and fields["op"] == sdma.SDMA_OP_COPY and header & COPY_HAS_COMPRESSION_WORD
-            return length + bool(longer), handler
+            overlaps = fields["op"] in (sdma.SDMA_OP_COPY, sdma.SDMA_OP_CONST_FILL, sdma.SDMA_OP_INDIRECT)
+            return length + bool(longer), handler if overlaps else partial(self._after_transfers, handler)
         raise IllegalPacket(f"this opcode with sub_op {fields['sub_op']} is unknown, or the mock does not model it")
 
     def measure(self, words: Words, start: int) -> int:
@@ -83,6 +86,14 @@ class SdmaProcessor(Processor):
     def store_read_pointer(self, ring: Ring) -> None:
         # In bytes, and it never wraps (kfdtest's SDMAQueue.cpp).
         self.space.store64(self.wiring.read_pointer_address, self.position * WORD_BYTES)
+
+    def _after_transfers(self, handler: Handler, words: Words) -> None:
+        """Transfers overlap, but end before any other packet; a NOP serves as a barrier (Mesa's radv_sdma_emit_nop)."""
+        self.order.drain(Path.MEMORY)
+        handler(words)
+
+    def _cache_request(self, words: Words) -> None:
+        self.order.drain(flush=self.caches.controlled(sdma.GCR_CONTROL, Fields(sdma.GCR_REQ, words)["gcr_control"]))
 
     def _copy_linear(self, words: Words) -> None:
         packet = Fields(sdma.COPY_LINEAR, words)
@@ -152,6 +163,8 @@ class SdmaProcessor(Processor):
                 f"the poll would give up after {packet['retry_count']} retries; "
                 f"only {RETRY_FOREVER:#x} waits for good (ROCr's BuildPollCommand)"
             )
+        if packet["mem_poll"]:
+            self.order.acquired(place, lambda value: holds(value & mask, reference))
 
     def _indirect(self, words: Words) -> None:
         packet = Fields(sdma.INDIRECT, words)

@@ -8,7 +8,7 @@ from baregpu.host.memory import Mapping, Registers
 from baregpu.mockgpu.amd.packets import IllegalPacket
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.pages import Pages
-from baregpu.mockgpu.worker import Worker
+from baregpu.mockgpu.worker import MemoryWorker
 
 DOORBELL_BYTES = 8
 DOORBELL_COUNT = 1024
@@ -22,7 +22,7 @@ class Doorbells:
     def __init__(self) -> None:
         self.pages = Pages(SLICE_BYTES, shared=True)
         self.values = (ctypes.c_uint64 * DOORBELL_COUNT).from_address(self.pages.address)
-        self.listeners: dict[int, Worker] = {}
+        self.listeners: dict[int, MemoryWorker] = {}
         self.announced = False
 
 
@@ -44,7 +44,7 @@ class DoorbellRegisters(Registers):
     def _announce(self, offset: int) -> None:
         self._doorbells.announced = True
         if listener := self._doorbells.listeners.get(offset // DOORBELL_BYTES):
-            listener.wake()
+            listener.announce(self._doorbells.values[offset // DOORBELL_BYTES])
 
 
 class QueueDoorbell:

@@ -274,4 +274,4 @@ class Library:
         function, stream = context.functions[handle], context.stream(stream_handle)
         require(not extra, "the mock takes arguments only as kernelParams", Result.NOT_SUPPORTED)
         launch = function.launch(grid, block, shared_bytes, arguments)
-        stream.add(lambda: stream.run_kernel(launch))
+        stream.add(lambda: stream.launch(launch))

@@ -33,9 +33,9 @@ class Stream(MemoryWorker):
             self._work.append(step)
         self.wake()
 
-    def run_kernel(self, launch: Launch) -> None:
+    def launch(self, launch: Launch) -> None:
         try:
-            self.dispatch(self._executor.run, launch)
+            self.run_kernel(self._executor.run, launch)
         except Exception as error:
             error.add_note(f"in kernel {launch.kernel!r}")
             raise

@@ -6,11 +6,11 @@ import threading
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from baregpu.mockgpu.memory import Access, AddressSpace
+from baregpu.mockgpu.memory import Access, AddressSpace, MemoryFault
 from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Clock, Flush, Path, View
 from baregpu.mockgpu.sanitizer.operation import MAX_SOURCES, Operation
 from baregpu.mockgpu.sanitizer.releases import WORD_BYTES, Release, Releases
@@ -134,7 +134,9 @@ class QueueOrder(Ordering):
         with order.lock:
             word, before = self._word(address, Access.WRITE)
             yield
-            order.releases.add(word, address, before, Release(self._word(address, Access.WRITE)[1], view, self._space))
+            with suppress(MemoryFault):  # Whoever waited for it may have freed it already.
+                after = self._word(address, Access.WRITE)[1]
+                order.releases.add(word, address, before, Release(after, view, self._space))
             if not order.cpu_reports_waits:
                 order.tell_cpu(view)
 

@@ -50,7 +50,7 @@ class Chip:
         """The doorbell at this byte was just stored to."""
         self._doorbells.announced = True
         if listener := self._doorbells.listeners.get(offset - offset % DOORBELL_BYTES):
-            listener.wake()
+            listener.announce(self._doorbells.values[offset // DOORBELL_BYTES])
         elif not self._core.transact(self._interrupts.rung, offset):
             self._core.log("doorbells", f"no queue that this process started listens at byte {offset:#x}")
 

@@ -1,7 +1,7 @@
 """The doorbell BAR. It is plain memory that the queues poll, because any store rings a real doorbell."""
 
 from baregpu.mockgpu.pci.storage import Memory
-from baregpu.mockgpu.worker import Worker
+from baregpu.mockgpu.worker import MemoryWorker
 
 DOORBELL_BYTES = 8
 
@@ -11,7 +11,7 @@ class Doorbells:
         self.size = memory.size
         self.words = memory.view().cast("I")
         self.values = memory.view().cast("Q")
-        self.listeners: dict[int, Worker] = {}
+        self.listeners: dict[int, MemoryWorker] = {}
         """By the offset of their doorbell, in bytes."""
         self.announced = False
         """Whether the client rings through `Registers`, which wakes the listener."""
