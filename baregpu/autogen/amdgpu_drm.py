@@ -162,6 +162,35 @@ DRM_IOCTL_GET_CLIENT = 0xC0286405
 DRM_COMMAND_BASE = 0x40
 
 
+class drm_version_t(ctypes.Structure):
+    """drm_version_t"""
+
+    version_major: int
+    version_minor: int
+    version_patchlevel: int
+    name_len: int
+    name: int
+    date_len: int
+    date: int
+    desc_len: int
+    desc: int
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("version_major", ctypes.c_int32),
+        ("version_minor", ctypes.c_int32),
+        ("version_patchlevel", ctypes.c_int32),
+        ("_pad12", ctypes.c_uint8 * 4),
+        ("name_len", ctypes.c_uint64),
+        ("name", ctypes.c_uint64),
+        ("date_len", ctypes.c_uint64),
+        ("date", ctypes.c_uint64),
+        ("desc_len", ctypes.c_uint64),
+        ("desc", ctypes.c_uint64),
+    )
+
+
 class drm_amdgpu_info_anonymous0_mode_crtc(ctypes.Structure):
     """__typeof__(((struct drm_amdgpu_info *)0)->mode_crtc)"""
 

@@ -28,7 +28,7 @@ TARGETS = {
                 r"DRM_(IOCTL_(AMDGPU_INFO|VERSION|GET_CLIENT|BASE)|COMMAND_BASE|AMDGPU_INFO)"
                 r"|AMDGPU_(INFO|FAMILY|HW_IP|VRAM_TYPE|IDS_FLAGS)_\w+"
             ),
-            Records(r"drm_(version|client|amdgpu_(info|info_device|info_hw_ip|memory_info))"),
+            Records(r"drm_(version_t|amdgpu_(info|info_device|info_hw_ip|memory_info))"),
         ),
         include=UAPI_FOLDERS,
     ),
