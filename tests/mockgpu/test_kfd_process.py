@@ -29,7 +29,7 @@ def test_unknown_ioctls_are_named(machine, client):
         client.call("EXPORT_DMABUF")
     with client.refused("ENOTTY", "ioctl 0x4b7f"):
         client.kfd.ioctl(0x4B7F, kfd.kfd_ioctl_get_version_args())
-    with client.refused("EINVAL", "only AMDGPU_INFO"):
+    with client.refused("EINVAL", "only VERSION and AMDGPU_INFO"):
         client.render.ioctl(0x6440, drm.drm_amdgpu_info())
     old = Client(machine("1", "linux=6.1"))
     with old.refused("ENOTTY", "RUNTIME_ENABLE"):

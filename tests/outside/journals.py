@@ -1,6 +1,7 @@
 """Running each driver on a mock PCI card, and what differs between the journals that they leave."""
 
 import json
+import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from baregpu.mockgpu.amd.pci.asic import ASICS, bindings
 from baregpu.mockgpu.amd.pci.journal import JOURNAL_ENTRIES, Entry
 from tests.machines import run_command, run_python
+from tests.mockgpu.run.launch import MOCK_RUN
 from tests.outside.peer.__main__ import RESULT_CHECKS
 
 CHIPS = tuple(ASICS)
@@ -36,13 +38,19 @@ def run_ours(chip, options):
 
 
 def run_peer(machine, options, checks=RESULT_CHECKS, flags=()):
-    """tinygrad must compute right results, through the interface that the machine calls for."""
-    result = run_command(["-m", "tests.outside.peer", *checks, *flags], MOCKGPU=machine, MOCKGPU_OPTIONS=options)
+    """tinygrad must compute right results, through the interface that the machine calls for.
+
+    Returns what `mock run` said.
+    """
+    prefix = [] if machine.endswith(":pci") else [*MOCK_RUN, sys.executable]
+    arguments = [*prefix, "-m", "tests.outside.peer", *checks, *flags]
+    result = run_command(arguments, MOCKGPU=machine, MOCKGPU_OPTIONS=options)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr  # a failure while it shuts the card down leaves the status alone
     chip, _, transport = machine.partition(":")
-    opened = f"{(transport or 'kfd').upper()}Iface {chip}"
+    opened = f"{'PCI' if transport else 'NVK' if chip.startswith('sm_') else 'KFD'}Iface {chip}"
     assert result.stdout.splitlines() == [opened, *(f"{check} is right" for check in checks)]
+    return [line for line in result.stderr.splitlines() if line.startswith("mockgpu:")]
 
 
 def run_tinygrad(chip, options):

@@ -12,15 +12,17 @@ import pytest
 from tests.machines import run_command
 from tests.outside.debian_firmware import firmware_folder
 from tests.outside.journals import CHIPS, differences, named, run_ours, run_peer, run_tinygrad
+from tests.outside.peer.__main__ import RESULT_CHECKS
 
 EXPLANATIONS = tomllib.loads(Path(__file__).with_name("boot_differences.toml").read_text())["difference"]
 
 each_chip = pytest.mark.parametrize("chip", CHIPS)
 
 
-@each_chip
-def test_its_kfd_driver_computes(chip):
-    run_peer(chip, "")
+@pytest.mark.parametrize("chip", [*CHIPS, "gfx942"])
+def test_its_kfd_driver_computes_and_trains(chip):
+    """Unmodified, under `mock run`."""
+    assert run_peer(chip, "", [*RESULT_CHECKS, "train"]) == []
 
 
 @each_chip

@@ -6,16 +6,8 @@ Needs the extra `bench`, and the wheel nvidia-cuda-nvrtc for tinygrad's compiler
 import pytest
 
 from tests.machines import run_command
+from tests.outside.journals import run_peer
 from tests.outside.peer.__main__ import RESULT_CHECKS
-
-
-def run_peer(chip, options, checks):
-    """The mock's log, once tinygrad has passed the checks."""
-    result = run_command(["-m", "tests.outside.peer", *checks], MOCKGPU=chip, MOCKGPU_OPTIONS=options)
-    assert result.returncode == 0, result.stderr
-    assert "Traceback" not in result.stderr  # a failure while it shuts down leaves the status alone
-    assert result.stdout.splitlines() == [f"NVKIface {chip}", *(f"{check} is right" for check in checks)]
-    return [line for line in result.stderr.splitlines() if line.startswith("mock:")]
 
 
 @pytest.mark.parametrize(
@@ -26,11 +18,16 @@ def test_it_copies_and_computes_and_nothing_is_refused(chip, options):
     assert run_peer(chip, options, RESULT_CHECKS) == []
 
 
+def test_it_trains():
+    assert run_peer("sm_89", "", ["train"]) == []
+
+
 def test_it_decodes_a_page_fault():
     (line,) = run_peer("sm_89", "", ["nv_fault"])
     assert "Xid (PCI:0000:03:00): 31" in line
 
 
 def test_the_harness_keeps_it_from_the_real_driver():
-    program = "from tests.outside.peer.confine import confine; confine('NVK'); open('/dev/nvidia-none')"
+    program = "from tests.outside.journals import run_peer
+from tests.outside.peer.confine import confine; confine('NVK'); open('/dev/nvidia-none')"
     assert "would reach the real machine" in run_command(["-c", program]).stderr

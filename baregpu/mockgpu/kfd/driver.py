@@ -18,11 +18,10 @@ from baregpu.mockgpu.kfd import mmap_offsets, topology
 from baregpu.mockgpu.kfd.doorbells import DoorbellRegisters
 from baregpu.mockgpu.kfd.gpu import KERNELS, Gpu
 from baregpu.mockgpu.kfd.process import Process, ioctl_name
-from baregpu.mockgpu.kfd.render import RenderFile
+from baregpu.mockgpu.kfd.render import DRM_MAJOR, RenderFile
 from baregpu.mockgpu.spec import Options
 
 KFD_MAJOR = 238  # Linux picks a free one.
-DRM_MAJOR = 226
 
 
 class KfdDriver:

@@ -14,6 +14,7 @@ from baregpu.mockgpu.kfd.gpu import (
     Gpu,
     Kernel,
 )
+from baregpu.mockgpu.kfd.render import DRM_MAJOR
 
 TOPOLOGY_ROOTS = ("/sys/devices/virtual/kfd/kfd/topology", "/sys/class/kfd/kfd/topology")
 CPU_NODE = 0
@@ -50,13 +51,21 @@ def publish(host: MockHost, gpus: Sequence[Gpu], kernel: Kernel, vram_used: Call
         for gpu in gpus:
             _publish_gpu_node(host, f"{root}/nodes/{gpu.node}", gpu, gpus, kernel)
     for gpu in gpus:
-        # On a real machine these are links to one folder.
-        for folder in (
-            f"/sys/bus/pci/devices/{gpu.pci_address}",
-            f"/sys/class/drm/renderD{gpu.render_minor}/device",
-            f"/sys/class/drm/card{gpu.index}/device",
-        ):
-            _publish_device(host, folder, gpu, partial(vram_used, gpu))
+        folder = f"/sys/bus/pci/devices/{gpu.pci_address}"
+        _publish_device(host, folder, gpu, partial(vram_used, gpu))
+        host.add_link(f"{folder}/subsystem", "/sys/bus/pci")
+        for name, minor in ((f"card{gpu.index}", gpu.index), (f"renderD{gpu.render_minor}", gpu.render_minor)):
+            _publish_drm_minor(host, folder, name, minor)
+
+
+def _publish_drm_minor(host: MockHost, device: str, name: str, minor: int) -> None:
+    """libdrm finds a descriptor's card through /sys/dev/char (drm_sysfs.c)."""
+    folder = f"{device}/drm/{name}"
+    host.add_text(f"{folder}/dev", f"{DRM_MAJOR}:{minor}\n")
+    host.add_text(f"{folder}/uevent", f"MAJOR={DRM_MAJOR}\nMINOR={minor}\nDEVNAME=dri/{name}\nDEVTYPE=drm_minor\n")
+    host.add_link(f"{folder}/device", device)
+    host.add_link(f"/sys/class/drm/{name}", folder)
+    host.add_link(f"/sys/dev/char/{DRM_MAJOR}:{minor}", folder)
 
 
 def _publish_cpu_node(host: MockHost, folder: str, gpus: Sequence[Gpu], kernel: Kernel) -> None:

@@ -19,14 +19,13 @@ from baregpu.core import settings
 from baregpu.core.errors import Error
 from baregpu.mockgpu.host import MockHost
 from baregpu.mockgpu.machine import create_host
-from baregpu.mockgpu.run import guard, protocol, shim
+from baregpu.mockgpu.run import SHIM, guard, protocol, shim
 from baregpu.mockgpu.run.processors import Processor, host_processor
 from baregpu.mockgpu.run.server import say
 from baregpu.mockgpu.run.spawner import Spawner
 from baregpu.mockgpu.run.tree import write_tree
 from baregpu.mockgpu.spec import parse_gpus
 
-SHIM = "baregpu-mock-shim.so"
 FINDINGS_STATUS = 1
 FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 SI_KERNEL = 0x80

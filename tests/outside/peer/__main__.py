@@ -1,6 +1,7 @@
 """tinygrad's drivers on a mock machine. From the repository's root:
 
     MOCKGPU=gfx1100:pci python -m tests.outside.peer
+    MOCKGPU=gfx1100 baregpu mock run -- python -m tests.outside.peer
 
 With `:pci` its PCI driver boots the card, and without it its KFD driver opens it; MOCKGPU=sm_89 is for its
 NV driver. MOCKGPU_OPTIONS applies. It prints the checks that passed, or the mock's log.
@@ -15,6 +16,8 @@ import sys
 from pathlib import Path
 
 from baregpu.mockgpu.machine import create_host
+from baregpu.mockgpu.run import active
+from tests.outside.peer import nvrtc
 from tests.outside.peer.confine import confine
 
 RESULT_CHECKS = ("copy", "add", "matmul", "softmax", "replay")
@@ -27,15 +30,22 @@ def main():
     arguments = parser.parse_args()
     spec = os.environ["MOCKGPU"]
     interface = "PCI" if spec.endswith(":pci") else "NVK" if spec.startswith("sm_") else "KFD"
-    host = create_host(spec, os.environ.get("MOCKGPU_OPTIONS", ""))
+    if interface != "PCI" and not active():
+        sys.exit("start this through `baregpu mock run --`, or tinygrad would reach the real machine")
     confine(interface)
 
     # Only now may tinygrad be imported, and the interface's module may have to come first.
-    importlib.import_module(f"tests.outside.peer.{interface.lower()}").connect(host)
-    from tests.outside.peer import workload
+    if interface == "PCI":
+        return drive_bare_card(create_host(spec, os.environ.get("MOCKGPU_OPTIONS", "")), arguments)
+    if interface == "NVK":
+        nvrtc.prepare()
+    importlib.import_module("tests.outside.peer.workload").run(arguments.checks)
 
+
+def drive_bare_card(host, arguments):
+    importlib.import_module("tests.outside.peer.pci").connect(host)
     try:
-        workload.run(arguments.checks)
+        importlib.import_module("tests.outside.peer.workload").run(arguments.checks)
         if arguments.journal:
             arguments.journal.write_text(json.dumps(list(host.cards[0].journal)))
     finally:

@@ -3,6 +3,8 @@
 import os
 import sys
 
+from baregpu.mockgpu.run import active
+
 FORBIDDEN_EVENTS = {"os.system", "socket.connect", "socket.getaddrinfo", "urllib.Request"}
 FILE_EVENTS = {"open", "os.listdir", "os.scandir"}
 FORBIDDEN_PATHS = (
@@ -10,6 +12,7 @@ FORBIDDEN_PATHS = (
     *("/dev/kfd", "/dev/dri", "/dev/vfio", "/proc/sys", "/proc/self/pagemap", "/lib/firmware"),
     *("/dev/nvidia", "/proc/driver"),
 )
+FILES_ARE_THE_MOCKS = active()
 
 
 class EscapeError(BaseException):
@@ -17,7 +20,8 @@ class EscapeError(BaseException):
 
 
 def _audit(event, arguments):
-    if event in FORBIDDEN_EVENTS or (event in FILE_EVENTS and str(arguments[0]).startswith(FORBIDDEN_PATHS)):
+    real_file = event in FILE_EVENTS and not FILES_ARE_THE_MOCKS and str(arguments[0]).startswith(FORBIDDEN_PATHS)
+    if event in FORBIDDEN_EVENTS or real_file:
         raise EscapeError(f"{event}{arguments} would reach the real machine")
 
 

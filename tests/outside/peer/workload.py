@@ -5,7 +5,7 @@ import io
 
 import numpy as np
 import pytest
-from tinygrad import Device, Tensor, TinyJit
+from tinygrad import Context, Device, Tensor, TinyJit, nn
 from tinygrad.helpers import wait_cond
 from tinygrad.runtime import ops_nv
 
@@ -44,6 +44,33 @@ def replay():
         np.testing.assert_allclose(step(Tensor(x).realize()).numpy(), (x * 2 + 1).sum(1), atol=1e-4)
 
 
+def train():
+    """Steps of SGD on a perceptron with one hidden layer, against the same steps in NumPy."""
+    x, y, rate = normal(32, 16), normal(32, 4), 0.1
+    first, second = normal(16, 32) / 4, normal(32, 4) / 4
+    weights = [Tensor(first.copy()), Tensor(second.copy())]
+    optimiser = nn.optim.SGD(weights, lr=rate)
+
+    @TinyJit
+    def step(x, y):
+        optimiser.zero_grad()
+        loss = ((x @ weights[0]).relu() @ weights[1] - y).square().mean().backward()
+        return loss.realize(*optimiser.schedule_step())
+
+    losses = []
+    for _ in range(8):
+        with Context(TRAINING=1):
+            losses.append(step(Tensor(x).realize(), Tensor(y).realize()).item())
+        hidden = np.maximum(x @ first, 0)
+        error = hidden @ second - y
+        assert losses[-1] == pytest.approx(np.square(error).mean(), rel=1e-4)
+        slope = 2 * error / error.size
+        first, second = first - rate * x.T @ (slope @ second.T * (hidden > 0)), second - rate * hidden.T @ slope
+    assert losses[-1] < losses[0] / 2
+    np.testing.assert_allclose(weights[0].numpy(), first, atol=1e-4)
+    np.testing.assert_allclose(weights[1].numpy(), second, atol=1e-4)
+
+
 def fault():
     """Over PCI only: tinygrad's own decoding of the interrupt and the hub's status must find the page."""
     device, x = Device["AMD"], Tensor(normal(1024)).realize()
@@ -79,7 +106,7 @@ def nv_fault():
     device.timeline_signal.value = device.timeline_value - 1  # it cannot recover, and would wait again at exit
 
 
-CHECKS = {check.__name__: check for check in (copy, add, matmul, softmax, replay, fault, nv_fault)}
+CHECKS = {check.__name__: check for check in (copy, add, matmul, softmax, replay, train, fault, nv_fault)}
 
 
 def run(names):
