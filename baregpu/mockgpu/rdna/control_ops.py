@@ -6,10 +6,16 @@ CONTROL = {
         **{8: "s_waitcnt_depctr", 9: "s_waitcnt", 10: "s_wait_idle", 16: "s_trap", 17: "s_round_mode"},
         **{18: "s_denorm_mode", 31: "s_code_end", 32: "s_branch", 33: "s_cbranch_scc0", 34: "s_cbranch_scc1"},
         **{35: "s_cbranch_vccz", 36: "s_cbranch_vccnz", 37: "s_cbranch_execz", 38: "s_cbranch_execnz"},
+        **{56: "s_incperflevel", 57: "s_decperflevel", 58: "s_ttracedata", 59: "s_ttracedata_imm"},
         **{48: "s_endpgm", 52: "s_wakeup", 53: "s_setprio", 54: "s_sendmsg", 60: "s_icache_inv", 61: "s_barrier"},
     },
+    "SOP1": {72: "s_setpc_b64", 73: "s_swappc_b64", 76: "s_sendmsg_rtn_b32", 77: "s_sendmsg_rtn_b64"},
     "SOPK": {
         1: "s_version",
+        17: "s_getreg_b32",
+        18: "s_setreg_b32",
+        19: "s_setreg_imm32_b32",
+        20: "s_call_b64",
         24: "s_waitcnt_vscnt",
         25: "s_waitcnt_vmcnt",
         26: "s_waitcnt_expcnt",
@@ -21,18 +27,12 @@ CONTROL = {
     "DS": {20: "ds_nop"},
 }
 
-_BUFFER_ACCESSES = (
-    *("load_u8", "load_i8", "load_u16", "load_i16", "load_b32", "load_b64", "load_b96", "load_b128"),
-    *("store_b8", "store_b16", "store_b32", "store_b64", "store_b96", "store_b128"),
-)
-_MATRIX_TYPES = (("f32", "f16"), ("f32", "bf16"), ("f16", "f16"), ("bf16", "bf16"), ("i32", "iu8"), ("i32", "iu4"))
+_FORMATTED = [f"buffer_{action}_format_{'xyzw'[:count]}" for action in ("load", "store") for count in range(1, 5)]
 
 # Any other opcode that the tables lack is named by its format and number.
 UNIMPLEMENTED = {
-    "SOP1": {72: "s_setpc_b64", 73: "s_swappc_b64", 76: "s_sendmsg_rtn_b32", 77: "s_sendmsg_rtn_b64"},
-    "SOPK": {17: "s_getreg_b32", 18: "s_setreg_b32", 19: "s_setreg_imm32_b32", 20: "s_call_b64"},
-    "SMEM": {8 + index: f"s_buffer_load_b{32 << index}" for index in range(5)},
-    "MUBUF": {16 + index: f"buffer_{access}" for index, access in enumerate(_BUFFER_ACCESSES)},
-    "VOP3": {815: "v_trig_preop_f64"},
-    "VOP3P": {64 + index: f"v_wmma_{to}_16x16x16_{of}" for index, (to, of) in enumerate(_MATRIX_TYPES)},
+    "SOPP": {2: "s_sethalt", 55: "s_sendmsghalt"},
+    "SOP1": {74: "s_rfe_b64"},
+    "DS": {61: "ds_consume", 62: "ds_append"},
+    "MUBUF": dict(enumerate(_FORMATTED)),
 }

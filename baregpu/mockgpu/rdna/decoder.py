@@ -1,32 +1,25 @@
-"""Decodes wave32 machine code (ISA manuals, chapter 15)."""
+"""Decodes machine code (ISA manuals, "Microcode Formats"): the dispatch by format, and the ALU's formats."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from baregpu.mockgpu.engine.state import Space
-from baregpu.mockgpu.rdna import memory_ops, vector_ops
-from baregpu.mockgpu.rdna.architecture import Architecture
-from baregpu.mockgpu.rdna.cross_lane import LANES, ROW, SWIZZLE_FFT, dpp_sources
-from baregpu.mockgpu.rdna.encoding import DPP8_FETCH_INACTIVE, DPP16, DPP_CODES, bits, signed
-from baregpu.mockgpu.rdna.instruction import (
-    NULL,
-    Alu,
-    Control,
-    Instruction,
-    LaneShuffle,
-    Memory,
-    Operand,
-    Refused,
-    ScalarLoad,
-)
+from baregpu.mockgpu.rdna.architecture import Architecture, Decoder
+from baregpu.mockgpu.rdna.cross_lane import ROW, dpp_sources
+from baregpu.mockgpu.rdna.encoding import DPP8_FETCH_INACTIVE, DPP16, DPP_CODES, bits
+from baregpu.mockgpu.rdna.instruction import Alu, Control, Instruction, LaneShuffle, Operand, Refused
 from baregpu.mockgpu.rdna.opcode import Opcode
-from baregpu.mockgpu.rdna.operands import DESTINATION_BIT, VGPR, OperandFields
+from baregpu.mockgpu.rdna.operands import DESTINATION_BIT, VGPR, OperandFields, scalar_source
 
 Entry = TypeVar("Entry")
 
-SEGMENTS = {0: ("flat", Space.GENERIC), 1: ("scratch", Space.PRIVATE), 2: ("global", Space.GLOBAL)}
-ALL_LANES = (1 << LANES) - 1
+# The widths of the destination and the source of the control instructions that have either.
+_CONTROL_OPERANDS = {
+    **{"s_setpc_b64": (0, 64), "s_swappc_b64": (64, 64), "s_call_b64": (64, 0)},
+    **{"s_getreg_b32": (32, 0), "s_setreg_b32": (0, 32), "s_setreg_imm32_b32": (0, 32)},
+    **{"s_sendmsg_rtn_b32": (32, 0), "s_sendmsg_rtn_b64": (64, 0), "s_memtime": (64, 0), "s_memrealtime": (64, 0)},
+    **{"s_set_gpr_idx_on": (0, 32), "s_set_gpr_idx_idx": (0, 32)},
+}
 
 
 def decode(isa: Architecture, raw: int) -> Instruction:
@@ -35,65 +28,86 @@ def decode(isa: Architecture, raw: int) -> Instruction:
     if name not in isa.opcode_fields:
         raise Refused("the engine does not implement this format", f"{name} instruction")
     number = bits(raw, *isa.opcode_fields[name])
-    if number in isa.control.get(name, ()):
-        return Control(isa.control[name][number], raw & 0xFFFF)
+    known = isa.control.get(name, {}).get(number)
     try:
-        return _DECODERS[name](isa, raw, number)
+        return _control(isa, raw, name, known) if known else isa.decoders[name](isa, raw, number)
     except Refused as refusal:
-        refusal.name = refusal.name or isa.unimplemented.get(name, {}).get(number) or f"{name} opcode {number}"
+        known = known or isa.unimplemented.get(name, {}).get(number)
+        refusal.name = refusal.name or known or f"{name} opcode {number}"
         raise
 
 
-def _look_up(table: Mapping[int, Entry], number: int) -> Entry:
+def look_up(table: Mapping[int, Entry], number: int) -> Entry:
     if number not in table:
         raise Refused("the engine does not implement it")
     return table[number]
 
 
-def _alu(opcode: Opcode, fields: OperandFields, shuffle: LaneShuffle | None = None) -> Alu:
+def bound(opcode: Opcode, fields: OperandFields, shuffle: LaneShuffle | None = None) -> Alu:
     try:
         return Alu(opcode.name, (fields.bind(opcode),), shuffle)
     except Refused as refusal:
         raise Refused(refusal.reason, opcode.name) from None
 
 
+def _control(isa: Architecture, raw: int, encoding: str, name: str) -> Control:
+    control = Control(name, raw & 0xFFFF)
+    written, read = _CONTROL_OPERANDS.get(name, (0, 0))
+    register = bits(raw, 12, 6) if encoding == "SMEM" else bits(raw, 22, 16)
+    if written:
+        control.destination = Operand("s", isa.scalar(register), written)
+    if "imm32" in name:
+        control.source = Operand("k", raw >> 32)
+    elif read:
+        control.source = scalar_source(isa, register if encoding == "SOPK" else raw & 0xFF, read, raw >> 32)
+    return control
+
+
 def _scalar(isa: Architecture, raw: int, number: int) -> Alu:
-    fields = OperandFields(bits(raw, 22, 16), (raw & 0xFF, bits(raw, 15, 8)), literal=raw >> 32, immediate=raw & 0xFFFF)
-    return _alu(_look_up(isa.alu[isa.format_of(raw)], number), fields)
+    sources = (raw & 0xFF, bits(raw, 15, 8))
+    fields = OperandFields(isa, bits(raw, 22, 16), sources, literal=raw >> 32, immediate=raw & 0xFFFF)
+    return bound(look_up(isa.alu[isa.format_of(raw)], number), fields)
 
 
-def _take_shuffle(fields: OperandFields) -> LaneShuffle | None:
+def take_shuffle(fields: OperandFields) -> LaneShuffle | None:
     """With DPP, the word in the literal's place holds the first source and how its lanes move."""
-    code, word = fields.sources[0], fields.literal
-    if code not in DPP_CODES:
+    isa, code, word = fields.isa, fields.sources[0], fields.literal
+    if code not in DPP_CODES or code not in isa.extension_codes or (isa.is_gfx9 and not fields.short):
         return None
     fields.sources = (VGPR + (word & 0xFF), *fields.sources[1:])
     if code != DPP16:
-        picks = tuple(lane & ~7 | word >> 8 + 3 * (lane & 7) & 7 for lane in range(LANES))
-        return LaneShuffle(picks, ALL_LANES, code == DPP8_FETCH_INACTIVE, zero_if_invalid=True)
-    sources = dpp_sources(bits(word, 16, 8))
+        picks = tuple(lane & ~7 | word >> 8 + 3 * (lane & 7) & 7 for lane in range(isa.lanes))
+        return LaneShuffle(picks, (1 << isa.lanes) - 1, code == DPP8_FETCH_INACTIVE, zero_if_invalid=True)
+    sources = dpp_sources(bits(word, 16, 8), isa.lanes, isa.is_gfx9)
     if sources is None:
         raise Refused(f"DPP control {bits(word, 16, 8):#x} is not valid")
     if fields.short:
         fields.negate = bits(word, 20, 20) | bits(word, 22, 22) << 1
         fields.absolute = bits(word, 21, 21) | bits(word, 23, 23) << 1
     rows, banks = bits(word, 31, 28), bits(word, 27, 24)
-    enabled = sum((rows >> lane // ROW & banks >> lane % ROW // 4 & 1) << lane for lane in range(LANES))
-    return LaneShuffle(tuple(sources), enabled, bool(bits(word, 18, 18)), bool(bits(word, 19, 19)))
+    enabled = sum((rows >> lane // ROW & banks >> lane % ROW // 4 & 1) << lane for lane in range(isa.lanes))
+    return LaneShuffle(tuple(sources), enabled, bool(bits(word, 18, 18)) and not isa.is_gfx9, bool(bits(word, 19, 19)))
+
+
+def short_fields(isa: Architecture, raw: int) -> OperandFields:
+    sources = (raw & 0x1FF, VGPR + bits(raw, 16, 9))
+    return OperandFields(isa, bits(raw, 24, 17), sources, literal=raw >> 32, short=True)
 
 
 def _short_vector(isa: Architecture, raw: int, number: int) -> Alu:
-    fields = OperandFields(bits(raw, 24, 17), (raw & 0x1FF, VGPR + bits(raw, 16, 9)), literal=raw >> 32, short=True)
-    return _alu(_look_up(isa.alu[isa.format_of(raw)], number), fields, _take_shuffle(fields))
+    fields = short_fields(isa, raw)
+    return bound(look_up(isa.alu[isa.format_of(raw)], number), fields, take_shuffle(fields))
 
 
-def _long_fields(raw: int) -> OperandFields:
-    sources = (bits(raw, 40, 32), bits(raw, 49, 41), bits(raw, 58, 50))
-    return OperandFields(raw & 0xFF, sources, literal=raw >> 64, negate=bits(raw, 63, 61), clamp=bool(raw >> 15 & 1))
+def long_fields(isa: Architecture, raw: int) -> OperandFields:
+    sources, clamp = (bits(raw, 40, 32), bits(raw, 49, 41), bits(raw, 58, 50)), bool(raw >> 15 & 1)
+    fields = OperandFields(isa, raw & 0xFF, sources, literal=raw >> 64, negate=bits(raw, 63, 61), clamp=clamp)
+    fields.takes_literal = not isa.is_gfx9
+    return fields
 
 
-def _vop3(isa: Architecture, raw: int, number: int) -> Alu:
-    opcode, fields = _look_up(isa.vop3, number), _long_fields(raw)
+def vop3(isa: Architecture, raw: int, number: int) -> Alu:
+    opcode, fields = look_up(isa.vop3, number), long_fields(isa, raw)
     fields.output_scale = bits(raw, 60, 59)
     if len(opcode.outputs) > 1:  # VOP3SD
         fields.mask_destination = bits(raw, 14, 8)
@@ -101,104 +115,56 @@ def _vop3(isa: Architecture, raw: int, number: int) -> Alu:
         fields.mask_destination = fields.destination
         fields.absolute = bits(raw, 10, 8)
         fields.high = fields.immediate = bits(raw, 14, 11)
-    return _alu(opcode, fields, _take_shuffle(fields))
+    return bound(opcode, fields, take_shuffle(fields))
 
 
-def _vop3p(isa: Architecture, raw: int, number: int) -> Alu:
-    fields = _long_fields(raw)
+def packed_halves(isa: Architecture, raw: int) -> tuple[OperandFields, OperandFields, LaneShuffle | None]:
+    """The fields for the lower half of the result, and for the upper."""
+    fields = long_fields(isa, raw)
     fields.high = bits(raw, 13, 11)
-    select_high, negate_high = bits(raw, 60, 59) | bits(raw, 14, 14) << 2, bits(raw, 10, 8)
-    shuffle = _take_shuffle(fields)
+    shuffle = take_shuffle(fields)
+    return fields, replace(fields, high=bits(raw, 60, 59) | bits(raw, 14, 14) << 2, negate=bits(raw, 10, 8)), shuffle
+
+
+def vop3p(isa: Architecture, raw: int, number: int) -> Alu:
+    fields, upper, shuffle = packed_halves(isa, raw)
     if number in isa.packed:
         opcode = isa.packed[number]
-        upper = replace(fields, high=select_high | 1 << DESTINATION_BIT, negate=negate_high)
+        upper.high |= 1 << DESTINATION_BIT
         name = opcode.name.replace("v_", "v_pk_", 1).replace("_nc", "")
         return Alu(name, (fields.bind(opcode), upper.bind(opcode)), shuffle)
-    opcode = _look_up(isa.alu["VOP3P"], number)
+    opcode = look_up(isa.alu["VOP3P"], number)
     if "_mix" in opcode.name:
-        fields.half_precision, fields.absolute = select_high, negate_high
+        fields.half_precision, fields.absolute = upper.high, upper.negate
         fields.high |= ("mixhi" in opcode.name) << DESTINATION_BIT
     elif "_iu" in opcode.name:
         fields.immediate, fields.negate = fields.negate, 0
-    elif fields.negate or negate_high or fields.high or select_high != 0b111:
+    elif fields.negate or upper.negate or fields.high or upper.high != 0b111:
         raise Refused("the engine does not implement its modifiers", opcode.name)
-    return _alu(opcode, fields, shuffle)
+    return bound(opcode, fields, shuffle)
 
 
 def _vopd(isa: Architecture, raw: int, number: int) -> Alu:
+    if isa.lanes != 32:
+        raise Refused("dual issue exists only in wave32")
     x_destination = bits(raw, 63, 56)
     y_destination = bits(raw, 55, 49) << 1 | ~x_destination & 1
     halves = ((number, x_destination, raw), (bits(raw, 21, 17), y_destination, raw >> 32))
     operations = tuple(
-        OperandFields(destination, (word & 0x1FF, VGPR + bits(word, 16, 9)), literal=raw >> 64, short=True).bind(
-            _look_up(isa.alu["VOPD"], half)
+        replace(short_fields(isa, word), destination=destination, literal=raw >> 64).bind(
+            look_up(isa.alu["VOPD"], half)
         )
         for half, destination, word in halves
     )
     return Alu(" :: ".join(operation.opcode.name.replace("v_", "v_dual_", 1) for operation in operations), operations)
 
 
-def _smem(isa: Architecture, raw: int, number: int) -> ScalarLoad:
-    loaded = _look_up(isa.scalar_loads, number)
-    destination, base = Operand("s", bits(raw, 12, 6), max(32, int(loaded[1:]))), Operand("s", 2 * bits(raw, 5, 0), 64)
-    offset = signed(bits(raw, 31 + isa.scalar_offset_bits, 32), isa.scalar_offset_bits)
-    return ScalarLoad(f"s_load_{loaded}", loaded, destination, base, Operand("s", bits(raw, 63, 57)), offset)
-
-
-def _data(opcode: memory_ops.MemoryOpcode, number: int, accesses: int = 1) -> Operand:
-    return Operand("v", number, 16 if opcode.half else accesses * max(32, 8 * opcode.size), opcode.half == "high")
-
-
-def _ds(isa: Architecture, raw: int, number: int) -> Alu | Memory:
-    address, first, second, result = (bits(raw, low + 7, low) for low in range(32, 64, 8))
-    if bits(raw, 17, 17):
-        raise Refused("the engine has no global data share")
-    if number in vector_ops.DS_LANES:
-        lane_opcode = vector_ops.DS_LANES[number]
-        if lane_opcode.name == "ds_swizzle_b32" and raw & 0xFFFF >= SWIZZLE_FFT:
-            raise Refused("the engine does not implement its FFT mode", lane_opcode.name)
-        return _alu(lane_opcode, OperandFields(result, (VGPR + address, VGPR + first), immediate=raw & 0xFFFF))
-    opcode = _look_up(isa.ds, number)
-    stride = opcode.pair_stride
-    offsets = (stride * bits(raw, 7, 0), stride * bits(raw, 15, 8)) if stride else (raw & 0xFFFF,)
-    operands = 0 if opcode.action == "load" else 2 if stride or opcode.action in memory_ops.TWO_OPERAND_ATOMICS else 1
-    data = tuple(_data(opcode, register) for register in (first, second)[:operands])
-    destination = _data(opcode, result, len(offsets)) if opcode.action == "load" or "_rtn" in opcode.name else None
-    return Memory(f"ds_{opcode.name}", opcode, Space.SHARED, destination, Operand("v", address), data, None, offsets)
-
-
-def _flat(isa: Architecture, raw: int, number: int) -> Memory:
-    opcode, fields = _look_up(isa.flat, number), isa.flat_fields
-    prefix, space = _look_up(SEGMENTS, bits(raw, *fields.segment))
-    name, is_atomic = f"{prefix}_{opcode.name}", opcode.name.startswith("atomic")
-    if is_atomic and space == Space.PRIVATE:
-        raise Refused("scratch has no atomics", name)
-    base_number, vector = bits(raw, *fields.base), bits(raw, *fields.address)
-    has_base = base_number != NULL and space != Space.GENERIC
-    base = Operand("s", base_number, 32 if space == Space.PRIVATE else 64) if has_base else None
-    if space == Space.PRIVATE:
-        address = Operand("v", vector) if bits(raw, *fields.scratch_has_address) else None
-    else:
-        address = Operand("v", vector, 32 if has_base else 64)
-    first = _data(opcode, bits(raw, *fields.data))
-    data = (first, first._replace(number=first.number + first.registers))
-    operands = 0 if opcode.action == "load" else 2 if opcode.action in memory_ops.TWO_OPERAND_ATOMICS else 1
-    returns = opcode.action == "load" or (is_atomic and bits(raw, *fields.returns))
-    destination = _data(opcode, bits(raw, *fields.destination)) if returns else None
-    sign, low = fields.offset
-    offset = bits(raw, sign - 1, low)
-    if space != Space.GENERIC or fields.flat_offset_is_signed:
-        offset = signed(bits(raw, sign, low), sign - low + 1)
-    return Memory(name, opcode, space, destination, address, data[:operands], base, (offset,))
-
-
 def _unimplemented(isa: Architecture, raw: int, number: int) -> Instruction:
     raise Refused("the engine does not implement it")
 
 
-_DECODERS: dict[str, Callable[[Architecture, int, int], Instruction]] = {
+ALU_DECODERS: dict[str, Decoder] = {
     **dict.fromkeys(("SOP1", "SOP2", "SOPC", "SOPK"), _scalar),
     **dict.fromkeys(("VOP1", "VOP2", "VOPC"), _short_vector),
-    **dict.fromkeys(("SOPP", "MUBUF"), _unimplemented),
-    **{"VOP3": _vop3, "VOP3P": _vop3p, "VOPD": _vopd, "SMEM": _smem, "DS": _ds, "FLAT": _flat},
+    **{"SOPP": _unimplemented, "VOP3": vop3, "VOP3P": vop3p, "VOPD": _vopd},
 }

@@ -1,44 +1,67 @@
-"""Finds a kernel's instructions by following its control flow. It only reads lengths and branches."""
+"""Finds a kernel's instructions by following its control flow. It only reads lengths, branches and modes."""
 
 import hashlib
+from collections.abc import Container
 from typing import NamedTuple
 
 from baregpu.mockgpu.engine.errors import InvalidLaunch
 from baregpu.mockgpu.memory import Access, AddressSpace, MemoryFault
+from baregpu.mockgpu.rdna import mode as modes
 from baregpu.mockgpu.rdna.architecture import Architecture
 from baregpu.mockgpu.rdna.encoding import bits, signed
 from baregpu.mockgpu.rdna.layout import WORD
 
 MAX_INSTRUCTIONS = 1 << 18
 MAX_INSTRUCTION_BYTES = 12
-AMBIGUOUS_MODE = -1
-_ENDS_OF_FLOW = ("s_endpgm", "s_branch", "s_code_end", "s_trap")
+MAX_DISTANCE = 1 << 48  # From a kernel's entry to any code that it runs
+_ENDS_OF_FLOW = ("s_endpgm", "s_branch", "s_code_end", "s_trap", "s_setpc_b64")
+
+
+def label_at(offset: int, mode: int) -> int:
+    """One number for an instruction's distance from the kernel's entry, and the mode in which it runs."""
+    return (offset + MAX_DISTANCE) << modes.BITS | mode
+
+
+def place_of(label: int) -> tuple[int, int]:
+    """The offset and the mode."""
+    return (label >> modes.BITS) - MAX_DISTANCE, label & (1 << modes.BITS) - 1
 
 
 class Fetched(NamedTuple):
     raw: int
     size: int  # 0 if it cannot be fetched
-    denormal_mode: int  # The upper half of FLOAT_MODE here, or AMBIGUOUS_MODE
+    offset: int
+    mode: int
+    following: int | None = None  # The label that it falls through to, or that a call returns to
+    target: int | None = None  # The label that it branches to, if its own words say
 
 
 class Code:
-    """The instructions that can be reached from an entry point, by their distance from it."""
+    """What can be reached from one label without a computed jump, and is not `known` already. In address order."""
 
-    def __init__(self, isa: Architecture, space: AddressSpace, entry: int, denormal_mode: int) -> None:
-        self.isa, self.entry = isa, entry
+    def __init__(
+        self, isa: Architecture, space: AddressSpace, entry: int, start: int, known: Container[int] = ()
+    ) -> None:
+        self.isa, self.entry, self.start = isa, entry, start
         self.instructions: dict[int, Fetched] = {}
         self.faults: dict[int, MemoryFault] = {}
         self._window_start, self._window = 0, b""
-        pending = [(0, denormal_mode)]
+        pending: list[int | None] = [start]
         while pending:
-            self._follow(space, *pending.pop(), pending)
+            label = pending.pop()
+            if label is None or label in self.instructions or label in known:
+                continue
+            if len(self.instructions) == MAX_INSTRUCTIONS:
+                raise InvalidLaunch(f"the kernel at {entry:#x} has more than {MAX_INSTRUCTIONS} instructions")
+            self.instructions[label] = fetched = self._fetch(space, label)
+            pending += (fetched.target, fetched.following)
         self._window = b""
         self.instructions = dict(sorted(self.instructions.items()))
         self._runs = self._contiguous_runs()
 
     def digest(self) -> str:
-        rows = [(offset, *fetched) for offset, fetched in self.instructions.items()]
-        return hashlib.sha256(repr(rows).encode()).hexdigest()
+        rows = [(label, fetched.raw, fetched.size) for label, fetched in self.instructions.items()]
+        return hashlib.sha256(repr((self.start, rows)).encode()).hexdigest()
 
     def is_current(self, space: AddressSpace) -> bool:
         """Whether fetching again would give the same."""
@@ -47,30 +70,8 @@ class Code:
         except MemoryFault:
             return False
 
-    def _follow(self, space: AddressSpace, offset: int, mode: int, pending: list[tuple[int, int]]) -> None:
-        while True:
-            if seen := self.instructions.get(offset):
-                if seen.denormal_mode in (mode, AMBIGUOUS_MODE):
-                    return
-                mode = AMBIGUOUS_MODE
-            elif len(self.instructions) == MAX_INSTRUCTIONS:
-                raise InvalidLaunch(f"the kernel at {self.entry:#x} has more than {MAX_INSTRUCTIONS} instructions")
-            raw, size = (seen.raw, seen.size) if seen else self._fetch(space, offset)
-            self.instructions[offset] = Fetched(raw, size, mode)
-            offset += size
-            encoding = self.isa.format_of(raw)
-            if not raw or encoding not in self.isa.opcode_fields:  # Zero is no instruction.
-                return
-            if encoding == "SOPP":
-                name = self.isa.control["SOPP"].get(bits(raw, *self.isa.opcode_fields["SOPP"]), "")
-                if "branch" in name:
-                    pending.append((branch_target(offset, raw & 0xFFFF), mode))
-                if name in _ENDS_OF_FLOW:
-                    return
-                if name == "s_denorm_mode":
-                    mode = raw & 0xF
-
-    def _fetch(self, space: AddressSpace, offset: int) -> tuple[int, int]:
+    def _fetch(self, space: AddressSpace, label: int) -> Fetched:
+        offset, mode = place_of(label)
         address = self.entry + offset
         try:
             if not 0 <= address - self._window_start <= len(self._window) - MAX_INSTRUCTION_BYTES:
@@ -81,20 +82,32 @@ class Code:
             while len(data) < (size := WORD * self.isa.word_count(raw := int.from_bytes(data, "little"))):
                 data = space.read(address, size, Access.EXECUTE)
         except MemoryFault as fault:
-            self.faults[offset] = fault
-            return 0, 0
-        return raw & (1 << 8 * size) - 1, size
+            self.faults[label] = fault
+            return Fetched(0, 0, offset, mode)
+        return with_flow(self.isa, raw & (1 << 8 * size) - 1, offset, mode, size)
 
     def _contiguous_runs(self) -> list[tuple[int, bytearray]]:
         runs: list[tuple[int, bytearray]] = []
-        end = None
-        for offset, (raw, size, _) in self.instructions.items():
+        start = end = None
+        for raw, size, offset, *_ in self.instructions.values():
+            if offset == start:  # The same instruction, in another mode
+                continue
             if offset != end:
                 runs.append((self.entry + offset, bytearray()))
             runs[-1][1].extend(raw.to_bytes(size, "little"))
-            end = offset + size
+            start, end = offset, offset + size
         return runs
 
 
-def branch_target(following: int, immediate: int) -> int:
-    return following + WORD * signed(immediate, 16)
+def with_flow(isa: Architecture, raw: int, offset: int, mode: int, size: int) -> Fetched:
+    """An instruction, with the labels that it leads to."""
+    encoding, end = isa.format_of(raw), offset + size
+    if not raw or encoding not in isa.opcode_fields:  # Zero is no instruction.
+        return Fetched(raw, size, offset, mode)
+    name = isa.control.get(encoding, {}).get(bits(raw, *isa.opcode_fields[encoding]))
+    if name is None:
+        return Fetched(raw, size, offset, mode, label_at(end, mode))
+    following = None if name in _ENDS_OF_FLOW else label_at(end, modes.after(mode, name, raw, isa.mode_bits))
+    branches = "branch" in name or name == "s_call_b64"
+    target = label_at(end + WORD * signed(raw & 0xFFFF, 16), mode) if branches else None
+    return Fetched(raw, size, offset, mode, following, target)

@@ -16,6 +16,10 @@ EXEC = 126
 SCALAR_REGISTERS = 128
 SCC = 253
 
+# Numbers of vector operands beyond the VGPRs'
+AGPR = 512  # CDNA's a0
+TEMPORARY = 1024  # The first of the engine's own
+
 
 class Refused(Exception):
     """Why an instruction cannot run. It is an error only once a wave gets there."""
@@ -25,6 +29,14 @@ class Refused(Exception):
         self.reason, self.name = reason, name
 
 
+class Part(NamedTuple):
+    """SDWA: some bits of a register stand for the operand."""
+
+    shift: int
+    width: int
+    rest: str  # What the other bits are: zero, sign, or for a result also kept
+
+
 class Operand(NamedTuple):
     file: str  # v or s, or k for a constant
     number: int  # Of the first register, or the constant's bits
@@ -32,6 +44,7 @@ class Operand(NamedTuple):
     high: bool = False  # The upper half of the register
     absolute: bool = False
     negate: bool = False
+    part: Part | None = None
 
     @property
     def registers(self) -> int:
@@ -69,11 +82,15 @@ class Memory:
     name: str
     opcode: MemoryOpcode
     space: Space
-    destination: Operand | None
+    destination: Operand | None  # None also for a load that goes to LDS
     address: Operand | None
     data: tuple[Operand, ...]
     base: Operand | None
     offsets: tuple[int, ...]  # In bytes, one for each access
+    is_coherent: bool = False  # It goes past the caches that other workgroups do not see
+    # Of a buffer instruction, whose `address` is an offset in a record, and whose `base` is a scalar offset:
+    resource: Operand | None = None
+    index: Operand | None = None
 
 
 @dataclass(slots=True)
@@ -81,7 +98,7 @@ class ScalarLoad:
     name: str
     type: str  # Such as i8 or b128
     destination: Operand
-    base: Operand
+    base: Operand  # An address, or with 128 bits a buffer's resource
     index: Operand
     offset: int
 
@@ -90,6 +107,8 @@ class ScalarLoad:
 class Control:
     name: str
     immediate: int = 0
+    destination: Operand | None = None
+    source: Operand | None = None
 
 
 Instruction = Alu | Memory | ScalarLoad | Control

@@ -1,11 +1,13 @@
-"""The memory opcodes (RDNA3 ISA manual, chapter 16: DS, FLAT, SCRATCH and GLOBAL)."""
+"""The memory opcodes (RDNA3 ISA manual, chapter 16: DS, FLAT, SCRATCH, GLOBAL and MUBUF)."""
 
 from collections.abc import Callable
 from operator import add, and_, or_, sub, xor
 from typing import NamedTuple
 
-from baregpu.mockgpu.engine.ir import Value, where
+from baregpu.mockgpu.engine.ir import F16, Value, where
+from baregpu.mockgpu.engine.numerics import join, split
 from baregpu.mockgpu.rdna.floats import maximum, maximum_number, minimum, minimum_number
+from baregpu.mockgpu.rdna.small_floats import from_brain, to_brain
 
 
 class MemoryOpcode(NamedTuple):
@@ -18,6 +20,19 @@ class MemoryOpcode(NamedTuple):
     @property
     def size(self) -> int:
         return int(self.type[1:]) // 8
+
+
+def _add_halves(old: Value, a: Value) -> Value:
+    return join(*(x.view(F16) + y.view(F16) for x, y in zip(split(old), split(a), strict=True)))
+
+
+def _add_brains(old: Value, a: Value) -> Value:
+    low, high = (to_brain(from_brain(old >> shift) + from_brain(a >> shift)) for shift in (0, 16))
+    return low | high << 16
+
+
+def packed_atomic(name: str) -> MemoryOpcode:
+    return MemoryOpcode(name, f"add_{name.rpartition('_')[2]}_pair", "b32")
 
 
 ATOMICS: dict[str, Callable[..., Value]] = {
@@ -37,9 +52,12 @@ ATOMICS: dict[str, Callable[..., Value]] = {
     "xor": xor,
     "swap": lambda _, a: a,
     "cmpswap": lambda old, a, expected: where(old.eq(expected), a, old),
+    "cmpst": lambda old, expected, a: where(old.eq(expected), a, old),
+    "add_f16_pair": _add_halves,
+    "add_bf16_pair": _add_brains,
     "mskor": lambda old, cleared, a: old & ~cleared | a,
 }
-TWO_OPERAND_ATOMICS = ("cmpswap", "mskor")
+TWO_OPERAND_ATOMICS = ("cmpswap", "cmpst", "mskor")
 
 FLAT: dict[int, MemoryOpcode] = {}
 DS: dict[int, MemoryOpcode] = {}
@@ -66,6 +84,9 @@ for first, names in {
         action, t = name.split("_")
         FLAT[first + index] = MemoryOpcode(f"atomic_{name}", action, t)
 
+BUFFER = dict(FLAT)
+FLAT[40], FLAT[41] = (MemoryOpcode(f"{action}_addtid_b32", action, "b32") for action in ("load", "store"))
+
 DS_RETURNING = 32  # From an atomic's opcode to that of its twin that returns the old value
 _DS_ATOMICS = "add_u sub_u rsub_u inc_u dec_u min_i max_i min_u max_u and_b or_b xor_b mskor_b"
 for first, bits in ((0, 32), (64, 64)):
@@ -89,5 +110,6 @@ _run(DS, 160, "store_{}_d16_hi", "store", "b8 b16", "high")
 for index, t in enumerate(("u8", "i8", "u16")):
     _run(DS, 162 + 2 * index, "load_{}_d16", "load", t, "low")
     _run(DS, 163 + 2 * index, "load_{}_d16_hi", "load", t, "high")
+DS[176], DS[177] = FLAT[41], FLAT[40]
 _run(DS, 222, "store_{}", "store", "b96 b128")
 _run(DS, 254, "load_{}", "load", "b96 b128")

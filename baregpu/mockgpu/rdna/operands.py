@@ -5,7 +5,8 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baregpu.mockgpu.engine.ir import F16, F32, F64, Type
+from baregpu.mockgpu.engine.ir import BIT, F16, F32, F64, Type
+from baregpu.mockgpu.rdna.architecture import Architecture
 from baregpu.mockgpu.rdna.encoding import LITERAL, signed
 from baregpu.mockgpu.rdna.instruction import EXEC, SCALAR_REGISTERS, SCC, VCC, Operand, Operation, Refused
 from baregpu.mockgpu.rdna.opcode import Opcode, Slot
@@ -31,12 +32,14 @@ _PACKING = {F16: "<e", F32: "<f", F64: "<d"}
 class OperandFields:
     """Modifier masks have a bit for each source."""
 
+    isa: Architecture
     destination: int = 0
     sources: Sequence[int] = ()
     literal: int = 0
     immediate: int = 0
     mask_destination: int = VCC
     short: bool = False  # VOP1, VOP2, VOPC or VOPD
+    takes_literal: bool = True  # GFX9 has none in VOP3 or with SDWA
     high: int = 0
     absolute: int = 0
     negate: int = 0
@@ -47,16 +50,21 @@ class OperandFields:
     def bind(self, opcode: Opcode) -> Operation:
         inputs = []
         position = 0
-        for slot in opcode.inputs:
+        for slot in self._sized(opcode, opcode.inputs):
             if slot.role in ("", "s", "raw") or (slot.role == "mask" and not self.short):
-                inputs.append(self._source(slot, position))
+                inputs.append(self.source(slot, position))
                 position += 1
             else:
                 inputs.append(self._implied(opcode, slot))
-        outputs = tuple(self._output(opcode, slot, inputs) for slot in opcode.outputs)
+        outputs = tuple(self._output(opcode, slot, inputs) for slot in self._sized(opcode, opcode.outputs))
         return Operation(opcode, outputs, tuple(inputs), self.clamp, self.output_scale)
 
-    def _source(self, slot: Slot, position: int) -> Operand:
+    def _sized(self, opcode: Opcode, slots: Sequence[Slot]) -> Sequence[Slot]:
+        """A lane mask is as wide as the wave."""
+        mask = Type("u", self.isa.lanes)
+        return [Slot(mask, slot.role) if slot.type == BIT else slot for slot in slots] if opcode.is_vector else slots
+
+    def source(self, slot: Slot, position: int) -> Operand:
         code = self.sources[position]
         element = F16 if self.half_precision >> position & 1 else slot.type
         high = element.bits == 16 and bool(self.high >> position & 1)
@@ -65,10 +73,10 @@ class OperandFields:
                 raise Refused("a VGPR stands where a scalar must")
             operand = self._vector(code - VGPR, element, high)
         elif code < SCALAR_REGISTERS or code == SCC:
-            operand = Operand("s", code, element.bits, high)
+            operand = Operand("s", self.isa.scalar(code), element.bits, high)
         else:
             operand = self._constant(code, element, high)
-        if (self.absolute | self.negate) >> position & 1 and element.bits > 1:
+        if (self.absolute | self.negate) >> position & 1 and slot.role != "mask":
             return operand._replace(
                 absolute=bool(self.absolute >> position & 1), negate=bool(self.negate >> position & 1)
             )
@@ -81,17 +89,16 @@ class OperandFields:
             # Integer opcodes, even 16-bit ones, see the f32 encoding.
             packing = _PACKING.get(element, "<d" if element.bits == 64 else "<f")
             value = int.from_bytes(struct.pack(packing, _FLOATS[code]), "little")
-        elif code != LITERAL:
+        elif code != LITERAL or not self.takes_literal:
             raise Refused(f"operand code {code} is not valid here")
         elif element == F64:
             value = self.literal << 32
         else:
             value = signed(self.literal, 32) if element.kind == "i" else self.literal
-        width = 32 if element.bits == 1 else element.bits
-        return Operand("k", value >> 16 * high & (1 << width) - 1, element.bits)
+        return Operand("k", value >> 16 * high & (1 << element.bits) - 1, element.bits)
 
     def _vector(self, number: int, element: Type, high: bool) -> Operand:
-        if self.short and element.bits == 16:
+        if self.short and element.bits == 16 and not self.isa.is_gfx9:
             return Operand("v", number & ~HIGH_HALF, 16, bool(number & HIGH_HALF))
         return Operand("v", number, element.bits, high and element.bits == 16)
 
@@ -120,4 +127,9 @@ class OperandFields:
         number = self.mask_destination if slot.role == "mask" else self.destination
         if number >= SCALAR_REGISTERS:
             raise Refused(f"operand code {number} cannot be written")
-        return Operand("s", number, slot.type.bits)
+        return Operand("s", self.isa.scalar(number), slot.type.bits)
+
+
+def scalar_source(isa: Architecture, code: int, bits: int, literal: int = 0) -> Operand:
+    """An integer operand of an instruction that is not the ALU's."""
+    return OperandFields(isa, 0, (code,), literal).source(Slot(Type("u", bits), "s"), 0)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from baregpu.mockgpu.rdna import rdna4_ops as ops
-from baregpu.mockgpu.rdna.architecture import Architecture, FlatFields
-from baregpu.mockgpu.rdna.memory_ops import MemoryOpcode
+from baregpu.mockgpu.rdna.architecture import Architecture, BufferFields, FlatFields
+from baregpu.mockgpu.rdna.memory_ops import MemoryOpcode, packed_atomic
 from baregpu.mockgpu.rdna.opcode import BY_NAME
-from baregpu.mockgpu.rdna.rdna3 import ALU_OPCODE_FIELDS, ALU_PREFIXES, RDNA3
+from baregpu.mockgpu.rdna.rdna3 import ALU_OPCODE_FIELDS, ALU_PREFIXES, RDNA3, SCALAR_TYPES, scalar_loads
 
 
 def _memory(table: Mapping[int, MemoryOpcode]) -> dict[int, MemoryOpcode]:
@@ -30,7 +30,12 @@ for name, action, in_flat, in_ds, returning in (
     _DS[in_ds] = MemoryOpcode(f"{name}_u32", action, "u32")
     _DS[returning] = MemoryOpcode(f"{name}_rtn_u32", action, "u32")
 
-_SCALAR_LOADS = {**RDNA3.scalar_loads, 5: "b96", 8: "i8", 9: "u8", 10: "i16", 11: "u16"}
+for index, t in enumerate(("f16", "bf16")):
+    _FLAT[89 + index] = packed_atomic(f"atomic_pk_add_{t}")
+    _DS[154 + index], _DS[170 + index] = (packed_atomic(f"pk_add{stem}_{t}") for stem in ("", "_rtn"))
+
+_SCOPE = (3 << 50, 3 << 50)
+_SCALAR_TYPES = {**SCALAR_TYPES, 5: "b96", 8: "i8", 9: "u8", 10: "i16", 11: "u16"}
 _COUNTERS = {64: "loadcnt", 65: "storecnt", 66: "samplecnt", 67: "bvhcnt", 68: "expcnt", 70: "dscnt", 71: "kmcnt"}
 _COUNTERS |= {72: "loadcnt_dscnt", 73: "storecnt_dscnt"}
 _CONTROL = {
@@ -39,11 +44,11 @@ _CONTROL = {
         **{8: "s_wait_alu", 20: "s_barrier_wait"},
         **{number: f"s_wait_{counter}" for number, counter in _COUNTERS.items()},
     },
-    "SOP1": {78: "s_barrier_signal", 88: "s_sleep_var"},
-    "SOPK": {1: "s_version"},
+    "SOP1": {**RDNA3.control["SOP1"], 78: "s_barrier_signal", 88: "s_sleep_var"},
+    "SOPK": {number: name for number, name in RDNA3.control["SOPK"].items() if "waitcnt" not in name},
     "SMEM": {
         **{33: "s_dcache_inv", 36: "s_prefetch_inst", 37: "s_prefetch_inst_pc_rel"},
-        **{38: "s_prefetch_data", 40: "s_prefetch_data_pc_rel"},
+        **{38: "s_prefetch_data", 39: "s_buffer_prefetch_data", 40: "s_prefetch_data_pc_rel"},
     },
     "FLAT": {43: "global_inv", 44: "global_wb", 79: "global_wbinv"},
     "VOP1": RDNA3.control["VOP1"],
@@ -52,14 +57,13 @@ _CONTROL = {
 _UNIMPLEMENTED = {
     **RDNA3.unimplemented,
     "SOP1": {**RDNA3.unimplemented["SOP1"], 79: "s_barrier_signal_isfirst", 80: "s_get_barrier_state"},
-    "SMEM": {16 + number: f"s_buffer_load_{loaded}" for number, loaded in _SCALAR_LOADS.items()},
-    "VOP1": {108: "v_cvt_f32_fp8", 109: "v_cvt_f32_bf8", 110: "v_cvt_pk_f32_fp8", 111: "v_cvt_pk_f32_bf8"},
-    "DS": {154: "ds_pk_add_f16", 155: "ds_pk_add_bf16"},
     "FLAT": {87: "global_load_tr_b128", 88: "global_load_tr_b64"},
 }
 
 RDNA4 = Architecture(
     name="RDNA4",
+    lanes=32,
+    wave_sizes=(32, 64),
     # The manual calls these VDS, VBUFFER, and VFLAT, VSCRATCH and VGLOBAL.
     prefixes={
         **ALU_PREFIXES,
@@ -67,7 +71,10 @@ RDNA4 = Architecture(
         **{"111101": "SMEM", "111110": "EXP"},
     },
     opcode_fields=ALU_OPCODE_FIELDS | {"SMEM": (18, 13), "DS": (25, 18), "FLAT": (21, 14), "MUBUF": (21, 14)},
+    decoders=RDNA3.decoders,
     long_formats={**RDNA3.long_formats, "FLAT": 3, "MUBUF": 3},
+    extension_codes=RDNA3.extension_codes,
+    short_formats_in_vop3=RDNA3.short_formats_in_vop3,
     flat_fields=FlatFields(
         segment=(25, 24),
         base=(6, 0),
@@ -78,20 +85,37 @@ RDNA4 = Architecture(
         scratch_has_address=(49, 49),
         offset=(95, 72),
         flat_offset_is_signed=True,
+        coherent=_SCOPE,
+    ),
+    buffer_fields=BufferFields(
+        resource=(47, 43),
+        scalar_offset=(6, 0),
+        address=(71, 64),
+        data=(39, 32),
+        returns=(52, 52),
+        has_offset=(62, 62),
+        has_index=(63, 63),
+        offset=(95, 72),
+        coherent=_SCOPE,
+        reports_faults=(22, 22),
     ),
     scalar_offset_bits=24,
     alu={
         **RDNA3.alu,
         **{"SOP1": ops.SOP1, "SOP2": ops.SOP2, "SOPC": ops.SOPC, "SOPK": ops.SOPK},
-        **{"VOP2": ops.VOP2, "VOPC": ops.VOPC, "VOP3": ops.VOP3},
+        **{"VOP1": ops.VOP1, "VOP2": ops.VOP2, "VOPC": ops.VOPC, "VOP3": ops.VOP3, "VOP3P": ops.VOP3P},
         "VOPD": ops.VOPD,
     },
     packed={number: BY_NAME[name] for number, name in ops.PACKED.items()},
-    scalar_loads=_SCALAR_LOADS,
+    scalar_loads=scalar_loads(_SCALAR_TYPES, 16),
     ds=_DS,
+    ds_lanes=RDNA3.ds_lanes,
     flat=_FLAT,
+    buffer={number: opcode for number, opcode in _FLAT.items() if "addtid" not in opcode.name},
     control=_CONTROL,
     unimplemented=_UNIMPLEMENTED,
+    hardware_registers={1: "mode", 23: "zero", 24: "zero", 29: "cycles", 30: "cycles_high"},
     ids_in_trap_registers=True,
+    mode_bits=0xFF,
     max_scratch_wave_bytes=0x3FFFF * 256,
 )

@@ -10,19 +10,21 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from baregpu.mockgpu.memory import READ_WRITE, Access, AddressSpace
-from baregpu.mockgpu.rdna import RDNA3, RDNA4, Engine, Launch
+from baregpu.mockgpu.rdna import CDNA3, RDNA3, RDNA4, Engine, Launch
 from baregpu.native import llvm
 
 S_ENDPGM = 0xBFB00000
 GUARD = 1 << 16
 SCRATCH_WAVES = 64
 ARCHITECTURES = {"gfx1100": RDNA3, "gfx1201": RDNA4}
-ELF_MACHINES = {0x41: RDNA3, 0x4E: RDNA4}
+WAVE64 = {"gfx1100 wave64": RDNA3.for_wave_size(64), "gfx1201 wave64": RDNA4.for_wave_size(64), "gfx942": CDNA3}
+ELF_MACHINES = {0x41: RDNA3, 0x4E: RDNA4, 0x4C: CDNA3}
+WAVE32_PROPERTY = 1 << 10
 
 
-def only_on(chip):
+def only_on(*chips):
     """For a test of machine code, or of what no instruction set changes. Others get a machine of each chip."""
-    return pytest.mark.parametrize("machine", [chip], indirect=True)
+    return pytest.mark.parametrize("machine", chips, indirect=True)
 
 
 @dataclass
@@ -38,24 +40,27 @@ def from_elf(elf_bytes, name="test"):
     symbols = elf.get_section_by_name(".symtab")
     code, descriptor = (symbols.get_symbol_by_name(symbol)[0] for symbol in (name, f"{name}.kd"))
     section = elf.get_section(descriptor["st_shndx"])
-    fields = struct.unpack_from("II40xIIH", section.data(), descriptor["st_value"] - section["sh_addr"])
-    lds_bytes, private_bytes, rsrc1, rsrc2, properties = fields
+    fields = struct.unpack_from("II36xIIIH", section.data(), descriptor["st_value"] - section["sh_addr"])
+    lds_bytes, private_bytes, rsrc3, rsrc1, rsrc2, properties = fields
     assert properties & 0x7F in (0, 8), "only the kernarg pointer is passed in user SGPRs"
     image = elf.get_section(code["st_shndx"]).data()
     for segment in elf.iter_segments("PT_LOAD"):
         image = image[: segment["p_vaddr"]].ljust(segment["p_vaddr"], b"\0") + segment.data()
+    isa, lanes = ELF_MACHINES[elf["e_flags"] & 0xFF], 32 if properties & WAVE32_PROPERTY else 64
     launch = Launch(
-        architecture=ELF_MACHINES[elf["e_flags"] & 0xFF],
+        architecture=isa,
+        wave_size=lanes,
         program_address=0,
         grid=(1, 1, 1),
         block=(1, 1, 1),
-        vgprs=((rsrc1 & 63) + 1) * 8,
+        vgprs=((rsrc1 & 63) + 1) * (8 if lanes == 32 or isa is CDNA3 else 4),
+        accum_offset=((rsrc3 & 63) + 1) * 4 * (isa is CDNA3),
         user_sgprs=(0,) * (rsrc2 >> 1 & 31),
         group_id_enabled=tuple(bool(rsrc2 >> bit & 1) for bit in (7, 8, 9)),
         thread_id_dimensions=(rsrc2 >> 11 & 3) + 1,
         float_mode=rsrc1 >> 12 & 0xFF,
         lds_bytes=lds_bytes,
-        scratch_wave_bytes=-(-private_bytes // 8) * 256,
+        scratch_wave_bytes=-(-private_bytes // 16) * 16 * lanes,
     )
     return Kernel(image, code["st_value"], launch)
 
@@ -63,6 +68,13 @@ def from_elf(elf_bytes, name="test"):
 def from_words(words, **settings):
     defaults = {"program_address": 0, "grid": (1, 1, 1), "block": (1, 1, 1), "vgprs": 8, "user_sgprs": (0, 0)}
     return Kernel(struct.pack(f"{len(words)}I", *words), 0, Launch(**defaults | settings))
+
+
+def compiled(ir, chip):
+    """`chip` is a key of ARCHITECTURES or of WAVE64."""
+    name, _, wave = chip.partition(" ")
+    target = llvm.amdgpu_target(name)
+    return llvm.compile_object(ir, replace(target, features="+wavefrontsize64") if wave else target)
 
 
 def object_of(chip, parameters, body, declarations="", attributes=""):
@@ -79,7 +91,7 @@ def object_of(chip, parameters, body, declarations="", attributes=""):
           {body}
           ret void
         }}"""
-    return llvm.compile_object(ir, llvm.amdgpu_target(chip))
+    return compiled(ir, chip)
 
 
 @functools.cache
@@ -91,7 +103,7 @@ def from_ir(*arguments, **options):
 class Machine:
     def __init__(self, space=None, chip="gfx1100"):
         self.space, self.engine, self.chip = space or AddressSpace(), Engine(), chip
-        self.architecture = ARCHITECTURES[chip]
+        self.architecture = (ARCHITECTURES | WAVE64)[chip]
         self._next = 0x7F00_FFFF_F000  # The first buffer straddles a multiple of 4 GiB.
         self._mapped = []
 

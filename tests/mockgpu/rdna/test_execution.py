@@ -12,7 +12,7 @@ import pytest
 
 from baregpu.mockgpu.memory import Access, MemoryFault
 from baregpu.mockgpu.rdna import Engine, IllegalInstruction, InvalidLaunch, Stopped
-from baregpu.mockgpu.rdna import engine as engine_module
+from baregpu.mockgpu.rdna import kernel as kernel_module
 from baregpu.mockgpu.rdna.decoder import decode
 from baregpu.mockgpu.rdna.instruction import Refused
 from tests.mockgpu.rdna.harness import S_ENDPGM, from_ir, from_words, only_on, store
@@ -127,7 +127,7 @@ def test_an_address_may_later_hold_other_code(machine):
 def test_translations_come_back_from_the_disk(machine, monkeypatch):
     kernel, out = from_words([V_MOV_B32 | 1 << 17 | 170, *store_vgpr(1)]), np.zeros(64, np.int32)
     machine.run(kernel, out.copy())
-    monkeypatch.setattr(engine_module, "translate", None)
+    monkeypatch.setattr(kernel_module, "translate", None)
     Engine().run(machine.prepare(kernel, out), machine.space)
     assert (out == 42).all()
 
@@ -154,12 +154,10 @@ def test_uninitialised_registers_hold_garbage(machine):
     "words, message",
     [
         ([V_MOV_B32 | 8 << 17], r"v_mov_b32 \[7e100200\] at 0x.*4: it uses v8, but only 8 VGPRs are allocated"),
-        ([0xCC404000, 0x1C020100], "v_wmma_f32_16x16x16_f16 .* does not implement"),
-        ([0xE0500000, 0], "buffer_load_b32"),
-        ([0xBE9E4900], "s_swappc_b64"),
-        ([0xD60C0000, 0], "VOP3 opcode 524"),
+        ([0xE0000000, 0], "buffer_load_format_x .* does not implement"),
+        ([0xD7FF0000, 0], "VOP3 opcode 1023"),
         ([0xBF900002], "s_trap .* trapped"),
-        ([0], r"VOP2 opcode 0 \[00000000\]"),
+        ([0], r"no instruction \[00000000\] .* holds zeros"),
         ([0xFFFFFFFF], "unknown instruction"),
     ],
 )
@@ -174,8 +172,8 @@ def test_illegal_instructions_are_named_when_reached(machine, words, message):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"wave_size": 64}, {"block": (1025, 1, 1)}, {"block": (0, 1, 1)}, {"vgprs": 512}, {"lds_bytes": 1 << 17}),
-        *({"float_mode": 0xF3}, {"scratch_wave_bytes": 256, "scratch_waves": 1}, {"grid": (2**32 - 1,) * 3}),
+        *({"wave_size": 16}, {"block": (1025, 1, 1)}, {"block": (0, 1, 1)}, {"vgprs": 512}, {"lds_bytes": 1 << 17}),
+        *({"last_block": (65, 0, 0)}, {"scratch_wave_bytes": 256, "scratch_waves": 1}, {"grid": (2**32 - 1,) * 3}),
     ],
     ids=str,
 )
@@ -193,8 +191,6 @@ def test_an_empty_grid_does_nothing(machine):
 def random_instruction(rng, isa):
     """Random bits, of any format, that decode: purely random code rarely gets past its first word."""
     prefix = rng.choice([prefix for prefix, name in isa.prefixes.items() if name in isa.opcode_fields])
-    if isa.prefixes[prefix] == "MUBUF":  # Hardly any of it decodes.
-        return random_instruction(rng, isa)
     while True:
         raw = rng.getrandbits(96) & ~((1 << len(prefix)) - 1 << 32 - len(prefix)) | int(prefix, 2) << 32 - len(prefix)
         count = isa.word_count(raw)

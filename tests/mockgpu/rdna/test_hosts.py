@@ -10,29 +10,31 @@ from baregpu.mockgpu.engine.scheduler import scheduler_ir
 from baregpu.mockgpu.engine.transfer import transfer_ir
 from baregpu.mockgpu.rdna import RDNA3, RDNA4
 from baregpu.mockgpu.rdna.decoder import decode
-from baregpu.mockgpu.rdna.fetch import Fetched
-from baregpu.mockgpu.rdna.handlers import RDNA
-from baregpu.mockgpu.rdna.lowering import Settings, lower
+from baregpu.mockgpu.rdna.fetch import with_flow
+from baregpu.mockgpu.rdna.handlers import INSTRUCTION_SETS
+from baregpu.mockgpu.rdna.lowering import lower
+from baregpu.mockgpu.rdna.registers import Settings
 from baregpu.native import llvm
 from tests.mockgpu.rdna import opcodes
 
+MODE = 0x3F0
 HOSTS = [llvm.Target("x86_64-unknown-linux-gnu", "haswell"), llvm.Target("aarch64-unknown-linux-gnu", "generic")]
 
 
 def steps_of(isa):
-    settings = Settings(isa, 256, 2, (True, False, False, False), denormal_mode=15, ieee_mode=True, dx10_clamp=True)
+    settings = Settings(isa, 256, 2, (True, False, False, False), mode=MODE)
     only_long = {opcode.name for opcode in isa.alu["VOP3"].values()}
     encodings = [*opcodes.short_alu(isa), *(raw for raw in opcodes.long_alu(isa) if decode(isa, raw).name in only_long)]
     encodings += [*opcodes.packed_alu(isa), *opcodes.memory(isa)]
     # These differ from opcodes that stay only in where an address or a result goes.
     encodings = [raw for raw in encodings if not decode(isa, raw).name.startswith(("v_cmpx", "flat", "scratch"))]
-    return [step for raw in encodings for step in lower(Fetched(raw, 4, 15), 0, settings)]
+    return [step for raw in encodings for step in lower(with_flow(isa, raw, 0, MODE, 4), settings)]
 
 
 @pytest.mark.parametrize("host", HOSTS, ids=lambda host: host.triple.split("-")[0])
 def test_handlers_call_nothing_but_memcpy(host):
     handlers = sorted({(step.handler, len(step.fields)) for isa in (RDNA3, RDNA4) for step in steps_of(isa)})
-    functions = [handler_ir(RDNA, *handler).replace("@handler", f"@handler{n}") for n, handler in enumerate(handlers)]
+    functions = [handler_ir(INSTRUCTION_SETS[32], *handler).replace("@handler", f"@handler{n}") for n, handler in enumerate(handlers)]
     code = llvm.compile_cached(scheduler_ir() + transfer_ir() + "".join(functions), host, EFFORT)
     symbols = ELFFile(io.BytesIO(code)).get_section_by_name(".symtab").iter_symbols()
     assert {symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF"} <= {"", "memcpy"}
