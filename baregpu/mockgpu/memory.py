@@ -141,6 +141,20 @@ class AddressSpace:
         while address < end:
             address = self.find(address, access).end
 
+    def spans(self, address: int, size: int, access: Access) -> Iterator[tuple[int, int, int]]:
+        """The GPU address, the host address and the size of each piece of a range."""
+        while size > 0:
+            host, length = self._span(address, size, access)
+            yield address, host, length
+            address, size = address + length, size - length
+
+    def known_spans(self, address: int, size: int) -> list[tuple[int, int, int]]:
+        """Those that need no walk."""
+        with self._lock:
+            mappings = self._mappings[slice(*self._overlapping(address, address + size))]
+        cuts = [(max(address, each.start), min(address + size, each.end), each) for each in mappings]
+        return [(start, each.host_address + start - each.start, end - start) for start, end, each in cuts if start < end]
+
     def read(self, address: int, size: int, access: Access = Access.READ) -> bytes:
         with self._lock:
             # Most reads are small, and a command processor makes several for each dispatch.
@@ -167,7 +181,7 @@ class AddressSpace:
     def copy(self, destination: int, source: int, size: int) -> None:
         """Copy in ascending chunks, without the GIL. What precedes a fault has been copied."""
         while size > 0:
-            with self._held():
+            with self.held():
                 from_host, length = self._span(source, min(size, COPY_CHUNK_BYTES), Access.READ)
                 to_host, length = self._span(destination, length, Access.WRITE)
                 # Zeros over zeros would make pages resident that nobody has touched, and VRAM never gives them back.
@@ -181,7 +195,7 @@ class AddressSpace:
             raise ValueError("the fill pattern is empty")
         done = 0
         while done < size:
-            with self._held():
+            with self.held():
                 host, length = self._span(address + done, min(size - done, COPY_CHUNK_BYTES), Access.WRITE)
                 phase = done % len(pattern)
                 filled = min(len(pattern), length)
@@ -235,7 +249,8 @@ class AddressSpace:
             self._released.notify_all()
 
     @contextmanager
-    def _held(self) -> Iterator[None]:
+    def held(self) -> Iterator[None]:
+        """Keep the host memory valid behind all that is found meanwhile."""
         hold = Hold(None)
         with self._lock:
             self._holds[hold] = self._unmaps

@@ -99,6 +99,7 @@ class WaveFailure(Exception):
         self.status, self.label, self.wave, self.fault = status, label, wave, fault
         self.address: int = worker.fault_address
         self.lane: int = worker.fault_lane
+        self.details: int = worker.fault_access
 
 
 class Observer(Protocol):

@@ -78,7 +78,7 @@ class Dispatch(ctypes.Structure):
         *words("shared_bytes shared_window private_address private_lane_bytes private_window"),
         *words("window_bytes private_offset"),
         *words("entry samples common_image mappings mapping_count workers transfer interrupt"),
-        *words("watch on_access on_event"),  # The sanitizer's state and functions, or 0
+        *words("on_access on_event"),  # The sanitizer's functions, or 0
         *words("random resident resumed group_stride group_shift"),  # For a shuffled order
         ("padding", ctypes.c_uint8 * CACHE_LINE),
         *words("next_group"),

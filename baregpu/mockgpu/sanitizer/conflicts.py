@@ -1,0 +1,225 @@
+"""Generates the check of one range of memory against its earlier accesses."""
+
+import itertools
+
+from baregpu.mockgpu.engine.ir import BIT, U32, U64, Value, Variable, where
+from baregpu.mockgpu.engine.state import Fields
+from baregpu.mockgpu.sanitizer.cells import Cell, Routine, Side
+from baregpu.mockgpu.sanitizer.state import (
+    CELL_BYTES,
+    CLOCK,
+    KIND,
+    LANE,
+    LAST_PAGE,
+    ONE_LANE,
+    PAGE_BYTES,
+    REMEMBERED_OPERATIONS,
+    SERIAL,
+    SLOPE,
+    SOURCE_BITS,
+    VAGUE,
+    WAVE,
+    Distance,
+    Kind,
+    Page,
+    Problem,
+    Report,
+)
+
+# The depths from which a page that one operation covered gives up its instructions and threads, to save memory.
+COSTLY_DEPTHS = {"writers": 9, "readers": 7}
+_COMPATIBLE = [
+    *itertools.product((Kind.ATOMIC, Kind.POLL), (Kind.ATOMIC, Kind.POLL, Kind.MAYBE_UNLOCK)),
+    (Kind.POLL, Kind.MAYBE_FLAG),
+]
+_KINDS = 1 << KIND.width
+_COMPATIBLE_BITS = sum({1 << a * _KINDS + b for pair in _COMPATIBLE for a, b in (pair, pair[::-1])})
+
+
+def conflicts_ir() -> str:
+    """`read_global`, `write_shared` and so on, each of `(address, host, size, stamp, data)`, and `tidy`.
+
+    The four return whether they have filled in `Watcher.found`. A write stores `data`, unless that is null.
+    """
+    checks = (_Check(shared, writes) for shared in (False, True) for writes in (False, True))
+    return "".join(check.function(check.name) for check in checks) + _tidy()
+
+
+def lane_at(stamp: Value, address: Value) -> Value:
+    slope = SLOPE.of(stamp)
+    return LANE.of(stamp + where(slope.eq(ONE_LANE), 0, address >> slope))
+
+
+def is_written(b: Routine, cell: Cell, shared: bool) -> Value:
+    if shared:
+        return cell.owner.eq(b.watcher["owner"])
+    return (SERIAL.of(cell.owner) >= b.watcher["born"]) & KIND.of(cell.stamp).ne(Kind.UNWRITTEN)
+
+
+def report(b: Routine, name: str, problem: Problem, address: Value, stamp: Value, shared: bool, writes: Value) -> Fields:
+    fields = Fields(b.watcher.at(name), Report)
+    fields["problem"], fields["address"], fields["is_shared"], fields["writes"] = problem, address, shared, writes
+    fields["owner"], fields["stamp"] = b.watcher["owner"], stamp
+    return fields
+
+
+def _is_pending(b: Routine, serial: Value, table: Value) -> Value:
+    """Whether another operation is not among those that the table puts first."""
+    watcher, pending = b.watcher, Variable(b.constant(0, BIT))
+    is_recent = (watcher["serial"] - serial).signed < REMEMBERED_OPERATIONS // 2
+    with b.when((serial > watcher["forgiven"]) & is_recent):
+        identity = b.load(watcher["operations"] + (serial & REMEMBERED_OPERATIONS - 1) * 8)
+        source = identity & (1 << SOURCE_BITS) - 1
+        known = b.load(table + where(source < watcher["sources"], source, 0) * 8)
+        pending.set((identity >> SOURCE_BITS > known) & identity.ne(watcher["identity"]))
+    return pending.get()
+
+
+class _Check(Routine):
+    def __init__(self, shared: bool, writes: bool) -> None:
+        super().__init__(5)
+        self.shared, self.writes = shared, writes
+        self.name = f"{'write' if writes else 'read'}_{'shared' if shared else 'global'}"
+        address, host, size, self.stamp, data = self.given
+        self.owner, self.passed, self.synced = (self.watcher[name] for name in ("owner", "passed", "synced"))
+        self.failed, self.saw_unwritten = Variable(self.constant(0, BIT)), Variable(self.constant(0, BIT))
+        key = address if shared else host
+        with self.each_page(key, size) as (start, self.size):
+            self.address, self.host, self.offset = address + start, host + start, key + start & PAGE_BYTES - 1
+            self.data = where(data.eq(0), 0, data + start)
+            page, self.stop = self.page(key + start, shared), self.new_name()
+            with self.locked(page, shared):
+                self._check_page(page)
+                self.place(self.stop)
+            with self.when(self.failed.get(), rarely=True):
+                self.leave(1)
+        with self.when(self.saw_unwritten.get()):
+            self.invoke(f"suspect_{'shared' if shared else 'global'}", address, host, size, self.stamp)
+        self.leave(0)
+
+    def _check_page(self, page: Fields) -> None:
+        writers, readers = Side(self, page, "writers"), Side(self, page, "readers")
+        self._compare(writers, writers.name)
+        self._compare(writers, writers.others)
+        if self.writes:
+            self._compare(readers, readers.name)
+            self._compare(readers, readers.others)
+            self._store()
+        else:
+            self.saw_unwritten.set(self.saw_unwritten.get() | page["writers"].eq(0))
+        self._record(writers if self.writes else readers)
+
+    def _compare(self, side: Side, field: str) -> None:
+        cells, after_write = side.page[field], side.name == "writers"
+        table = self.watcher["finished" if self.writes else "sees"]
+        with self.when(cells.ne(0)), side.each_cell(self.offset, self.size) as (place, start, end):
+            cell, fine = Cell.load(cells + place), self.new_name()
+            if not self.writes and field == "writers":
+                with self.when(~is_written(self, cell, self.shared)):
+                    self.saw_unwritten.set(1)
+                    self.jump(fine)
+            with self.when(self._distance(cell, start, end, table, after_write).ne(Distance.ORDERED), rarely=True):
+                pair = KIND.of(cell.stamp) * _KINDS + KIND.of(self.stamp)
+                self.jump_if((self.constant(_COMPATIBLE_BITS) >> pair & 1).ne(0), fine)
+                if self.writes and after_write:
+                    # Threads that store what is there already agree, whichever comes first.
+                    with self.when(self.data.ne(0) & SERIAL.of(cell.owner).eq(SERIAL.of(self.owner))):
+                        difference = self.libc("memcmp", self.host + start, self.data + start, end - start)
+                        self.jump_if(difference.to(U32).eq(0), fine)
+                self._fail(Problem.AFTER_WRITE if after_write else Problem.AFTER_READ, cell, start, end)
+            self.place(fine)
+
+    def _fail(self, problem: Problem, cell: Cell, start: Value, end: Value) -> None:
+        first = self.address + start
+        address = where(self._is_same_thread(cell, first), self.address + end - 1, first)
+        found = report(self, "found", problem, address, self.stamp, self.shared, self.constant(self.writes))
+        found["other_owner"], found["other_stamp"] = cell
+        self.failed.set(1)
+        self.jump(self.stop)
+
+    def _record(self, side: Side) -> None:
+        side.fit(self.offset, self.size, self.shared)
+        cells, table, wrote = side.page[side.name], self.watcher["finished"], side.name == "writers"
+        with side.each_cell(self.offset, self.size) as (place, start, end):
+            last = Cell.load(cells + place)
+            distance = self._distance(last, start, end, table, wrote)
+            with self.when(distance.ne(Distance.ORDERED)):
+                other = side.other_cells(self.shared) + place
+                with self.when(distance > self._distance(Cell.load(other), start, end, table, wrote)):
+                    last.store(other)
+            Cell(self.owner, self.stamp).store(cells + place)
+
+    def _store(self) -> None:
+        """A flag is stored in one piece and only once, which memcpy does not promise."""
+        with self.when(self.data.ne(0)):
+            stored = self.new_name()
+            for element, lanes in ((U32, 0), (U64, 0), (U64, 2)):
+                with self.when(self.size.eq(element.bits // 8 * max(1, lanes))):
+                    self.store(self.host, self.load(self.data, element, lanes), volatile=True)
+                    self.jump(stored)
+            self.copy(self.host, self.data, self.size)
+            self.place(stored)
+
+    def _is_same_thread(self, cell: Cell, address: Value) -> Value:
+        same_wave = cell.owner.eq(self.owner) & WAVE.of(cell.stamp ^ self.stamp).eq(0)
+        return same_wave & lane_at(cell.stamp, address).eq(lane_at(self.stamp, address))
+
+    def _distance(self, cell: Cell, start: Value, end: Value, table: Value, wrote: bool) -> Value:
+        distance, unordered, known = Variable(self.constant(Distance.ORDERED)), self.new_name(), self.new_name()
+        with self.when(cell.owner.eq(self.owner)):
+            time = CLOCK.of(cell.stamp)
+            self.jump_if(time < self.passed, known)
+            with self.when(WAVE.of(cell.stamp ^ self.stamp).eq(0)):
+                self.jump_if(time < self.synced, known)
+                first, last = self.address + start, self.address + end - 1
+                self.jump_if(self._is_same_thread(cell, first) & self._is_same_thread(cell, last), known)
+                distance.set(Distance.LANES)
+                self.jump(unordered)
+            distance.set(Distance.WAVES)
+            self.jump(unordered)
+        if not self.shared:  # There any other owner is a workgroup that has ended.
+            serial = SERIAL.of(cell.owner)
+            with self.when(serial.eq(SERIAL.of(self.owner))):
+                distance.set(Distance.GROUPS)
+                self.jump(unordered)
+            distance.set(_is_pending(self, serial, table).to(U64) * Distance.OPERATIONS)
+        self.jump(known)
+        self.place(unordered)
+        with self.when(self.watcher["acquired"].ne(0), rarely=True):
+            distance.set(where(self.invoke("was_handed_over", *cell, wrote).ne(0), Distance.ORDERED, distance.get()))
+        self.place(known)
+        return distance.get()
+
+
+def _tidy() -> str:
+    """After an operation, drops the detail that only its own threads needed."""
+    b = Routine(0)
+    with b.loop() as done:
+        b.jump_if(b.watcher["untidy"].eq(LAST_PAGE), done)
+        page = Fields(b.watcher["untidy"], Page)
+        with b.locked(page):
+            b.watcher["untidy"], page["untidy"] = page["untidy"], 0
+            for name in COSTLY_DEPTHS:
+                _tidy_side(b, Side(b, page, name))
+    b.leave(0)
+    return b.function("tidy")
+
+
+def _tidy_side(b: Routine, side: Side) -> None:
+    page, own, kept = side.page, b.watcher["serial"], b.new_name()
+    cells, others, count = page[side.name], page[side.others], b.constant(1) << page[side.depth]
+    with b.when(others.ne(0)):
+        with b.count(count) as index:
+            last, other = (SERIAL.of(b.load(array + index * CELL_BYTES)) for array in (cells, others))
+            with b.when(other.ne(0) & other.ne(last)):
+                b.jump_if(other.eq(own) | _is_pending(b, other, b.watcher["finished"]), kept)
+        side.drop(side.others)
+    b.jump_if(page[side.depth] < COSTLY_DEPTHS[side.name], kept)
+    first = Cell.load(cells)
+    with b.count(count) as index:
+        cell = Cell.load(cells + index * CELL_BYTES)
+        b.jump_if(SERIAL.of(cell.owner).ne(own) | KIND.of(cell.stamp ^ first.stamp).ne(0), kept)
+    side.clear()
+    page[side.name] = b.allocate(b.constant(CELL_BYTES))
+    Cell(first.owner, first.stamp | VAGUE.at(1)).store(page[side.name])
+    b.place(kept)
