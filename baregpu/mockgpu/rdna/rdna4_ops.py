@@ -7,8 +7,9 @@ from operator import add, mul, sub
 
 from baregpu.mockgpu.engine import numerics as n
 from baregpu.mockgpu.engine.ir import F16, F32
-from baregpu.mockgpu.rdna import cross_lane, floats, scalar_ops, vector_ops
+from baregpu.mockgpu.rdna import cross_lane, floats, rare_ops, scalar_ops, vector_ops
 from baregpu.mockgpu.rdna.opcode import BY_NAME, Function, Table
+from baregpu.mockgpu.rdna.small_floats import FLOAT8
 
 
 def _without(table: Table, numbers: Iterable[int] = ()) -> Table:
@@ -35,6 +36,7 @@ def _like_vector(table: Table, number: int, name: str) -> None:
 _CONSTANT = [number for number, opcode in vector_ops.VOPC.items() if opcode.name.split("_")[2] in ("f", "t")]
 SOP1, SOP2, SOPC = _without(scalar_ops.SOP1), _without(scalar_ops.SOP2), _without(scalar_ops.SOPC)
 SOPK = _without(scalar_ops.SOPK, range(3, 15))
+VOP1, VOP3P = _without(vector_ops.VOP1), _without(vector_ops.VOP3P)
 VOP2, VOPC = _without(vector_ops.VOP2, (15, 16, 57, 58)), _without(vector_ops.VOPC, _CONSTANT)
 VOP3 = _without(vector_ops.VOP3, (537, 540, 543, 585, 588, 591, *range(606, 610), *range(807, 811), 828))
 
@@ -45,6 +47,10 @@ _reuse(VOP3, 766, "v_mad_u64_u32", "v_mad_co_u64_u32")
 _reuse(VOP3, 767, "v_mad_i64_i32", "v_mad_co_i64_i32")
 VOP3.add(783, "v_permlane16_var_b32", "u32 = u32 u32 u32@dst u32@imm", partial(cross_lane.pick_in_row, False))
 VOP3.add(784, "v_permlanex16_var_b32", "u32 = u32 u32 u32@dst u32@imm", partial(cross_lane.pick_in_row, True))
+rare_ops.add_float8_conversions(VOP1, 108, VOP3, 873)
+for number, pair in enumerate((("fp8", "bf8"), ("bf8", "fp8"), ("fp8", "fp8"), ("bf8", "bf8")), 36):
+    dot4 = partial(rare_ops.float8_dot4, *(FLOAT8[t] for t in pair))
+    VOP3P.add(number, f"v_dot4_f32_{'_'.join(pair)}", "f32 = u32 u32 f32", dot4)
 
 # Each minimum and maximum comes in two kinds: with `num` a NaN loses, and otherwise it wins.
 _min_num, _max_num = floats.minimum_number, floats.maximum_number

@@ -61,7 +61,7 @@ def _shift_add(count: int, a: Value, b: Value) -> tuple[Value, Value]:
     return total.to(U32), total > 0xFFFFFFFF
 
 
-def _nonzero(function: Callable[..., Value]) -> Function:
+def nonzero(function: Callable[..., Value]) -> Function:
     """SCC says whether the result is not zero."""
     return lambda *operands: (result := function(*operands), result.ne(0))
 
@@ -97,7 +97,7 @@ SOP2.add(2, "s_add_i32", "i32 scc = i32 i32", _signed_add)
 SOP2.add(3, "s_sub_i32", "i32 scc = i32 i32", _signed_subtract)
 SOP2.add(4, "s_addc_u32", "u32 scc = u32 u32 scc", add_with_carry)
 SOP2.add(5, "s_subb_u32", "u32 scc = u32 u32 scc", subtract_with_borrow)
-SOP2.add(6, "s_absdiff_i32", "i32 scc = i32 i32", _nonzero(lambda a, b: abs(a - b)))
+SOP2.add(6, "s_absdiff_i32", "i32 scc = i32 i32", nonzero(lambda a, b: abs(a - b)))
 for count in range(1, 5):
     SOP2.add(13 + count, f"s_lshl{count}_add_u32", "u32 scc = u32 u32", partial(_shift_add, count))
 for index, t in enumerate(("i32", "u32")):
@@ -115,19 +115,19 @@ SOP1.add(12, "s_cls_i32", "u32 = i32", first_unlike_sign)
 SOP1.add(13, "s_cls_i32_i64", "u32 = i64", first_unlike_sign)
 SOP1.add(14, "s_sext_i32_i8", "i32 = i32", lambda a: n.extend(a, 8))
 SOP1.add(15, "s_sext_i32_i16", "i32 = i32", lambda a: n.extend(a, 16))
-SOP1.add(21, "s_abs_i32", "i32 scc = i32", _nonzero(abs))
+SOP1.add(21, "s_abs_i32", "i32 scc = i32", nonzero(abs))
 SOP1.add(71, "s_getpc_b64", "u64 = u64@imm", identity)
 
 # Each of these has a 32-bit opcode, and a 64-bit one right after it.
 for wide, bits in enumerate((32, 64)):
     u, i, b = f"u{bits}", f"i{bits}", f"b{bits}"
-    SOP2.add(8 + wide, f"s_lshl_{b}", f"{u} scc = {u} u32", _nonzero(lambda a, count: a << count))
-    SOP2.add(10 + wide, f"s_lshr_{b}", f"{u} scc = {u} u32", _nonzero(lambda a, count: a >> count))
-    SOP2.add(12 + wide, f"s_ashr_{i}", f"{i} scc = {i} u32", _nonzero(lambda a, count: a >> count))
+    SOP2.add(8 + wide, f"s_lshl_{b}", f"{u} scc = {u} u32", nonzero(lambda a, count: a << count))
+    SOP2.add(10 + wide, f"s_lshr_{b}", f"{u} scc = {u} u32", nonzero(lambda a, count: a >> count))
+    SOP2.add(12 + wide, f"s_ashr_{i}", f"{i} scc = {i} u32", nonzero(lambda a, count: a >> count))
     for index, name in enumerate(name for name in _LOGIC if not name.endswith("0")):
-        SOP2.add(22 + 2 * index + wide, f"s_{name}_{b}", f"{u} scc = {u} {u}", _nonzero(_LOGIC[name]))
+        SOP2.add(22 + 2 * index + wide, f"s_{name}_{b}", f"{u} scc = {u} {u}", nonzero(_LOGIC[name]))
     for index, t in enumerate((u, i)):
-        extract = _nonzero(lambda a, field: bit_field(a, field, field >> 16 & 0x7F))
+        extract = nonzero(lambda a, field: bit_field(a, field, field >> 16 & 0x7F))
         SOP2.add(38 + 2 * wide + index, f"s_bfe_{t}", f"{t} scc = {t} u32", extract)
     SOP2.add(48 + wide, f"s_cselect_{b}", f"{u} = {u} {u} scc", lambda a, b, scc: where(scc, a, b))
     SOP1.add(0 + wide, f"s_mov_{b}", f"{u} = {u}", identity)
@@ -137,9 +137,9 @@ for wide, bits in enumerate((32, 64)):
     SOP1.add(10 + wide, f"s_clz_i32_{u}", f"u32 = {u}", first_one_from_top)
     SOP1.add(16 + wide, f"s_bitset0_{b}", f"{u} = u32 {u}@dst", lambda bit, old: old & ~(old.like(1) << bit))
     SOP1.add(18 + wide, f"s_bitset1_{b}", f"{u} = u32 {u}@dst", lambda bit, old: old | old.like(1) << bit)
-    SOP1.add(22 + wide, f"s_bcnt0_i32_{b}", f"u32 scc = {u}", _nonzero(lambda a: n.population(~a)))
-    SOP1.add(24 + wide, f"s_bcnt1_i32_{b}", f"u32 scc = {u}", _nonzero(n.population))
-    SOP1.add(30 + wide, f"s_not_{b}", f"{u} scc = {u}", _nonzero(lambda a: ~a))
+    SOP1.add(22 + wide, f"s_bcnt0_i32_{b}", f"u32 scc = {u}", nonzero(lambda a: n.population(~a)))
+    SOP1.add(24 + wide, f"s_bcnt1_i32_{b}", f"u32 scc = {u}", nonzero(n.population))
+    SOP1.add(30 + wide, f"s_not_{b}", f"{u} scc = {u}", nonzero(lambda a: ~a))
     with_exec = f"{u} {u}@exec scc = {u} {u}@exec"
     for index, (name, function) in enumerate(_LOGIC.items()):
         SOP1.add(32 + 2 * index + wide, f"s_{name}_saveexec_{b}", with_exec, _save_exec(function))

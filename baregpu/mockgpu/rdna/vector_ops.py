@@ -74,12 +74,17 @@ def _byte_to_float(index: int, a: Value) -> Value:
     return (a >> 8 * index & 0xFF).signed.to(F32)
 
 
-def _dot(bits: int, a: Value, b: Value, c: Value, signs: Value | None = None) -> Value:
+def dot(bits: int, a: Value, b: Value, c: Value, signs: Value | None = None) -> Value:
     def element(x: Value, shift: int, index: int) -> Value:
         plain = n.extend(x >> shift, bits)
         return plain if signs is None else where((signs >> index & 1).ne(0), n.extend(plain.signed, bits), plain)
 
     return sum((element(a, shift, 0) * element(b, shift, 1) for shift in range(0, 32, bits)), c)
+
+
+def saturating_dot(bits: int, a: Value, b: Value, c: Value, signs: Value | None = None) -> Value:
+    """No sum of 8-bit or 4-bit products overflows, so only the last addition saturates."""
+    return _saturating("add")(c if signs is None else c.signed, dot(bits, a, b, c.like(0), signs))
 
 
 _add, _subtract = scalar.add_with_carry, scalar.subtract_with_borrow
@@ -121,7 +126,7 @@ VOP2.add(47, "v_cvt_pk_rtz_f16_f32", "u32 = f32 f32", lambda a, b: n.join(*map(n
 VOP2.add(59, "v_ldexp_f16", "f16 = f16 i16", n.through_single(n.ldexp))
 
 VOP1.add(1, "v_mov_b32", "u32 = u32", identity)
-VOP1.add(2, "v_readfirstlane_b32", "u32@s = u32 u32@exec", cross_lane.read_first_lane)
+VOP1.add(2, "v_readfirstlane_b32", "u32@s = u32", cross_lane.read_first_lane)
 for number, target, source in [
     *((3, I32, F64), (4, F64, I32), (5, F32, I32), (6, F32, U32), (7, U32, F32), (8, I32, F32), (10, F16, F32)),
     *((11, F32, F16), (15, F32, F64), (16, F64, F32), (21, U32, F64), (22, F64, U32), (80, F16, U16), (81, F16, I16)),
@@ -171,6 +176,7 @@ VOP1.add(90, "v_frexp_exp_i16_f16", "i16 = f16", lambda a: n.frexp(a.to(F32))[1]
 VOP1.add(98, "v_sat_pk_u8_i16", "u16 = u32", lambda a: n.join(*(n.clamp(x.signed, 0, 255).to(U8) for x in n.split(a))))
 VOP1.add(101, "v_swap_b32", "u32 u32@src = u32 u32@dst", lambda a, old: (a, old))
 VOP1.add(102, "v_swap_b16", "u16 u16@src = u16 u16@dst", lambda a, old: (a, old))
+VOP1.add(103, "v_permlane64_b32", "u32 = u32", cross_lane.swap_halves)
 VOP1.add(105, "v_not_b16", "u16 = u16", invert)
 
 VOP3.add(528, "v_bfe_u32", "u32 = u32 u32 u32", lambda a, offset, width: a >> offset & n.low_bits(width))
@@ -214,7 +220,7 @@ VOP3.add(766, "v_mad_u64_u32", "u64 mask = u32 u32 u64", _wide_multiply_add)
 VOP3.add(767, "v_mad_i64_i32", "i64 mask = i32 i32 i64", _wide_multiply_add)
 VOP3.add(768, "v_add_co_u32", "u32 mask = u32 u32", _add, _saturating_carry(_add, -1))
 VOP3.add(769, "v_sub_co_u32", "u32 mask = u32 u32", _subtract, _saturating_carry(_subtract, 0))
-VOP3.add(770, "v_subrev_co_u32", "u32 mask = u32 u32", _reversed(_subtract))
+VOP3.add(770, "v_subrev_co_u32", "u32 mask = u32 u32", _reversed(_subtract), _reversed(_saturating_carry(_subtract, 0)))
 for t, plus, minus in (("u16", 771, 772), ("i16", 781, 782), ("i32", 806, 805)):
     VOP3.add(plus, f"v_add_nc_{t}", f"{t} = {t} {t}", add, _saturating("add"))
     VOP3.add(minus, f"v_sub_nc_{t}", f"{t} = {t} {t}", sub, _saturating("sub"))
@@ -227,7 +233,7 @@ VOP3.add(796, "v_ldexp_f32", "f32 = f32 i32", n.ldexp)
 VOP3.add(797, "v_bfm_b32", "u32 = u32 u32", lambda width, offset: n.low_bits(width) << offset)
 VOP3.add(798, "v_bcnt_u32_b32", "u32 = u32 u32", lambda a, b: n.population(a) + b)
 VOP3.add(799, "v_mbcnt_lo_u32_b32", "u32 = u32 u32", cross_lane.count_lower_lanes)
-VOP3.add(800, "v_mbcnt_hi_u32_b32", "u32 = u32 u32", lambda _, start: start)  # Wave32 has no high lanes.
+VOP3.add(800, "v_mbcnt_hi_u32_b32", "u32 = u32 u32", cross_lane.count_lower_lanes_high)
 VOP3.add(803, "v_cvt_pk_u16_u32", "u32 = u32 u32", lambda *x: n.join(*(n.minimum(a, 0xFFFF).to(U16) for a in x)))
 VOP3.add(804, "v_cvt_pk_i16_i32", "u32 = i32 i32", lambda *x: n.join(*(n.clamp(a, -0x8000, 0x7FFF).to(I16) for a in x)))
 VOP3.add(807, "v_add_f64", "f64 = f64 f64", add)
@@ -290,10 +296,10 @@ PACKED = dict(
     )
 )
 VOP3P.add(19, "v_dot2_f32_f16", "f32 = u32 u32 f32", floats.dot2)
-VOP3P.add(22, "v_dot4_i32_iu8", "u32 = u32 u32 u32 u32@imm", partial(_dot, 8))
-VOP3P.add(23, "v_dot4_u32_u8", "u32 = u32 u32 u32", partial(_dot, 8))
-VOP3P.add(24, "v_dot8_i32_iu4", "u32 = u32 u32 u32 u32@imm", partial(_dot, 4))
-VOP3P.add(25, "v_dot8_u32_u4", "u32 = u32 u32 u32", partial(_dot, 4))
+for first, bits in ((22, 8), (24, 4)):
+    functions = partial(dot, bits), partial(saturating_dot, bits)
+    VOP3P.add(first, f"v_dot{32 // bits}_i32_iu{bits}", "u32 = u32 u32 u32 u32@imm", *functions)
+    VOP3P.add(first + 1, f"v_dot{32 // bits}_u32_u{bits}", "u32 = u32 u32 u32", *functions)
 VOP3P.add(32, "v_fma_mix_f32", "f32 = f32 f32 f32", n.fma)
 VOP3P.add(33, "v_fma_mixlo_f16", "f16 = f32 f32 f32", lambda a, b, c: n.fma(a, b, c).to(F16))
 VOP3P.add(34, "v_fma_mixhi_f16", "f16 = f32 f32 f32", lambda a, b, c: n.fma(a, b, c).to(F16))
