@@ -1,11 +1,13 @@
 """Picks the real or the mock host from the settings, and hands it to the drivers."""
 
-import functools
 import importlib
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from baregpu.core import settings
 from baregpu.hcq.device import Device
-from baregpu.hcq.registry import REGISTRY, Candidate
+from baregpu.hcq.registry import REGISTRY, Candidate, Opened
 from baregpu.host.interface import Host
 from baregpu.host.linux import LinuxHost
 
@@ -17,14 +19,45 @@ DRIVERS = {
 }
 """Imported on first use, so that a program pays only for the devices that it asks about."""
 
+_hosts: list[Host] = []
+"""The last one counts."""
+_hosts_lock = threading.RLock()
+_idle_mocks: dict[tuple[str, str], tuple[Host, Opened]] = {}
 
-@functools.cache
+
 def host() -> Host:
-    if spec := settings.mock_machine():
-        from baregpu.mockgpu.machine import create_host
+    with _hosts_lock:
+        if not _hosts:
+            _hosts.append(_create_host(settings.mock_machine(), settings.mock_options()))
+        return _hosts[-1]
 
-        return create_host(spec, settings.mock_options())
-    return LinuxHost()
+
+def _create_host(spec: str, options: str) -> Host:
+    if not spec:
+        return LinuxHost()
+    from baregpu.mockgpu.machine import create_host
+
+    return create_host(spec, options)
+
+
+@contextmanager
+def mocked(spec: str, options: str) -> Iterator[None]:
+    """Meanwhile, the names of GPUs mean those of another mock machine. It is kept for next time if it still works."""
+    cpu, outer = device("cpu"), REGISTRY.opened
+    mock, opened = _idle_mocks.pop((spec, options), None) or (_create_host(spec, options), Opened({"cpu": cpu}))
+    _hosts.append(mock)
+    REGISTRY.opened = opened
+    try:
+        yield
+    finally:
+        _hosts.pop()
+        REGISTRY.opened = outer
+    # Work that nobody waited for may have a fault or a finding to report.
+    working = [each for each in opened.devices.values() if each.failure is None]
+    for each in working:
+        each.synchronize()
+    if len(working) == len(opened.devices):
+        _idle_mocks[spec, options] = mock, opened
 
 
 def probe(family: str) -> list[Candidate]:

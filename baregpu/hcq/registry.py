@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baregpu.core import settings
 from baregpu.core.errors import DeviceUnavailable
@@ -31,14 +31,21 @@ class Candidate:
     """No kernel driver holds the card, so opening it boots it, and may reset it."""
 
 
+@dataclass
+class Opened:
+    """What a process has opened on one machine."""
+
+    devices: dict[str, Device] = field(default_factory=dict)
+    first_usable: str | None = None
+
+
 class Registry:
     probe: Callable[[str], list[Candidate]]
     """The devices of one family."""
 
     def __init__(self) -> None:
-        self._opened: dict[str, Device] = {}
+        self.opened = Opened()
         self._lock = threading.Lock()
-        self._first_usable: str | None = None
 
     def candidates(self) -> list[Candidate]:
         return [candidate for family in FAMILIES for candidate in self.probe(family)]
@@ -51,17 +58,17 @@ class Registry:
             name = settings.default_device() or self._default_name()
         if not isinstance(name, str):
             raise TypeError(f"a device is named by a str such as 'cpu' or 'amd:0', not {name!r}")
-        return self._opened.get(name) or self._open(name)
+        return self.opened.devices.get(name) or self._open(name)
 
     def _default_name(self) -> str:
-        if self._first_usable is None:
+        if self.opened.first_usable is None:
             # One family at a time: probing for cuda starts libcuda, which is slow and does not survive a fork.
             found = (candidate for family in FAMILIES for candidate in self.probe(family))
-            self._first_usable = next(candidate.name for candidate in found if candidate.problem is None)
-        return self._first_usable
+            self.opened.first_usable = next(candidate.name for candidate in found if candidate.problem is None)
+        return self.opened.first_usable
 
     def _open(self, name: str) -> Device:
-        for device in list(self._opened.values()):
+        for device in list(self.opened.devices.values()):
             device.check_process()
         match = _NAME.fullmatch(name.strip().lower())
         if match is None or match[1] not in FAMILIES:
@@ -69,15 +76,15 @@ class Registry:
         family, number = match[1], int(match[2] or 0)
         name = "cpu" if (family, number) == ("cpu", 0) else f"{family}:{number}"
         with self._lock:
-            if name not in self._opened:
+            if name not in self.opened.devices:
                 candidate = next((found for found in self.probe(family) if found.name == name), None)
                 if candidate is None:
                     hint = "" if settings.mock_machine() or family != "amd" else " (MOCKGPU=1 adds a mock amd:0)"
                     raise DeviceUnavailable(f"there is no device {name}; {self._choices()}{hint}")
                 if candidate.problem is not None:
                     raise DeviceUnavailable(f"{name} cannot be used: {candidate.problem}")
-                self._opened[name] = candidate.open()
-            return self._opened[name]
+                self.opened.devices[name] = candidate.open()
+            return self.opened.devices[name]
 
     def _choices(self) -> str:
         return f"this machine has {', '.join(candidate.name for candidate in self.candidates())}"

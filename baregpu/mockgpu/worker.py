@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from baregpu.mockgpu.engine.errors import Stopped
 from baregpu.mockgpu.memory import COPY_CHUNK_BYTES, AddressSpace
 from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Flush, Path
+from baregpu.mockgpu.sanitizer.inbox import Reports
 from baregpu.mockgpu.sanitizer.ordering import Ordering
-from baregpu.mockgpu.sanitizer.reports import Reports
 
 if TYPE_CHECKING:
     from baregpu.mockgpu.sanitizer.machine import Sanitizer

@@ -9,8 +9,8 @@ from baregpu.host.interface import LaunchNote
 from baregpu.mockgpu.engine.errors import Finding
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.sanitizer.caches import Path
+from baregpu.mockgpu.sanitizer.inbox import Reports
 from baregpu.mockgpu.sanitizer.order import Order, QueueOrder
-from baregpu.mockgpu.sanitizer.reports import Reports
 from baregpu.mockgpu.sanitizer.shadow import Checks, Shadow
 
 ARGUMENT_ALIGNMENT = 16

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from baregpu.mockgpu.memory import Access, AddressSpace, MemoryFault
 from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Clock, Flush, Path, View
 from baregpu.mockgpu.sanitizer.operation import MAX_SOURCES, Operation
-from baregpu.mockgpu.sanitizer.releases import WORD_BYTES, Release, Releases
 from baregpu.mockgpu.sanitizer.ordering import Ordering
+from baregpu.mockgpu.sanitizer.releases import WORD_BYTES, Release, Releases
 
 _NO_OPERATIONS = array("Q", bytes(8 * MAX_SOURCES))
 
