@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from baregpu.mockgpu.rdna.encoding import LITERAL, Field, bits
 from baregpu.mockgpu.rdna.instruction import M0, NULL, Instruction
+from baregpu.mockgpu.rdna.matrix_ops import MatrixOpcode
 from baregpu.mockgpu.rdna.memory_ops import MemoryOpcode
 from baregpu.mockgpu.rdna.opcode import Opcode
 
@@ -78,6 +79,7 @@ class Architecture:
     """By format. VOP3 has only the opcodes with no short form."""
     packed: Mapping[int, Opcode]
     """The 16-bit opcode that each packed one does for both halves."""
+    matrix: Mapping[int, MatrixOpcode]
     scalar_loads: Mapping[int, MemoryOpcode]
     ds: Mapping[int, MemoryOpcode]
     ds_lanes: Mapping[int, Opcode]

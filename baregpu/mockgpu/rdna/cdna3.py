@@ -4,6 +4,7 @@ from baregpu.mockgpu.rdna import cdna3_ops, memory_ops, vector_ops
 from baregpu.mockgpu.rdna.architecture import Architecture, FlatFields
 from baregpu.mockgpu.rdna.cdna3_decoder import CDNA3_DECODERS
 from baregpu.mockgpu.rdna.encoding import DPP16, SDWA
+from baregpu.mockgpu.rdna.matrix_ops import CDNA3_MATRIX
 from baregpu.mockgpu.rdna.memory_ops import MemoryOpcode
 from baregpu.mockgpu.rdna.rdna3 import ALU_OPCODE_FIELDS, RDNA3, SCALAR_AND_SHORT_PREFIXES
 
@@ -121,6 +122,7 @@ CDNA3 = Architecture(
     scalar_offset_bits=21,
     alu=cdna3_ops.ALU,
     packed=RDNA3.packed,
+    matrix=CDNA3_MATRIX,
     scalar_loads={
         number: _access("load", opcode.type, stem=opcode.name.rpartition("_")[0])
         for number, opcode in RDNA3.scalar_loads.items()

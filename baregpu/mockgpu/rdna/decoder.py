@@ -8,6 +8,7 @@ from baregpu.mockgpu.rdna.architecture import Architecture, Decoder
 from baregpu.mockgpu.rdna.cross_lane import ROW, dpp_sources
 from baregpu.mockgpu.rdna.encoding import DPP8_FETCH_INACTIVE, DPP16, DPP_CODES, bits
 from baregpu.mockgpu.rdna.instruction import Alu, Control, Instruction, LaneShuffle, Operand, Refused
+from baregpu.mockgpu.rdna.matrix import decode_matrix
 from baregpu.mockgpu.rdna.opcode import Opcode
 from baregpu.mockgpu.rdna.operands import DESTINATION_BIT, VGPR, OperandFields, scalar_source
 
@@ -30,6 +31,8 @@ def decode(isa: Architecture, raw: int) -> Instruction:
     number = bits(raw, *isa.opcode_fields[name])
     known = isa.control.get(name, {}).get(number)
     try:
+        if name == "VOP3P" and number in isa.matrix:
+            return decode_matrix(isa, raw, number)
         return _control(isa, raw, name, known) if known else isa.decoders[name](isa, raw, number)
     except Refused as refusal:
         known = known or isa.unimplemented.get(name, {}).get(number)
@@ -139,6 +142,8 @@ def vop3p(isa: Architecture, raw: int, number: int) -> Alu:
         fields.high |= ("mixhi" in opcode.name) << DESTINATION_BIT
     elif "_iu" in opcode.name:
         fields.immediate, fields.negate = fields.negate, 0
+    elif opcode.inputs[-1].role == "imm" and (fields.high, upper.high) == (0, 0b111):  # A dot product of floats
+        fields.immediate, fields.negate = fields.negate & 3 | (upper.negate & 3) << 2, fields.negate & 4
     elif fields.negate or upper.negate or fields.high or upper.high != 0b111:
         raise Refused("the engine does not implement its modifiers", opcode.name)
     return bound(opcode, fields, shuffle)

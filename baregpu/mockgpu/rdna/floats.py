@@ -108,6 +108,13 @@ def dot2(a: Value, b: Value, c: Value) -> Value:
     return n.fma(a_high, b_high, n.fma(a_low, b_low, c))
 
 
+def with_signs(dot: Callable[[Value, Value, Value], Value]) -> Callable[..., Value]:
+    """From bit 0, `signs` negates the lower halves of the two factors, then the upper ones."""
+    return lambda a, b, c, signs: dot(
+        a ^ (signs & 1) << 15 ^ (signs & 4) << 29, b ^ (signs & 2) << 14 ^ (signs & 8) << 28, c
+    )
+
+
 # The manual's pseudocode for division has slips, such as a post-scale that undoes no pre-scale. These
 # three follow its cases, with the factors that make the compiler's sequence round correctly.
 

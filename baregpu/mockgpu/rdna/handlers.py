@@ -4,12 +4,16 @@ from collections.abc import Callable
 
 from baregpu.mockgpu.engine.steps import InstructionSet, Step, StepBuilder
 from baregpu.mockgpu.rdna import alu_handlers, control_handlers, layout, memory_handlers
+from baregpu.mockgpu.rdna.in_flight import emit_in_flight
 from baregpu.mockgpu.rdna.layout import WORD
+from baregpu.mockgpu.rdna.matrix_handler import emit_matrix
 
 _FAMILIES: dict[str, Callable[..., None]] = {
     **alu_handlers.FAMILIES,
     **control_handlers.FAMILIES,
     **memory_handlers.FAMILIES,
+    "matrix": emit_matrix,
+    "in_flight": emit_in_flight,
 }
 _OVERLAPPING_MASK = frozenset((layout.MASK - WORD, layout.MASK, layout.MASK + WORD))
 

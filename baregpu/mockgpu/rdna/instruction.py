@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baregpu.mockgpu.engine.state import Space
+from baregpu.mockgpu.rdna.matrix_ops import MatrixOpcode, Modifiers
 from baregpu.mockgpu.rdna.memory_ops import MemoryOpcode
 from baregpu.mockgpu.rdna.opcode import Opcode
 
@@ -78,6 +79,15 @@ class Alu:
 
 
 @dataclass(slots=True)
+class Matrix:
+    name: str
+    opcode: MatrixOpcode
+    destination: Operand
+    sources: tuple[Operand, Operand, Operand]
+    modifiers: Modifiers
+
+
+@dataclass(slots=True)
 class Memory:
     name: str
     opcode: MemoryOpcode
@@ -111,4 +121,4 @@ class Control:
     source: Operand | None = None
 
 
-Instruction = Alu | Memory | ScalarLoad | Control
+Instruction = Alu | Matrix | Memory | ScalarLoad | Control

@@ -7,7 +7,7 @@ import functools
 import struct
 from collections.abc import Callable
 
-from baregpu.mockgpu.engine.errors import IllegalInstruction, InvalidLaunch
+from baregpu.mockgpu.engine.errors import Finding, IllegalInstruction, InvalidLaunch
 from baregpu.mockgpu.engine.program import Program
 from baregpu.mockgpu.engine.runner import GARBAGE, WaveFailure
 from baregpu.mockgpu.engine.state import Status
@@ -20,6 +20,7 @@ from baregpu.mockgpu.rdna.instruction import Refused
 from baregpu.mockgpu.rdna.lowering import lower, translate
 from baregpu.mockgpu.rdna.registers import Settings
 from baregpu.mockgpu.rdna.targets import Targets
+from baregpu.mockgpu.rdna.waits import missing_wait
 
 ROOM_BYTES = 64 << 20  # For the steps of called functions. Pages that stay untouched cost nothing.
 CLOCK_GETTIME = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
@@ -75,7 +76,9 @@ class Kernel(Program):
         except Refused as refusal:
             return refusal.name, self.address + fetched.offset
 
-    def explain(self, failure: WaveFailure) -> MemoryFault | IllegalInstruction:
+    def explain(self, failure: WaveFailure) -> MemoryFault | IllegalInstruction | Finding:
+        if failure.status == Status.NOT_AWAITED:
+            return missing_wait(failure, self.settings, self.describe)
         for code in self._pieces:
             if failure.label in code.faults:
                 return code.faults[failure.label]

@@ -7,6 +7,7 @@ from baregpu.mockgpu.rdna.instruction import EXEC, SCALAR_REGISTERS
 
 WORD = 4
 TEMPORARY_VGPRS = 4
+IN_FLIGHT_BYTES = 768
 
 # From here, every wave of a dispatch starts alike.
 SGPRS = ctypes.sizeof(Wave)
@@ -20,7 +21,8 @@ CLOCK_GETTIME = TARGETS + 8  # The address of the host's function
 COMMON_END = SCC + 64
 
 SINK = COMMON_END  # Takes what is written to NULL, up to 16 words
-TEMPORARIES = SINK + 64  # VGPRs of our own, which carry values between the steps of one instruction
+IN_FLIGHT = SINK + 64  # Under `sanitize`, the loads that have not been waited for
+TEMPORARIES = IN_FLIGHT + IN_FLIGHT_BYTES  # VGPRs of our own, which carry values between the steps of one instruction
 
 # From here, each wave of a workgroup starts in its own way.
 INITIAL_MASK = TEMPORARIES + TEMPORARY_VGPRS * MAX_LANES * WORD

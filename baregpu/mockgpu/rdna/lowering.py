@@ -6,25 +6,28 @@ from baregpu.mockgpu.engine.steps import Step
 from baregpu.mockgpu.rdna import layout
 from baregpu.mockgpu.rdna.decoder import decode
 from baregpu.mockgpu.rdna.fetch import Code, Fetched, label_at, place_of
-from baregpu.mockgpu.rdna.instruction import TTMP0, Alu, Control, Memory, Refused, ScalarLoad
+from baregpu.mockgpu.rdna.instruction import TTMP0, Alu, Control, Matrix, Memory, Refused, ScalarLoad
 from baregpu.mockgpu.rdna.layout import WORD
 from baregpu.mockgpu.rdna.lower_alu import lower_alu
 from baregpu.mockgpu.rdna.lower_control import ENDS_OF_FLOW, jump_to_label, lower_control
 from baregpu.mockgpu.rdna.lower_memory import lower_memory, lower_scalar_load
+from baregpu.mockgpu.rdna.matrix import lower_matrix
 from baregpu.mockgpu.rdna.registers import Settings, move
+from baregpu.mockgpu.rdna.waits import CLEAR, wait_steps
 
 ILLEGAL = Step("illegal")
 _WAVE_ID_SHIFT = 25  # In TTMP8
 
 
 def translate(code: Code, settings: Settings, is_entry: bool = True) -> Listing:
-    listing = [(_beside(code.start), _prologue(settings) if is_entry else [])]
+    checks = wait_steps(code, settings, is_entry) if settings.sanitize else {}
+    listing = [(_beside(code.start), _prologue(settings) + [CLEAR] * bool(checks) if is_entry else [])]
     following = code.start if is_entry else None
     for label, fetched in code.instructions.items():
         if following not in (None, label):
             listing[-1][1].append(Step("jump", (), following))
         try:
-            steps = lower(fetched, settings)
+            steps = [*checks.get(label, ()), *lower(fetched, settings)]
         except Refused:
             steps = [ILLEGAL]
         listing.append((label, steps))
@@ -64,6 +67,8 @@ def lower(fetched: Fetched, settings: Settings) -> list[Step]:
         match instruction:
             case Alu():
                 return lower_alu(instruction, fetched, settings)
+            case Matrix():
+                return lower_matrix(instruction, settings)
             case Memory():
                 return lower_memory(instruction, settings)
             case ScalarLoad():

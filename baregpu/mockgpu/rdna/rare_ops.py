@@ -150,7 +150,7 @@ VOP3.add(
     "u16 = u32 u32 u16",
     lambda a, b, c: to_brain(_brain_dot2(a, b, from_brain(c.to(U32)))).to(U16),
 )
-VOP3P.add(26, "v_dot2_f32_bf16", "f32 = u32 u32 f32", _brain_dot2)
+VOP3P.add(26, "v_dot2_f32_bf16", "f32 = u32 u32 f32 u32@imm", floats.with_signs(_brain_dot2))
 
 
 def _from_float8(kind: Float8, a: Value, select: Value) -> Value:

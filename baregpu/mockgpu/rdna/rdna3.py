@@ -7,6 +7,7 @@ from baregpu.mockgpu.rdna.architecture import Architecture, BufferFields, FlatFi
 from baregpu.mockgpu.rdna.control_ops import CONTROL, UNIMPLEMENTED
 from baregpu.mockgpu.rdna.decoder import ALU_DECODERS
 from baregpu.mockgpu.rdna.encoding import DPP_CODES
+from baregpu.mockgpu.rdna.matrix_ops import RDNA3_MATRIX
 from baregpu.mockgpu.rdna.memory_decoder import MEMORY_DECODERS
 from baregpu.mockgpu.rdna.memory_ops import MemoryOpcode
 from baregpu.mockgpu.rdna.opcode import BY_NAME
@@ -83,6 +84,7 @@ RDNA3 = Architecture(
         "VOPD": vector_ops.VOPD,
     },
     packed={number: BY_NAME[name] for number, name in vector_ops.PACKED.items()},
+    matrix=RDNA3_MATRIX,
     scalar_loads=scalar_loads(SCALAR_TYPES, 8),
     ds=memory_ops.DS,
     ds_lanes=vector_ops.DS_LANES,

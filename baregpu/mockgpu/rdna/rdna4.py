@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from baregpu.mockgpu.rdna import rdna4_ops as ops
 from baregpu.mockgpu.rdna.architecture import Architecture, BufferFields, FlatFields
+from baregpu.mockgpu.rdna.matrix_ops import RDNA4_MATRIX
 from baregpu.mockgpu.rdna.memory_ops import MemoryOpcode, packed_atomic
 from baregpu.mockgpu.rdna.opcode import BY_NAME
 from baregpu.mockgpu.rdna.rdna3 import ALU_OPCODE_FIELDS, ALU_PREFIXES, RDNA3, SCALAR_TYPES, scalar_loads
@@ -107,6 +108,7 @@ RDNA4 = Architecture(
         "VOPD": ops.VOPD,
     },
     packed={number: BY_NAME[name] for number, name in ops.PACKED.items()},
+    matrix=RDNA4_MATRIX,
     scalar_loads=scalar_loads(_SCALAR_TYPES, 16),
     ds=_DS,
     ds_lanes=RDNA3.ds_lanes,

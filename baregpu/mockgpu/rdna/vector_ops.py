@@ -295,7 +295,7 @@ PACKED = dict(
         )
     )
 )
-VOP3P.add(19, "v_dot2_f32_f16", "f32 = u32 u32 f32", floats.dot2)
+VOP3P.add(19, "v_dot2_f32_f16", "f32 = u32 u32 f32 u32@imm", floats.with_signs(floats.dot2))
 for first, bits in ((22, 8), (24, 4)):
     functions = partial(dot, bits), partial(saturating_dot, bits)
     VOP3P.add(first, f"v_dot{32 // bits}_i32_iu{bits}", "u32 = u32 u32 u32 u32@imm", *functions)
