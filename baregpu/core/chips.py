@@ -43,5 +43,5 @@ SM_89 = replace(SM_86, name="sm_89")
 SM_90 = replace(SM_86, name="sm_90", max_shared_bytes=227 * KIB)
 SM_120 = replace(SM_86, name="sm_120")
 
-CHIPS = {chip.name: chip for chip in (CPU, GFX1100, GFX1201, SM_86, SM_89, SM_90, SM_120)}
+CHIPS = {chip.name: chip for chip in (CPU, GFX1100, GFX1201, GFX942, SM_86, SM_89, SM_90, SM_120)}
 """The chips that the compiler supports."""

@@ -18,7 +18,7 @@ def machine():
         host.exit_process()
 
 
-@pytest.fixture(params=["gfx1100", "gfx1201"])
+@pytest.fixture(params=["gfx1100", "gfx1201", "gfx942"])
 def chip(request):
     return request.param
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from baregpu.native import llvm
 
+GENERIC = {"gfx1100": "gfx11-generic", "gfx1201": "gfx12-generic", "gfx942": "gfx9-4-generic"}
+
 DECLARATIONS = """
 declare i32 @llvm.amdgcn.workitem.id.x()
 declare ptr addrspace(4) @llvm.amdgcn.dispatch.ptr()

@@ -1,5 +1,6 @@
 """Loading kernels, and what they are given at launch."""
 
+import contextlib
 import random
 import struct
 
@@ -8,9 +9,6 @@ import pytest
 
 from baregpu.core.errors import CompileError
 from baregpu.core.image import ArgKind, ArgSlot
-from baregpu.drivers.am.code_object import CodeObject
-from baregpu.drivers.am.generation import GENERATIONS
-from baregpu.drivers.am.metadata import read_kernel
 from baregpu.native import llvm
 from tests.am import kernels
 from tests.am.kernels import compiled, load, words
@@ -44,7 +42,7 @@ def test_the_dispatch_packet(gpu):
     out = gpu.alloc(32)
     kernel = load(gpu, kernels.dump("dispatch", 8), "dump")
     gpu.submit(gpu.commands().dispatch(kernel, [out], (5, 3, 1), (4, 2, 1), shared_bytes=96)).wait(30)
-    assert struct.unpack("<6H5I", out.read()) == (2, 2, 4, 2, 1, 0, 20, 6, 1, 0, 96)
+    assert struct.unpack("<Bx5H5I", out.read()) == (2, 2, 4, 2, 1, 0, 20, 6, 1, 0, 96)
 
 
 def test_hidden_arguments(gpu):
@@ -67,7 +65,8 @@ def test_dynamic_shared_memory_follows_the_fixed_part(gpu, stride):
     ("image", "message"),
     [
         (b"", "not an AMD code object"),
-        (b"__CLANG_OFFLOAD_BUNDLE__" + bytes(100), "bundle"),
+        (b"__CLANG_OFFLOAD_BUNDLE__" + bytes(100), "bundle has no code object"),
+        (b"CCOB" + bytes(100), "--no-offload-compress"),
         (lambda: compiled(kernels.STORE, "gfx942"), "is for gfx942, but the GPU is a gfx1100"),
         (lambda: llvm.compile_object("define void @store() { ret void }", llvm.host_target()), "another kind of"),
         (lambda: llvm.compile_object(kernels.STORE, llvm.Target("amdgcn-amd-amdpal", "gfx1100")), "HSA ABI"),
@@ -82,10 +81,12 @@ def test_a_foreign_image_is_refused_with_the_reason(machine, image, message):
         gpu.load(image() if callable(image) else image, "store")
 
 
-@pytest.mark.parametrize("target", ["gfx1100", "gfx11-generic", "gfx1200", "gfx1201", "gfx12-generic"])
+@pytest.mark.parametrize(
+    "target", ["gfx1100", "gfx11-generic", "gfx1200", "gfx1201", "gfx12-generic", "gfx942", "gfx9-4-generic"]
+)
 def test_each_chip_takes_its_own_and_its_generic_code(gpu, chip, target):
     image = compiled(kernels.STORE + kernels.VERSION_6, target)
-    if target not in (chip, f"{chip[:5]}-generic"):
+    if target not in (chip, kernels.GENERIC[chip]):
         with pytest.raises(CompileError, match=f"is for {target}, but the GPU is a {chip}; .*-mcpu={chip}"):
             gpu.load(image, "store")
         return
@@ -94,23 +95,48 @@ def test_each_chip_takes_its_own_and_its_generic_code(gpu, chip, target):
     assert words(out) == [5]
 
 
-def test_every_truncation_is_refused(machine):
-    (gpu,) = machine()
-    image = compiled(kernels.STORE)
-    for length in range(4, len(image), 13):
+def bundled(ir, *chips):
+    members = {"host-x86_64-unknown-linux--": b""} | {f"hipv4-amdgcn-amd-amdhsa--{c}": compiled(ir, c) for c in chips}
+    head, body = b"__CLANG_OFFLOAD_BUNDLE__" + struct.pack("<Q", len(members)), b""
+    for name, member in members.items():
+        head += struct.pack("<3Q", 256 + len(body), len(member), len(name)) + name.encode()
+        body += member
+    return head.ljust(256, b"\0") + body
+
+
+def test_a_bundle_gives_the_member_for_the_chip(machine):
+    image = bundled(kernels.STORE, "gfx1201", "gfx1100")
+    gpu, other = machine("gfx1100,gfx942")
+    out = gpu.alloc(4)
+    gpu.submit(gpu.commands().dispatch(gpu.load(image, "store"), [out, np.int32(5)], (1,), (1,))).wait(30)
+    assert words(out) == [5]
+    with pytest.raises(CompileError, match=r"none of the bundle's 2 .* for gfx1201, but the GPU is a gfx942"):
+        other.load(image, "store")
+
+
+@pytest.mark.parametrize("pack", [compiled, bundled])
+def test_every_truncation_is_refused(machine, chip, pack):
+    (gpu,) = machine(chip)
+    image = pack(kernels.STORE, chip)
+    for length in range(24, len(image), 29):
         with pytest.raises(CompileError, match="truncated"):
             gpu.load(image[:length], "store")
 
 
-def test_damage_gives_one_line_or_goes_unnoticed():
-    image, rng, refused = compiled(kernels.GLOBALS), random.Random(0), 0
-    for _ in range(400):
+@pytest.mark.parametrize("pack", [compiled, bundled])
+def test_damage_gives_one_line_or_goes_unnoticed(gpu, chip, pack):
+    image, rng, refused = pack(kernels.GLOBALS, chip), random.Random(chip), 0
+    out = gpu.alloc(4)
+    for _ in range(80):
         damaged = bytearray(image)
         for _ in range(6):
             damaged[rng.randrange(len(image))] = rng.choice([0, 0xFF, rng.randrange(256)])
         try:
-            read_kernel(CodeObject(bytes(damaged), GENERATIONS["gfx1100"]), "get")
+            kernel = gpu.load(bytes(damaged), "get")
         except CompileError as error:
             refused += 1
             assert "\n" not in str(error)
-    assert refused > 100
+        else:
+            with contextlib.suppress(TypeError, ValueError):  # Its signature may have changed.
+                gpu.commands().dispatch(kernel, [out], (1,), (1,)).finalise()
+    assert refused > 20

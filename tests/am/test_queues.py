@@ -14,6 +14,7 @@ from tests.am.kernels import load, words
 
 EPOCH = 1 << 32
 QUEUES = ("compute", "copy")
+pm4_chips = pytest.mark.parametrize("chip", ["gfx1100", "gfx1201"])
 
 
 def store(gpu, out, value):
@@ -38,6 +39,7 @@ def numbered_fills(commands, buffer):
     [
         *(("gfx1100", options) for options in ("cus=96,linux=6.12", "cus=84,linux=7.2", "cus=70,linux=6.1,bar=small")),
         *(("gfx1201", options) for options in ("linux=6.12", "cus=56,linux=7.2,bar=small")),
+        *(("gfx942", options) for options in ("linux=6.12", "cus=120,linux=7.2,bar=small")),
     ],
 )
 def test_kfd_accepts_our_queues(machine, chip, options):
@@ -53,6 +55,7 @@ def test_gfx12_refuses_a_grid_whose_ids_it_cannot_hold(machine):
             gpu.commands().dispatch(kernel, args, grid, (1,))
 
 
+@pm4_chips
 def test_cache_control_suits_the_generation(machine, chip, monkeypatch, capsys):
     """The mock has no caches, so only the packets can show this."""
     monkeypatch.setenv("BAREGPU_DEBUG", "packets")
@@ -76,8 +79,14 @@ def test_copies_and_fills_of_any_size_and_alignment(gpu, queue, start, size):
     assert target.read() == expected
 
 
-def test_copy_commands_may_be_longer_than_the_ring(gpu):
-    queue, buffer = gpu.create_queue("copy", 4 * KIB), gpu.alloc(4000)
+inline_queues = pytest.mark.parametrize(
+    ("chip", "kind"), [("gfx1100", "copy"), ("gfx1201", "copy"), ("gfx942", "copy"), ("gfx942", "compute")]
+)
+
+
+@inline_queues
+def test_commands_may_be_longer_than_the_ring(gpu, kind):
+    queue, buffer = gpu.create_queue(kind, 4 * KIB), gpu.alloc(4000)
     commands = numbered_fills(CommandBuffer(queue), buffer)
     for _ in range(2):
         buffer.write(bytes(4000))
@@ -85,8 +94,9 @@ def test_copy_commands_may_be_longer_than_the_ring(gpu):
         assert words(buffer) == list(range(1000))
 
 
-def test_ctrl_c_while_streaming_leaves_the_queue_working(gpu, monkeypatch):
-    queue, gate, buffer = gpu.create_queue("copy", 4 * KIB), gpu.signal(), gpu.alloc(4000)
+@inline_queues
+def test_ctrl_c_while_streaming_leaves_the_queue_working(gpu, kind, monkeypatch):
+    queue, gate, buffer = gpu.create_queue(kind, 4 * KIB), gpu.signal(), gpu.alloc(4000)
 
     def interrupt(*args):
         raise KeyboardInterrupt
@@ -101,6 +111,7 @@ def test_ctrl_c_while_streaming_leaves_the_queue_working(gpu, monkeypatch):
     assert not any(buffer.read())
 
 
+@pm4_chips
 def test_compute_commands_may_be_longer_than_an_indirect_buffer(gpu, monkeypatch):
     monkeypatch.setattr(pm4, "MAX_IB_BYTES", KIB)
     buffer = gpu.alloc(1200)
@@ -110,6 +121,7 @@ def test_compute_commands_may_be_longer_than_an_indirect_buffer(gpu, monkeypatch
     assert words(buffer) == list(range(300))
 
 
+@pm4_chips
 def test_a_replay_writes_the_same_few_bytes_for_any_number_of_kernels(gpu):
     kernel, out, ring = load(gpu, kernels.STORE, "store"), gpu.alloc(4), gpu.queue("compute").ring
     written = []
@@ -156,7 +168,7 @@ def test_the_host_can_lower_a_signal(gpu):
 
 
 def test_scratch_grows_under_recorded_and_queued_commands(machine, chip):
-    (gpu,) = machine(chip, "cus=12")
+    (gpu,) = machine(chip, "cus=16")
     gate, outputs, recorded = gpu.signal(), [], []
     for length in (16, 700):
         out, kernel = gpu.alloc(256), load(gpu, kernels.stack(length), "stack")
@@ -223,6 +235,7 @@ def test_vram_comes_back_after_it_ran_out(machine):
     assert_works(gpu)
 
 
+@pm4_chips
 def test_packets_are_traced_by_name(machine, chip, monkeypatch, capsys):
     monkeypatch.setenv("BAREGPU_DEBUG", "packets,ioctl")
     (gpu,) = machine(chip)

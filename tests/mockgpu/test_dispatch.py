@@ -77,6 +77,12 @@ def test_state_persists_and_the_initiator_shapes_the_grid(compute, data, launche
     assert shapes == [((8, 2, 1), (0, 0, 0), 32, 8), ((7, 8, 9), (1, 0, 0), 64, 4)]
 
 
+def test_the_last_workgroup_may_be_partial(compute, launches):
+    compute.run(program(CODE, block=(8, 2, 1)), dispatch((19, 4, 1), 0x8025))
+    compute.run(program(CODE, block=(8 | 3 << 16, 2 | 2 << 16, 1)), dispatch((3, 2, 1), 0x8007))
+    assert [(launch.grid, launch.last_block) for launch in launches] == [((3, 2, 1), (3, 0, 0))] * 2
+
+
 def test_user_data_that_nobody_set_is_garbage(compute, launches):
     compute.run(program(CODE, rsrc2=2 << 1), dispatch())
     assert len(launches[0].user_sgprs) == 2 and all(launches[0].user_sgprs)
@@ -102,8 +108,7 @@ def test_the_largest_workgroups_fit(compute, launches):
         (program(CODE, rsrc2=3 << 11) + dispatch(), "TIDIG_COMP_CNT 3"),
         (program(CODE) + dispatch(initiator=0x8004), "COMPUTE_SHADER_EN"),
         (program(CODE) + dispatch(initiator=0x800D), "ORDERED_APPEND_ENBL"),
-        (program(CODE, block=(8, 1, 1)) + dispatch((9, 1, 1), 0x8025), "partial workgroups"),
-        (program(CODE, block=(8 | 3 << 16, 1, 1)) + dispatch(initiator=0x8007), "partial workgroups"),
+        (program(CODE, block=(8 | 9 << 16, 1, 1)) + dispatch(initiator=0x8007), "exceeds a full one"),
         (program(CODE) + [word for mask in CU_MASKS for word in set_sh_reg(mask, 0)] + dispatch(), "no compute unit"),
         (program(CODE, block=(64, 1, 1), rsrc2=1) + scratch(UNMAPPED, 1, 1) + dispatch(), "could never start"),
     ],

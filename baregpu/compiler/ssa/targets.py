@@ -52,11 +52,20 @@ class AmdgpuPrinter(LlvmPrinter):
                 '  fence syncscope("workgroup") acquire',
             ]
             return ""
+        if value.op is Code.SHUFFLE and value.arg > self.SWIZZLE_KEEP_ALL:
+            return self._shuffle_across_halves(value)
         if value.op is Code.SHUFFLE:
             pattern = value.arg << self.SWIZZLE_XOR_SHIFT | self.SWIZZLE_KEEP_ALL
             return self.assign(f"call i32 @llvm.amdgcn.ds.swizzle({self.typed(value.operands[0])}, i32 {pattern})")
         unit = "workgroup" if value.op is Code.GROUP_ID else "workitem"
         return self.assign(f"call i32 @llvm.amdgcn.{unit}.id.{'xyz'[value.arg]}()")
+
+    def _shuffle_across_halves(self, value: Value) -> str:
+        """ds_swizzle stays within 32 lanes. ds_bpermute takes the source lane's number times four."""
+        low = self.assign("call i32 @llvm.amdgcn.mbcnt.lo(i32 -1, i32 0)")
+        lane = self.assign(f"call i32 @llvm.amdgcn.mbcnt.hi(i32 -1, i32 {low})")
+        source = self.assign(f"shl i32 {self.assign(f'xor i32 {lane}, {value.arg}')}, 2")
+        return self.assign(f"call i32 @llvm.amdgcn.ds.bpermute(i32 {source}, {self.typed(value.operands[0])})")
 
 
 class CpuPrinter(LlvmPrinter):

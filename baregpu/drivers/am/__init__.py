@@ -1,4 +1,4 @@
-"""AMD GPUs: PM4 and SDMA encoders over a transport. docs/amd.md explains the choices.
+"""AMD GPUs: PM4, AQL and SDMA encoders over a transport. docs/amd.md explains the choices.
 
 Probing runs whenever a program asks for the default device, so it imports little.
 """

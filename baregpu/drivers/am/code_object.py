@@ -12,6 +12,7 @@ from baregpu.autogen import amdgpu_elf as elf
 from baregpu.core.errors import CompileError
 from baregpu.core.image import MAX_IMAGE_BYTES
 from baregpu.core.units import KIB, align_up, format_bytes
+from baregpu.drivers.am import bundle
 from baregpu.drivers.am.generation import Generation
 
 MAX_SECTIONS = 1 << 14
@@ -21,7 +22,6 @@ GOT_ENTRY_BYTES = 8
 IDENTIFICATION = struct.Struct("<4sBBxBB9xH28xI")
 """Magic, class, byte order, OS ABI and its version, machine, and flags."""
 ELF64_LITTLE_ENDIAN = (2, 1)
-OFFLOAD_BUNDLES = (b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB")
 MACHINE_PREFIX = "EF_AMDGPU_MACH_AMDGCN_"
 
 
@@ -55,7 +55,7 @@ class CodeObject:
     """All offsets are into `memory`, which lacks only the absolute addresses that `placed_at` adds."""
 
     def __init__(self, image: bytes, generation: Generation) -> None:
-        _check_identity(image, generation)
+        image = _choose_member(image, generation)
         self.memory = bytearray()
         self.alignment = CODE_ALIGNMENT
         self.symbols: dict[str, int] = {}
@@ -169,11 +169,22 @@ def _store(memory: bytearray, offset: int, kind: RelocationKind, value: int) -> 
     )
 
 
+def _choose_member(image: bytes, generation: Generation) -> bytes:
+    refusals = []
+    for member in bundle.members(image):
+        try:
+            _check_identity(member, generation)
+            return member
+        except CompileError as refusal:
+            refusals.append(refusal)
+    if len(refusals) > 1:
+        raise CompileError(f"none of the bundle's {len(refusals)} code objects fits; of the first: {refusals[0]}")
+    raise refusals[0]
+
+
 def _check_identity(image: bytes, generation: Generation) -> None:
     chip = generation.chip.name
     remedy = f"compile it with `--target=amdgcn-amd-amdhsa -mcpu={chip}`"
-    if image.startswith(OFFLOAD_BUNDLES):
-        raise CompileError("the image is a bundle of code objects; compile it with `--no-gpu-bundle-output`")
     if not image.startswith(b"\x7fELF"):
         raise CompileError(f"the image is not an AMD code object, which is an ELF file; {remedy}")
     if len(image) < IDENTIFICATION.size:
@@ -191,3 +202,6 @@ def _check_identity(image: bytes, generation: Generation) -> None:
         name = names.get(target, f"an unknown chip ({target:#x})").removeprefix(MACHINE_PREFIX).lower()
         name = name.replace("_", "-")
         raise CompileError(f"the code object is for {name}, but the GPU is a {chip}; {remedy}")
+    # Such code counts on 16-bit loads to keep the other half of their register, which they do not with ECC.
+    if generation.cdna and flags & elf.EF_AMDGPU_FEATURE_SRAMECC_V4 == elf.EF_AMDGPU_FEATURE_SRAMECC_OFF_V4:
+        raise CompileError(f"the code object is for {chip}:sramecc-, but the GPU has ECC; {remedy}")

@@ -6,8 +6,8 @@ from baregpu.core.errors import Error
 from baregpu.core.image import Dim3
 from baregpu.core.units import GpuAddress, format_bytes
 from baregpu.drivers.am import pm4, trace
-from baregpu.drivers.am.kernel import AmdKernel, Launch
 from baregpu.drivers.am.packets import PacketEncoder
+from baregpu.drivers.am.pm4_kernel import Launch, Pm4Kernel
 from baregpu.drivers.am.queue import AmdQueue
 from baregpu.drivers.am.scratch import Scratch
 from baregpu.drivers.am.transport import Card, Channel
@@ -27,7 +27,7 @@ class ComputeEncoder(PacketEncoder):
         self._launch: Launch | None = None
 
     def dispatch(self, kernel: Kernel, args: Sequence[Operand | bytes], grid: Dim3, block: Dim3, shared: int) -> None:
-        assert isinstance(kernel, AmdKernel)
+        assert isinstance(kernel, Pm4Kernel)
         launch = kernel.launch(block, shared)
         if self._launch is None:
             self.emit(self._queue.dispatch_defaults)
@@ -35,7 +35,7 @@ class ComputeEncoder(PacketEncoder):
             self.emit(launch.registers)
             self._launch = launch
             self.scratch_bytes_per_wave = max(self.scratch_bytes_per_wave, kernel.scratch_bytes_per_wave)
-        pointers = kernel.place_arguments(self.stream, args, grid, block, shared)
+        pointers = kernel.place_inputs(self.stream, args, grid, block, shared)
         start = self.emit(kernel.user_data + pm4.DISPATCH(*grid, kernel.initiator))
         for offset, pointer in pointers:
             self.stream.commands.place(start + offset, pointer, 8)

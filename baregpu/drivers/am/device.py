@@ -3,11 +3,13 @@
 import hashlib
 import weakref
 
+from baregpu.drivers.am.aql_queue import AqlQueue
 from baregpu.drivers.am.code_object import CodeObject
 from baregpu.drivers.am.compute import ComputeQueue
 from baregpu.drivers.am.copy import CopyQueue
 from baregpu.drivers.am.kernel import AmdKernel, Program
 from baregpu.drivers.am.metadata import read_kernel
+from baregpu.drivers.am.pm4_kernel import Pm4Kernel
 from baregpu.drivers.am.signal import AmdSignal
 from baregpu.drivers.am.transport import Channel, Transport
 from baregpu.hcq.encoder import Kernel
@@ -35,7 +37,9 @@ class AmdDevice(TransportDevice[Channel]):
 
     def open_queue(self, kind: QueueKind, ring_bytes: int) -> Queue:
         channel = self.open_channel(kind, ring_bytes)
-        return ComputeQueue(self, self.card, channel) if kind == "compute" else CopyQueue(self, self.card, channel)
+        if kind == "copy":
+            return CopyQueue(self, self.card, channel)
+        return (AqlQueue if self.card.generation.cdna else ComputeQueue)(self, self.card, channel)
 
     def load_kernel(self, image: bytes, name: str) -> Kernel:
         digest = hashlib.sha256(image).digest()
@@ -43,4 +47,4 @@ class AmdDevice(TransportDevice[Channel]):
         code = program.code if program else CodeObject(image, self.card.generation)
         metadata = read_kernel(code, name)
         program = program or self._programs.setdefault(digest, Program(self, code))
-        return AmdKernel(self, self.card, program, metadata)
+        return (AmdKernel if self.card.generation.cdna else Pm4Kernel)(self, self.card, program, metadata)

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
-from baregpu.autogen import amdgpu_elf, gc_11_0_0, gc_12_0_0
-from baregpu.core.chips import GFX1100, GFX1201, Chip
+from baregpu.autogen import amdgpu_elf, gc_9_4_3, gc_11_0_0, gc_12_0_0
+from baregpu.core.chips import GFX942, GFX1100, GFX1201, Chip
 from baregpu.core.registers import Register
-from baregpu.core.units import KIB
+from baregpu.core.units import KIB, MIB
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class Generation:
     """On gfx12 the command processor reaches memory behind L2 (PAL's gfx12Barrier.cpp)."""
     marks_system_fences: bool
     """Whether an SDMA fence says that it writes to host memory (ROCr's BuildFenceCommand)."""
+    max_sdma_bytes: int = 256 * MIB
+    cdna: bool = False
+    """Compute queues take AQL, since PM4 would reach only one XCC. SDMA has neither cache requests nor memory types."""
 
     def register(self, name: str) -> Register:
         register: Register = getattr(self.gc, name)
@@ -66,5 +69,21 @@ GENERATIONS: Mapping[str, Generation] = {
         has_l1_and_metadata_caches=False,
         cp_dma_bypasses_l2=True,
         marks_system_fences=True,
+    ),
+    "gfx942": Generation(
+        GFX942,
+        gc_9_4_3,
+        elf_machines=(amdgpu_elf.EF_AMDGPU_MACH_AMDGCN_GFX942, amdgpu_elf.EF_AMDGPU_MACH_AMDGCN_GFX9_4_GENERIC),
+        ticks_per_second=100e6,
+        vgpr_bytes_per_cu=512 * KIB,
+        lds_granule=512,
+        scratch_granule=1024,
+        max_cp_dma_bytes=32 * MIB,
+        privileged_waves=False,
+        has_l1_and_metadata_caches=False,
+        cp_dma_bypasses_l2=False,
+        marks_system_fences=False,
+        max_sdma_bytes=4 * MIB,  # all that Linux 6.12 and ROCr 6.3 ask of SDMA 4.4.2
+        cdna=True,
     ),
 }

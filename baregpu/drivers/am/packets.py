@@ -16,6 +16,7 @@ class Template:
         self.offsets = [packet.byte_offset(name) for name in operands]
         start, end = self.offsets[0], self.offsets[-1] + packet[operands[-1]].width // 8
         assert end - start == self._operands.size, f"{operands} are not adjacent"
+        self.nbytes = packet.nbytes
         blank = packet.pack(**fixed)
         self._head, self._tail = blank[:start], blank[end:]
 

@@ -1,5 +1,7 @@
 """PM4, the packets of a compute queue, from gfx10 on (gfx_v11_0.c, gfx_v12_0.c, Mesa's radv_cs.c, kfdtest).
 
+gfx9 shares those that do not work on caches; aql.py has the rest.
+
 Caches, from the shader outwards: L0 (vector, scalar and instruction) and L1 are never written back and never
 coherent, so whoever reads invalidates them. L2 is coherent among shaders, and before gfx12 with the command
 processor, but not with SDMA or the host.
@@ -99,8 +101,11 @@ class Coherence:
         return b"".join([self._flush_and_store(address + offset, stored, 0) for offset, stored in stores(value)])
 
     def wait(self, address: int, value: int) -> bytes:
-        poll = _WAIT_32 if value <= LOW_WORD else _WAIT_64
-        return poll(address + slot_offset(value), value) + self.see_all_writes
+        return poll(address, value) + self.see_all_writes
+
+
+def poll(signal: int, value: int) -> bytes:
+    return (_WAIT_32 if value <= LOW_WORD else _WAIT_64)(signal + slot_offset(value), value)
 
 
 def timestamp(address: int) -> bytes:

@@ -1,6 +1,6 @@
 """What compute and copy queues share: a channel, its ring, and waiting."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from baregpu.core import settings
 from baregpu.drivers.am.signal import AmdSignal
@@ -9,6 +9,7 @@ from baregpu.hcq.device import Device
 from baregpu.hcq.queue import Queue, QueueKind
 from baregpu.hcq.ring import Ring
 
+PIECES_PER_RING = 4
 SPIN_SECONDS = 20e-6
 """Short work ends sooner than an interrupt could wake a thread."""
 
@@ -23,6 +24,30 @@ class AmdQueue(Queue):
 
     def ring_doorbell(self) -> None:
         self.channel.publish(self.ring.written)
+
+    def await_room(self, size: int) -> None:
+        """For rings that hold the commands themselves, and whose read pointer tells what is free."""
+        ring = self.ring
+
+        def has_room() -> bool:
+            ring.consumed = max(ring.consumed, self.channel.fetched())
+            return ring.room >= size
+
+        if ring.room < size and not has_room():
+            self.wait_until(has_room)
+
+    def stream(
+        self, pieces: Iterable[bytes | memoryview], send: Callable[[bytes | memoryview], None], end: Callable[[], None]
+    ) -> None:
+        """Commands may be longer than the ring, so the engine works on some while the rest wait for room."""
+        ring, start = self.ring, self.ring.written
+        try:
+            for piece in pieces:
+                send(piece)
+        finally:
+            # After Ctrl-C too, or the part that was sent would never retire. Not if the work was cancelled.
+            if ring.written != start and self.ring is ring and self.device.failure is None:
+                end()
 
     def wait_for(self, value: int, timeout: float | None = None) -> None:
         super().wait_for(value, timeout)

@@ -1,6 +1,7 @@
 """SDMA, the packets of a copy queue (sdma_v6_0.c, sdma_v7_0.c, ROCr's amd_blit_sdma.cpp, Mesa's radv_sdma.c).
 
 Version 7 keeps the layout of every field used here. Its copy grows by a word only for compressed images.
+Version 4.4.2 has the same layouts, but no cache requests: there the compute queue's system fences do that work.
 """
 
 import functools
@@ -8,13 +9,11 @@ import functools
 from baregpu.autogen import pm4
 from baregpu.autogen import sdma_v6 as sdma
 from baregpu.core.registers import WORD_BYTES
-from baregpu.core.units import MIB
 from baregpu.drivers.am.generation import Generation
 from baregpu.drivers.am.packets import Template
 from baregpu.drivers.am.signal import LOW_WORD, slot_offset, stores
 from baregpu.drivers.am.transport import Interrupt
 
-MAX_TRANSFER_BYTES = 256 * MIB
 FILL_WORDS = 2
 AT_LEAST = 5
 POLL_INTERVAL = 4
@@ -47,13 +46,19 @@ _STORE_CLOCK = Template(sdma.TIMESTAMP_GET_GLOBAL, "write_addr")
 
 
 class Fences:
-    """The packets that store to host memory once earlier copies have ended."""
+    """The packets that store to host memory once earlier copies have ended, and those that wait for such a store."""
 
     def __init__(self, generation: Generation) -> None:
-        self.write_word = Template(sdma.FENCE, "addr", "data", mtype=pm4.MTYPE_UC, sys=generation.marks_system_fences)
+        memory_type = 0 if generation.cdna else pm4.MTYPE_UC
+        self.write_word = Template(sdma.FENCE, "addr", "data", mtype=memory_type, sys=generation.marks_system_fences)
+        self.see_all_writes = b"" if generation.cdna else SEE_ALL_WRITES
+        self._publish_writes = b"" if generation.cdna else PUBLISH_WRITES
+
+    def wait(self, address: int, value: int) -> bytes:
+        return wait(address, value) + self.see_all_writes
 
     def signal(self, address: int, value: int) -> bytes:
-        packets = PUBLISH_WRITES
+        packets = self._publish_writes
         for offset, stored in stores(value):
             packets += self.write_word(address + offset, stored & LOW_WORD)
             if stored > LOW_WORD:
@@ -66,7 +71,7 @@ class Fences:
 
 def wait(address: int, value: int) -> bytes:
     low_word = address + slot_offset(value)
-    packets = _POLL_AT_LEAST(low_word, value & LOW_WORD) + SEE_ALL_WRITES
+    packets = _POLL_AT_LEAST(low_word, value & LOW_WORD)
     if epoch := value >> 32:
         high_word = low_word + WORD_BYTES
         packets = _POLL_AT_LEAST(high_word, epoch) + _POLL_ONLY_IF_EQUAL(high_word, epoch) + packets

@@ -25,6 +25,8 @@ class Card:
     private_aperture: int
     """Where flat addresses reach LDS and scratch memory."""
     has_trap_handler: bool
+    xccs: int = 1
+    """The dies among which compute units and shader engines are divided."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Channel(ABC):
 
     ring: memoryview
     interrupt: Interrupt
+    descriptor: GpuAddress
+    """Of an AQL queue: its amd_queue_t."""
 
     @abstractmethod
     def publish(self, position: int) -> None:
@@ -47,7 +51,7 @@ class Channel(ABC):
 
     @abstractmethod
     def fetched(self) -> int:
-        """Of a copy queue: the hardware has read the ring up to here."""
+        """Of a copy queue or an AQL queue: the hardware has read the ring up to here."""
 
     @abstractmethod
     def sleep(self, done: Callable[[], bool], seconds: float) -> bool:
@@ -67,6 +71,6 @@ class Channel(ABC):
 
 
 class Transport(BaseTransport[Channel]):
-    """A "compute" channel takes PM4, and a "copy" channel SDMA."""
+    """A "compute" channel takes PM4, or AQL on CDNA, and a "copy" channel SDMA."""
 
     card: Card

@@ -7,20 +7,17 @@ from array import array
 from types import ModuleType
 from typing import Any
 
-from baregpu.autogen import gc_11_0_0 as gc
 from baregpu.autogen import gc_9_4_3, gc_12_0_0, kfd, pm4
+from baregpu.autogen import gc_11_0_0 as gc
 from baregpu.core.registers import Register
 from baregpu.core.units import align_up, ceil_div
 from baregpu.mockgpu.amd.card import Card
 from baregpu.mockgpu.amd.packets import IllegalPacket, Words
 from baregpu.mockgpu.memory import READ_WRITE, AddressSpace, MemoryFault
 from baregpu.mockgpu.pages import GARBAGE_WORD
-from baregpu.mockgpu.rdna import RDNA3, RDNA4, Launch
+from baregpu.mockgpu.rdna import CDNA3, RDNA3, RDNA4, Launch
 from baregpu.mockgpu.rdna.architecture import Architecture
 
-from baregpu.mockgpu import rdna  # TEMP
-
-CDNA3 = getattr(rdna, "CDNA3", RDNA3)  # TEMP
 Triple = tuple[int, int, int]
 
 ADDRESS_SHIFT = 8
@@ -128,7 +125,7 @@ class ComputeRegisters:
             grid=grid,
             start=start,
             user_sgprs=tuple(values[_USER_DATA : _USER_DATA + user_count]),
-            **{k: v for k, v in state.items() if k in Launch.__slots__},  # TEMP
+            **state,
         )
         if values[_RSRC2] & _SCRATCH_ENABLED:
             self._add_scratch(launch, space)

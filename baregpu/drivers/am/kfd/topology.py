@@ -37,6 +37,10 @@ class Node:
         return self.properties["simd_count"] // self.properties["simd_per_cu"]
 
     @property
+    def xccs(self) -> int:
+        return self.properties.get("num_xcc") or 1
+
+    @property
     def shader_engines(self) -> int:
         return self.properties["array_count"] // self.properties["simd_arrays_per_engine"]
 

@@ -2,7 +2,7 @@
 
 from baregpu.core.errors import DeviceFault
 from baregpu.drivers.am.generation import GENERATIONS
-from baregpu.drivers.am.kfd.channel import Doorbells, KfdChannel, save_area
+from baregpu.drivers.am.kfd.channel import Doorbells, KfdChannel
 from baregpu.drivers.am.kfd.events import Events
 from baregpu.drivers.am.kfd.memory import KfdRegion, Memory
 from baregpu.drivers.am.kfd.process import process_on
@@ -24,6 +24,7 @@ class KfdTransport(Transport):
             shared_aperture=SHARED_APERTURE,
             private_aperture=PRIVATE_APERTURE,
             has_trap_handler=True,  # KFD installs the one that saves waves
+            xccs=node.xccs,
         )
         self._host = host
         self._node = node
@@ -43,9 +44,8 @@ class KfdTransport(Transport):
         return (available_memory(self._host) or 0) if host else self._memory.free_vram()
 
     def open_channel(self, kind: QueueKind, ring_bytes: int) -> Channel:
-        area = save_area(self._node, self.card.generation)
         return KfdChannel(
-            self._process, self._memory, self._events, self._doorbells, self._node.gpu_id, kind, ring_bytes, area
+            self._process, self._memory, self._events, self._doorbells, self._node, self.card, kind, ring_bytes
         )
 
     def poll_fault(self) -> DeviceFault | None:
