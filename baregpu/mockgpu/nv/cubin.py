@@ -17,7 +17,7 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from baregpu.core.image import MAX_IMAGE_BYTES
-from baregpu.core.units import KIB
+from baregpu.mockgpu.ptx.launch import RESERVED_SHARED_BYTES
 
 MAGIC = b"\x7fELF\x02\x01"
 HEADER = struct.Struct("<18xH20xQ10xHH2x")  # e_machine, e_shoff, e_shentsize and e_shnum
@@ -27,7 +27,6 @@ ABI_WITH_SHIFTED_SM = 8
 STO_ENTRY = 0x10
 SYMBOL = struct.Struct("<5xB18x")  # st_other, whose upper bits pyelftools does not keep apart
 FIRST_SM_WITH_RESERVED_SHARED = 90
-RESERVED_SHARED_BYTES = 1 * KIB
 OLD_BARRIERS_SHIFT, OLD_BARRIERS_MASK = 20, 0x1F  # In a code section's flags, before EIATTR_NUM_BARRIERS
 
 EIFMT_SVAL = 4
@@ -45,6 +44,8 @@ UNKNOWN_STACK_SIZE = 0xFFFFFFFF  # Of a recursive kernel
 R_CUDA_64 = 0x02
 R_CUDA_ABS32_LO_32 = 0x38
 R_CUDA_ABS32_HI_32 = 0x39
+
+_TABLE = re.compile(r"^[ \t.\w]*?\.[bu](8|64) +([\w$]+)[][\d ]*+= *+\{?([^;]*+);", re.MULTILINE)
 
 Triple = tuple[int, int, int]
 
@@ -120,6 +121,8 @@ class Cubin:
     ptx_section: Section | None
     kernels: dict[str, Kernel]
     variables: dict[str, Variable]
+    functions: dict[str, Variable]
+    """The device functions that have code of their own, as with -G. Others are copied into each kernel."""
     relocations: tuple[Relocation, ...]
     """Those of code and data, without those of debugging information."""
 
@@ -127,6 +130,21 @@ class Cubin:
         """Machine code runs on its own major version, from its minor one up (the CUDA programming guide)."""
         major, minor = divmod(self.sm, 10)
         return major == capability[0] and minor <= capability[1]
+
+    def function_pointers(self, start: int) -> dict[str, int]:
+        """What a pointer to each function holds, if the file lies at `start`. Only tables of them need to agree.
+
+        Without -G, ptxas numbers the functions in its own way, and the numbers stand in the tables.
+        """
+        pointers = {name: start + code.section.offset + code.offset for name, code in self.functions.items()}
+        for bits, name, values in _TABLE.findall(self.ptx or ""):
+            if (table := self.variables.get(name)) and table.section.data:
+                for index, value in enumerate(values.split(",") if re.search("[_$A-Za-z]", values) else ()):
+                    symbol = re.fullmatch(r"\s*(?:0xFF\()?([_$A-Za-z][\w$]*)\)?\s*\}?\s*", value)
+                    if symbol and symbol[1] not in self.variables:
+                        held = table.section.data[table.offset + index * int(bits) // 8 :][:8]
+                        pointers.setdefault(symbol[1], int.from_bytes(held, "little"))
+        return pointers
 
 
 def file_size(header: bytes) -> int:
@@ -169,7 +187,7 @@ class _Reader:
         self._sm = self._file["e_flags"] >> 8 * shifted & 0xFF
 
     def cubin(self) -> Cubin:
-        kernels, variables = {}, {}
+        kernels, variables, functions = {}, {}, {}
         flags = SYMBOL.iter_unpack(self._named[".symtab"].data or b"")
         for index, (symbol, (other,)) in enumerate(zip(self._symbols, flags, strict=True)):
             if not isinstance(symbol["st_shndx"], int):
@@ -178,6 +196,8 @@ class _Reader:
             if symbol["st_info"]["type"] == "STT_FUNC":
                 if other & STO_ENTRY:
                     kernels[symbol.name] = self._kernel(symbol.name, index, symbol["st_shndx"])
+                elif section.name == f".text.{symbol.name}":
+                    functions[symbol.name] = Variable(symbol.name, section, symbol["st_value"], symbol["st_size"])
             elif symbol["st_size"] and section.name.startswith((".nv.global", ".nv.constant")):
                 variables[symbol.name] = Variable(symbol.name, section, symbol["st_value"], symbol["st_size"])
         text = next((section for section in self._sections if section.name.startswith(PTX_SECTION)), None)
@@ -187,6 +207,7 @@ class _Reader:
             ptx_section=text,
             kernels=kernels,
             variables=variables,
+            functions=functions,
             relocations=tuple(self._relocations()),
         )
 

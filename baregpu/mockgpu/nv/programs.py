@@ -132,7 +132,7 @@ def _places(file: Cubin, kernel: Kernel, start: int) -> tuple[Place, ...]:
             )
         elif name not in places and section.data:
             places[name] = Place(name, start + section.offset + offset)
-    return tuple(places.values())
+    return (*places.values(), *(Place(*pointer) for pointer in file.function_pointers(start).items()))
 
 
 def _from_sections(before: bytes, start: int, address: int, space: AddressSpace) -> Program:

@@ -13,25 +13,23 @@ from baregpu.mockgpu.ptx.operands import Register
 
 
 def allocate(registers: Sequence[Register], entries: Sequence[int]) -> int:
-    """Returns the size of the state. Registers come in order of first use; `entries` are the sorted targets."""
+    """Returns the size of the state. `entries` are the sorted targets."""
     end = layout.REGISTERS
     free: dict[int, list[int]] = {layout.WORD: [], layout.ROW: [], 2 * layout.ROW: []}
     expiring: dict[int, list[Register]] = defaultdict(list)
     spare_words: list[int] = []
     reached = 0
-    for register in registers:
+    for register in sorted(registers, key=lambda one: one.first):
         if register.offset:
             continue
         for index in range(reached, register.first):
             for expired in expiring.pop(index, ()):
                 free[_size(expired)].append(expired.offset)
         reached, size = register.first, _size(register)
-        is_brief = not register.is_live_in and (
-            bisect.bisect_right(entries, register.first) == bisect.bisect_right(entries, register.last)
-        )
-        if is_brief:
+        shares = is_brief(register, entries)
+        if shares:
             expiring[register.last].append(register)
-        if is_brief and free[size]:
+        if shares and free[size]:
             register.offset = free[size].pop()
         elif size == layout.WORD and spare_words:
             register.offset = spare_words.pop()
@@ -41,5 +39,11 @@ def allocate(registers: Sequence[Register], entries: Sequence[int]) -> int:
     return end
 
 
+def is_brief(register: Register, entries: Sequence[int]) -> bool:
+    if register.is_live_in or register.is_kept:
+        return False
+    return bisect.bisect_right(entries, register.first) == bisect.bisect_right(entries, register.last)
+
+
 def _size(register: Register) -> int:
-    return layout.WORD if register.bits == 1 else 2 * layout.ROW if register.bits == 64 else layout.ROW
+    return layout.WORD if register.bits == 1 else max(1, register.bits // 32) * layout.ROW

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from baregpu.mockgpu.engine.ir import BIT, U32, U64, Type
-from baregpu.mockgpu.ptx import layout
-from baregpu.mockgpu.ptx.inlining import SINK_BITS
+from baregpu.mockgpu.ptx import copies, layout
 from baregpu.mockgpu.ptx.opcode import Refused
-from baregpu.mockgpu.ptx.operands import Address, Literal, Negated, Operand, Register, Special, Variable
+from baregpu.mockgpu.ptx.operands import SINK_BITS, Address, Literal, Negated, Operand, Register, Special, Variable
 from baregpu.mockgpu.ptx.operations import operation_of
 from baregpu.mockgpu.ptx.specials import CONSTANTS, FIXED, SPECIALS
+
+IN_CONSTANTS = ("global", "const", "code")  # The spaces whose addresses a launch gives
 
 
 class Row(NamedTuple):
@@ -40,7 +41,9 @@ class Draft(NamedTuple):
 class Assembler:
     def __init__(self) -> None:
         self.registers: list[Register] = []
-        self.carry = Register(1)
+        self.carry = Register(1, is_kept=True)
+        self.committed = Register(32, is_kept=True)  # Counts groups of asynchronous copies, from any start
+        self._copies = Register(copies.QUEUE_BITS, is_kept=True)
         self.steps: list[Draft] = []
         self._index, self._is_guarded = 0, False
         self._extensions: list[tuple[str, Register]] = []
@@ -68,6 +71,12 @@ class Assembler:
         """A register that lives for this instruction."""
         self.registers.append(Register(bits, first=self._index, last=self._index))
         return self.registers[-1]
+
+    def copy_queue(self) -> list[Field]:
+        if self._copies.first < 0:
+            self._copies.first = self._index
+            self.registers.append(self._copies)
+        return [Row(self._copies), Row(self.register(self.committed, U32))]
 
     def sources(self, operands: Sequence[Operand], types: Sequence[Type]) -> tuple[str, list[Field]]:
         """A letter for each: v for a register, n for a negated predicate, and k for a constant."""
@@ -158,7 +167,7 @@ def _folded(operand: Operand) -> Operand:
         return operand
     if isinstance(operand, Special) and operand.name in FIXED:
         return Literal(FIXED[operand.name])
-    if isinstance(operand, Variable) and not operand.words and operand.declaration.space not in ("global", "const"):
+    if isinstance(operand, Variable) and not operand.words and operand.declaration.space not in IN_CONSTANTS:
         return Literal(operand.address)
     if isinstance(operand, Address) and isinstance(base := _folded(operand.base), Literal):
         return Literal(base.number + operand.offset)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from baregpu.mockgpu.engine import numerics as n
 from baregpu.mockgpu.engine.ir import Value, where
+from baregpu.mockgpu.ptx import mbarriers
+from baregpu.mockgpu.ptx.float_ops import HALVES
 from baregpu.mockgpu.ptx.operations import operation_of
 
 
@@ -20,11 +22,12 @@ ATOMICS = {
     "xor": Atomic("b32 b64", operator.xor),
     "exch": Atomic("b32 b64", lambda old, new: new),
     "cas": Atomic("b16 b32 b64", lambda old, expected, new: where(old.eq(expected), new, old)),
-    "add": Atomic("u32 s32 u64 s64 f16 f16x2 bf16 bf16x2 f32 f64", operator.add),
+    "add": Atomic(f"u32 s32 u64 s64 {HALVES} f32 f64", operator.add),
     "inc": Atomic("u32", lambda old, limit: where(old >= limit, 0, old + 1)),
     "dec": Atomic("u32", lambda old, limit: where(old.eq(0) | (old > limit), limit, old - 1)),
-    "min": Atomic("u32 s32 u64 s64", n.minimum),
-    "max": Atomic("u32 s32 u64 s64", n.maximum),
+    "min": Atomic(f"u32 s32 u64 s64 {HALVES}", n.minimum),
+    "max": Atomic(f"u32 s32 u64 s64 {HALVES}", n.maximum),
+    "+arrive": Atomic("b64", mbarriers.update),
 }
 
 
@@ -33,4 +36,4 @@ def update_of(action: str, type_name: str, space: str) -> Callable[..., Value]:
         return ATOMICS[action].update
     # The manual: an f32 sum flushes denormals in global memory, and keeps them in shared memory.
     flush = ".ftz" if type_name == "f32" and space != "SHARED" else ""
-    return operation_of(f"add{flush}.{type_name}").function
+    return operation_of(f"{action}{flush}.{type_name}").function

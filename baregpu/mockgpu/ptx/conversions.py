@@ -4,18 +4,23 @@ import functools
 import operator
 
 from baregpu.mockgpu.engine import numerics as n
-from baregpu.mockgpu.engine.ir import F32, F64, Type, Value, where
-from baregpu.mockgpu.ptx import floats
+from baregpu.mockgpu.engine.ir import F32, F64, I32, U32, Type, Value, where
+from baregpu.mockgpu.ptx import floats, small_floats
 from baregpu.mockgpu.ptx.opcode import TYPES, UNIMPLEMENTED, Opcode, Operation, Refused
 
 INTEGERS = ("u8", "u16", "u32", "u64", "s8", "s16", "s32", "s64")
+PACKED = ("u2", "u4", "u8", "u16", "s2", "s4", "s8", "s16")
 TO_WHOLE = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 EXCESS_BITS = 0x7FF  # Of a 64-bit integer, those that an f64 may have no room for
 
 
 def conversion(opcode: Opcode) -> Operation:
+    if "pack" in opcode.modifiers:
+        return _packing(opcode)
     if len(opcode.types) != 2:
         raise Refused(UNIMPLEMENTED)
+    if not small_floats.NAMES.isdisjoint(opcode.types):
+        return small_floats.conversion(opcode)
     target, source = opcode.types
     outputs, inputs = (TYPES[target],), (TYPES[source],)
     if target in INTEGERS and source in INTEGERS:
@@ -33,6 +38,21 @@ def conversion(opcode: Opcode) -> Operation:
     if target in floats.FORMATS and source in (*INTEGERS, *floats.FORMATS):
         return Operation(opcode, outputs, inputs, convert)
     raise Refused(UNIMPLEMENTED)
+
+
+def _packing(opcode: Opcode) -> Operation:
+    """Two saturated integers, below what a third operand holds if they leave room."""
+    opcode.allow("pack sat")
+    target = opcode.types[0] if opcode.types else ""
+    if opcode.types[1:] != (("s32",) if target in ("u16", "s16") else ("s32", "b32")) or target not in PACKED:
+        raise Refused(UNIMPLEMENTED)
+    bits = int(target[1:])
+
+    def pack(a: Value, b: Value, rest: Value | None = None) -> Value:
+        high, low = (n.clamp(x, *_limits(Type(target[0].replace("s", "i"), bits))) & (1 << bits) - 1 for x in (a, b))
+        return high << bits | low if rest is None else (rest << bits | high) << bits | low
+
+    return Operation(opcode, (U32,), (I32, I32, U32)[: len(opcode.types)], pack)
 
 
 def _limits(element: Type) -> tuple[int, int]:

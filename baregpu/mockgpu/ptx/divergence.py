@@ -6,7 +6,7 @@ goes on with the hindmost. Lanes that need others sleep, which gives every lane 
 
 from baregpu.mockgpu.engine import numerics as n
 from baregpu.mockgpu.engine.ir import U32, U64, Value, where
-from baregpu.mockgpu.engine.state import Fields, Status, Wave
+from baregpu.mockgpu.engine.state import Event, Fields, Status, Wave
 from baregpu.mockgpu.engine.steps import StepBuilder
 from baregpu.mockgpu.ptx.layout import (
     ASLEEP,
@@ -71,12 +71,13 @@ def meet(s: StepBuilder, form: str) -> None:
 
 
 def warp_barrier(s: StepBuilder, form: str) -> None:
-    _synchronize(s, read(s, form, U32), AT_WARP_BARRIER)
+    synchronize(s, read(s, form, U32), AT_WARP_BARRIER)
+    s.tell(Event.LANES_MEET)
 
 
 def barrier(s: StepBuilder) -> None:
-    _synchronize(s, s.constant(-1, U32, LANES), AT_BARRIER)
-    s.arrive()
+    synchronize(s, s.constant(-1, U32, LANES), AT_BARRIER)
+    s.arrive(_get(s, MASK) | _get(s, PARKED))
     s.await_barrier()
 
 
@@ -94,7 +95,7 @@ def total(s: StepBuilder) -> None:
     write(s, s.load(s.worker.at("data"), U32))
 
 
-def _synchronize(s: StepBuilder, members: Value, arrivals: int) -> None:
+def synchronize(s: StepBuilder, members: Value, arrivals: int) -> None:
     """Like `meet`, but the lanes may arrive at different steps of this kind. The last ones release the others."""
     with s.when(_get(s, PARKED).ne(0), rarely=True):
         _gather(s)

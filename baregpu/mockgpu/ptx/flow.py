@@ -10,21 +10,26 @@ from collections.abc import Sequence
 from baregpu.mockgpu.engine.program import Listing
 from baregpu.mockgpu.engine.steps import Step
 from baregpu.mockgpu.ptx.assembler import Draft
-from baregpu.mockgpu.ptx.inlining import Instruction
+from baregpu.mockgpu.ptx.calls import FAR_BRANCH
 from baregpu.mockgpu.ptx.opcode import parse_opcode
+from baregpu.mockgpu.ptx.operands import Instruction
 
 ENDS = ("jump", "exit", "illegal")
 OPPOSITES = {"branch v": "branch n", "branch n": "branch v"}
 POLLING = frozenset(("volatile", "relaxed", "acquire", "mmio", "cv", "cg"))
 
 
-def arrange(instructions: Sequence[Instruction], drafts: Sequence[Sequence[Draft]]) -> Listing:
-    """Labels are the instructions' indices. Registers must have their places."""
-    order = _reverse_postorder(drafts)
+def arrange(instructions: Sequence[Instruction], drafts: Sequence[Sequence[Draft]], roots: Sequence[int]) -> Listing:
+    """Labels are the instructions' indices. Registers must have their places. Each root starts a function."""
+    far = {index for index, instruction in enumerate(instructions) if instruction.opcode == FAR_BRANCH}
+    order = _reverse_postorder(drafts, roots, far)
     position = {index: place for place, index in enumerate(order)}
     awaited = {target for index in order for target in _targets(drafts[index]) if position[target] > position[index]}
-    polls = [place for place, index in enumerate(order) if _may_poll(instructions[index])]
-    listing = []
+    polling = {index for index in order if _may_poll(instructions[index])}
+    if any(position[index] < position[0] for index in polling):  # In a function that a loop may call
+        polling |= far & position.keys()
+    polls = sorted(position[index] for index in polling)
+    listing = [(len(instructions), [Step("jump", target=0)])] if order[0] else []
     for place, index in enumerate(order):
         steps = list(drafts[index])
         leads_to_next = any(position[target] == place + 1 for target in _targets(steps[-1:]))
@@ -38,7 +43,7 @@ def arrange(instructions: Sequence[Instruction], drafts: Sequence[Sequence[Draft
         elif leads_to_next:
             steps[-1] = Draft("join")
         loop_start = min((position[target] for target in _targets(steps)), default=place + 1)
-        if bisect.bisect_left(polls, loop_start) < bisect.bisect_right(polls, place):
+        if index not in far and bisect.bisect_left(polls, loop_start) < bisect.bisect_right(polls, place):
             steps.insert(0, Draft("give_way"))
         listing.append((index, [_finished(step) for step in steps]))
     return listing
@@ -62,16 +67,23 @@ def _falls_through(steps: Sequence[Draft]) -> bool:
     return not steps or steps[-1].handler not in ENDS
 
 
-def _reverse_postorder(drafts: Sequence[Sequence[Draft]]) -> list[int]:
+def _reverse_postorder(drafts: Sequence[Sequence[Draft]], roots: Sequence[int], far: set[int]) -> list[int]:
     """Of the instructions that can be reached. Where there is a choice, the text's order stays."""
-    finished: list[int] = []
+    order: list[int] = []
     seen = set()
-    stack = [0]
-    while stack:
-        index = stack.pop()
-        if index < 0:
-            finished.append(~index)
-        elif index not in seen:
-            seen.add(index)
-            stack += [~index, *sorted(_targets(drafts[index]) + [index + 1] * _falls_through(drafts[index]))]
-    return finished[::-1]
+    starts = list(roots)
+    for start in starts:
+        finished, stack = [], [start]
+        while stack:
+            index = stack.pop()
+            if index < 0:
+                finished.append(~index)
+            elif index not in seen:
+                seen.add(index)
+                targets = _targets(drafts[index])
+                if index in far:  # A return may lead behind a call that nothing reaches.
+                    starts.extend(targets)
+                    targets = []
+                stack += [~index, *sorted(targets + [index + 1] * _falls_through(drafts[index]))]
+        order += reversed(finished)
+    return order

@@ -8,7 +8,7 @@ from baregpu.mockgpu.engine.ir import U32, U64, Type, Value, where
 from baregpu.mockgpu.engine.state import Space, Status
 from baregpu.mockgpu.engine.steps import InstructionSet, Step, StepBuilder
 from baregpu.mockgpu.memory import READ_WRITE, Access
-from baregpu.mockgpu.ptx import collectives, divergence, layout
+from baregpu.mockgpu.ptx import barriers, collectives, console, copies, divergence, layout
 from baregpu.mockgpu.ptx.atomics import update_of
 from baregpu.mockgpu.ptx.layout import LANES, WORD
 from baregpu.mockgpu.ptx.opcode import TYPES
@@ -67,18 +67,18 @@ def _index_parameters(s: StepBuilder, offsets: Value, size: int) -> list[Value]:
     return access.gather(s, s.dispatch["common_image"] + layout.PARAMETERS, offsets, size)
 
 
-def _load(s: StepBuilder, space: str, type_name: str, count: str) -> None:
+def _load(s: StepBuilder, space: str, type_name: str, count: str, coherent: str = "") -> None:
     element = TYPES[type_name]
     size = element.bits // 8 * int(count)
-    addresses = _addresses(s, space, size, Access.READ)
+    addresses = _addresses(s, space, size, Access.READ)._replace(coherent=bool(coherent))
     loaded = _index_parameters(s, addresses.low, size) if space == "PARAMETER" else access.load(s, addresses, size)
     places = (divmod(start, 8 * WORD) for start in range(0, 8 * size, element.bits))
     write(s, *((loaded[word] >> shift).to(element) for word, shift in places))
 
 
-def _store(s: StepBuilder, space: str, type_name: str, count: str) -> None:
+def _store(s: StepBuilder, space: str, type_name: str, count: str, coherent: str = "") -> None:
     element = TYPES[type_name]
-    addresses = _addresses(s, space, element.bits // 8 * int(count), Access.WRITE)
+    addresses = _addresses(s, space, element.bits // 8 * int(count), Access.WRITE)._replace(coherent=bool(coherent))
     access.store(s, addresses, [read(s, "v", element) for _ in range(int(count))])
 
 
@@ -96,7 +96,7 @@ _FAMILIES: dict[str, Callable[..., None]] = {
     "load": _load,
     "store": _store,
     "atomic": _atomic,
-    "fence": lambda s: s.emit("fence seq_cst"),
+    "fence": StepBuilder.fence,
     "illegal": lambda s: s.fail(Status.ILLEGAL),
     "branch": divergence.branch,
     "jump": divergence.branch,
@@ -108,6 +108,12 @@ _FAMILIES: dict[str, Callable[..., None]] = {
     "barrier": divergence.barrier,
     "tally": divergence.tally,
     "total": divergence.total,
+    "arrive": barriers.arrive,
+    "wait": barriers.wait,
+    "counted_total": barriers.total,
+    "defer": copies.defer,
+    "retire": copies.retire,
+    "host": console.call_host,
     "shfl": collectives.shuffle,
     "vote": collectives.vote,
     "match": collectives.match,
@@ -121,9 +127,12 @@ def _emit(s: StepBuilder, handler: str) -> None:
 
 
 def _is_fusable(step: Step) -> bool:
-    """In a run, LLVM could move other arithmetic to where the host's rounding mode is changed."""
-    is_directed = any(mode in step.handler for mode in (".rz.", ".rm.", ".rp."))
-    return step.handler.startswith(("alu ", "constant ")) and not is_directed
+    """In a run, LLVM could move other arithmetic to where the host's rounding mode is changed.
+
+    An mma would only take long to compile again.
+    """
+    stays_apart = any(word in step.handler for word in (".rz.", ".rm.", ".rp.", " mma."))
+    return step.handler.startswith(("alu ", "constant ")) and not stays_apart
 
 
 PTX = InstructionSet("mockgpu/ptx", LANES, layout.MASK, _emit, _is_fusable)

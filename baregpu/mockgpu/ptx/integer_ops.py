@@ -85,6 +85,10 @@ def _quotient(a: Value, b: Value) -> Value:
     return where((a ^ b) < 0, -magnitude, magnitude).view(a.type)
 
 
+def _rectified(function: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    return n.maximum(function(a.signed, b.signed), 0)
+
+
 def _product24(a: Value, b: Value, shift: int) -> Value:
     return (n.widen(n.extend(a, 24)) * n.widen(n.extend(b, 24)) >> shift).to(a.type)
 
@@ -93,6 +97,17 @@ def _find_bit(x: Value, *, as_shift: bool) -> Value:
     x = where(x < 0, ~x, x)
     zeros = n.leading_zeros(x)
     return where(x.eq(0), -1, zeros if as_shift else x.type.bits - 1 - zeros)
+
+
+def _find_nth(mask: Value, base: Value, offset: Value) -> Value:
+    """Searching downward is searching upward in the reversed mask."""
+    is_down, count = offset.signed < 0, abs(offset.signed).unsigned
+    rest = where(is_down, mask.intrinsic("bitreverse") & mask.like(-1) << 31 - base, mask & mask.like(-1) << base)
+    rest, count = where(count.eq(0), mask & mask.like(1) << base, rest), n.maximum(count, 1)
+    found = mask.like(0)
+    for step in (16, 8, 4, 2, 1):
+        found = where(n.population(rest & n.low_bits(found + step)) < count, found + step, found)
+    return where(n.population(rest) < count, -1, where(is_down, 31 - found, found))
 
 
 def _extract_field(x: Value, start: Value, length: Value) -> Value:
@@ -201,6 +216,8 @@ define("min", "u16x2", "t = t t", on_halves(n.minimum))
 define("max", "u16x2", "t = t t", on_halves(n.maximum))
 define("min", "s16x2", "t = t t", on_halves(lambda a, b: n.minimum(a.view(I16), b.view(I16))))
 define("max", "s16x2", "t = t t", on_halves(lambda a, b: n.maximum(a.view(I16), b.view(I16))))
+for _name, _extreme in (("min", n.minimum), ("max", n.maximum)):
+    define(f"{_name}.relu", "s16x2", "t = t t", on_halves(functools.partial(_rectified, _extreme)))
 for _a in ("u32", "s32"):
     for _b in ("u32", "s32"):
         define(f"dp4a.{_a}", _b, "u32 = u32 u32 u32", functools.partial(_dot, _a, _b, 4, 0))
@@ -225,6 +242,7 @@ define("clz", "b32 b64", "u32 = t", n.leading_zeros)
 define("brev", "b32 b64", "t = t", lambda a: a.intrinsic("bitreverse"))
 define("bfind", WORDS_AND_LONGS, "u32 = t", functools.partial(_find_bit, as_shift=False))
 define("bfind.shiftamt", WORDS_AND_LONGS, "u32 = t", functools.partial(_find_bit, as_shift=True))
+define("fns", "b32", "t = t t t", _find_nth)
 define("bfe", WORDS_AND_LONGS, "t = t u32 u32", _extract_field)
 define("bfi", "b32 b64", "t = t t u32 u32", _insert_field)
 define("bmsk.clamp", "b32", "t = t t", lambda start, length: shift_left(_ones(start, length), start))

@@ -13,12 +13,12 @@ from baregpu.mockgpu.engine.program import Listing, Program
 from baregpu.mockgpu.engine.runner import WaveFailure
 from baregpu.mockgpu.engine.state import Status
 from baregpu.mockgpu.memory import MemoryFault
+from baregpu.mockgpu.ptx import console
 from baregpu.mockgpu.ptx.allocation import allocate
 from baregpu.mockgpu.ptx.flow import arrange
 from baregpu.mockgpu.ptx.handlers import PTX
 from baregpu.mockgpu.ptx.inlining import Body
-from baregpu.mockgpu.ptx.lowering import Lowering
-from baregpu.mockgpu.ptx.operands import Label
+from baregpu.mockgpu.ptx.lowering import FAILED_ASSERTION, Lowering
 from baregpu.mockgpu.ptx.parser import MAX_QUOTED, Module
 from baregpu.mockgpu.ptx.provisions import Needs
 from baregpu.native.cache import cached, source_digest
@@ -37,32 +37,58 @@ class Translation:
         body = Body(_module_of(ptx), name, reserved_shared_bytes)
         lowering = Lowering(body)
         self.instructions, self.refusals = body.instructions, lowering.refusals
-        entries = {one.index for each in body.instructions for one in each.operands if isinstance(one, Label)}
-        state_bytes = allocate(lowering.assembler.registers, sorted(entries))
+        state_bytes = allocate(lowering.assembler.registers, lowering.entries)
         if state_bytes > MAX_STATE_BYTES:
             raise InvalidLaunch(f"the registers of {name} need more than {MAX_STATE_BYTES} bytes for each warp")
-        self.needs = Needs(state_bytes, body.parameter_bytes, body.local_bytes, False, body.variables, {})
-        self.listing: Listing = arrange(body.instructions, lowering.steps)
+        placed = body.placement
+        self.needs = Needs(
+            state_bytes,
+            body.parameter_bytes,
+            placed.local_bytes,
+            body.has_stack,
+            placed.shared_bytes,
+            "%reserved_smem" in ptx,
+            placed.variables,
+            placed.functions,
+        )
+        self.listing: Listing = arrange(body.instructions, lowering.steps, body.roots)
 
 
 class Kernel:
-    def __init__(self, ptx: str, name: str, reserved_shared_bytes: int, check: Callable[[], None]) -> None:
+    def __init__(
+        self, ptx: str, name: str, reserved_shared_bytes: int, check: Callable[[], None], checked: bool = False
+    ) -> None:
         self._name = name
-        self._translate = functools.partial(Translation, ptx, name, reserved_shared_bytes)
-        translate = functools.cache(self._translate)
+        self._translate = functools.partial(_translation, ptx, name, reserved_shared_bytes)
         key = f"{_digest(ptx)} {reserved_shared_bytes} {name!r}"
-        needs = cached("ptx", f"{source_digest(PTX.package)} {key}", lambda: msgpack.packb(translate().needs))
+        needs = cached("ptx", f"{source_digest(PTX.package)} {key}", lambda: msgpack.packb(self._translate().needs))
         self.needs = Needs(*msgpack.unpackb(needs))
-        self.program = Program(PTX, key, lambda: translate().listing, check)
+        self.program = Program(PTX, key, lambda: self._translate().listing, check, checked=checked)
+
+    def describe(self, label: int) -> str:
+        opcode, line = self._source(label)
+        return f"{opcode} at line {line}"
 
     def explain(self, failure: WaveFailure) -> MemoryFault | IllegalInstruction:
-        translation = self._translate()
-        instruction = translation.instructions[failure.label]
-        opcode, place = instruction.opcode[:MAX_QUOTED], f"line {instruction.line} of the PTX of {self._name}"
+        translation, (opcode, line) = self._translate(), self._source(failure.label)
+        place = f"line {line} of the PTX of {self._name}"
         if fault := failure.fault:
+            if translation.instructions[failure.label].opcode == "+push":
+                opcode = "a stack overflow in the function"
             return MemoryFault(fault.address, fault.access, fault.reason, f"{opcode} at {place}, {failure.wave}")
-        reason = translation.refusals.get(failure.label) or f"{failure.wave} {REASONS[failure.status]}"
-        return IllegalInstruction(opcode, instruction.line, reason, place)
+        if failure.status != Status.ILLEGAL:
+            return IllegalInstruction(opcode, line, f"{failure.wave} {REASONS[failure.status]}", place)
+        reason = translation.refusals[failure.label]
+        if reason == FAILED_ASSERTION:
+            reason = console.failed_assertions.pop(self.program.entry, reason)
+        return IllegalInstruction(opcode, line, reason, place)
+
+    def _source(self, label: int) -> tuple[str, int]:
+        instruction = self._translate().instructions[label]
+        return (instruction.shown or instruction.opcode)[:MAX_QUOTED], instruction.line
+
+
+_translation = functools.lru_cache(maxsize=1)(Translation)
 
 
 @functools.lru_cache(maxsize=4)

@@ -13,6 +13,7 @@ MAX_THREADS = 1024
 MAX_BLOCK_DEPTH = 64
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_SHARED_BYTES = 256 << 10
+RESERVED_SHARED_BYTES = 1 << 10  # Of each block's, for the system
 MAX_LOCAL_BYTES = 512 << 10
 WINDOW_BYTES = 1 << 24  # Of generic addresses that reach shared memory, and of those that reach local memory
 
@@ -36,7 +37,9 @@ class Launch:
     local_warps: int = 0  # How many warps the area has room for
     shared_window: int = 0xFE << 24
     local_window: int = 0xFF << 24
-    variables: tuple[tuple[str, int], ...] = ()  # The GPU address of each .global and .const variable, by name
+    variables: tuple[
+        tuple[str, int], ...
+    ] = ()  # By name, the addresses of .global and .const variables, and of functions
 
     def check(self) -> None:
         """Raise InvalidLaunch unless the hardware could run this."""

@@ -17,13 +17,20 @@ AT_WARP_BARRIER = AT_BARRIER + WORD
 POLLS = AT_WARP_BARRIER + WORD  # A count of passes through polling loops
 STALLS = POLLS + WORD  # How often lanes had to wait for others, since any got on
 TALLY = STALLS + WORD  # This warp's share of a bar.red
+AT_COUNTED_BARRIER = TALLY + WORD  # Lanes, again
+ARRIVED = AT_COUNTED_BARRIER + WORD  # A bit for each counted barrier that is not complete yet
+AWAITED = ARRIVED + WORD  # The one of them at which the warp waits
+EXPECTED = AWAITED + WORD  # How many warps complete it
+TOTAL = EXPECTED + WORD  # The sum of their tallies
+COPIES = TOTAL + WORD  # The slots that hold asynchronous copies
 THREAD_IDS = MASK + CACHE_LINE  # Rows for x, y and z
 
 PLACES = THREAD_IDS + 3 * ROW
 REGISTERS = PLACES + ROW
 
 # The constants. The addresses of variables follow the parameters.
-CONSTANTS_FORMAT = "8I3Q"
+CONSTANTS_FORMAT = "8I4Q2I"
 NTID, NCTAID, DYNAMIC_SHARED_BYTES, TOTAL_SHARED_BYTES, SHARED_WINDOW, LOCAL_WINDOW = 0, 12, 24, 28, 32, 40
-CLOCK_GETTIME = 48  # The address of the host's function
-PARAMETERS = 56
+CLOCK_GETTIME, CONSOLE = 48, 56  # The addresses of the host's functions
+SHARED_SCRATCH = 64  # Where cooperative groups keep the state of tiles larger than a warp
+PARAMETERS = 72

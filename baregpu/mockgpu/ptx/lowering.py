@@ -2,18 +2,34 @@
 
 from collections.abc import Callable, Sequence
 
-from baregpu.mockgpu.engine.ir import BIT, U32
-from baregpu.mockgpu.ptx import memory_lowering
-from baregpu.mockgpu.ptx.assembler import Assembler, Draft
+from baregpu.mockgpu.engine.ir import BIT, U32, U64
+from baregpu.mockgpu.ptx import copies, memory_lowering, stack
+from baregpu.mockgpu.ptx.assembler import Assembler, Draft, Row
+from baregpu.mockgpu.ptx.barriers import BARRIERS
 from baregpu.mockgpu.ptx.collectives import REDUCTIONS, SHUFFLES, VOTES
-from baregpu.mockgpu.ptx.inlining import SINK_BITS, Body, Instruction
+from baregpu.mockgpu.ptx.inlining import Body
+from baregpu.mockgpu.ptx.layout import LANES
 from baregpu.mockgpu.ptx.opcode import TYPES, UNIMPLEMENTED, Opcode, Refused, parse_opcode
-from baregpu.mockgpu.ptx.operands import Group, Label, Literal, Negated, Operand, Register, Special
+from baregpu.mockgpu.ptx.operands import (
+    SINK_BITS,
+    Group,
+    Instruction,
+    Label,
+    Literal,
+    Negated,
+    Operand,
+    Register,
+    Special,
+    exactly,
+    members,
+)
 
-BARRIERS = 16
-HINTS = ("prefetch", "prefetchu", "nanosleep", "pmevent", "griddepcontrol")  # They change no result.
+# They change no result.
+HINTS = ("prefetch", "prefetchu", "applypriority", "discard", "nanosleep", "pmevent", "griddepcontrol", "setmaxnreg")
 MODES = {"shfl": " ".join(SHUFFLES), "vote": " ".join(VOTES), "match": "any all", "redux": " ".join(REDUCTIONS)}
 USES_CARRY = ("addc", "subc", "madc")
+FAILED_ASSERTION = "an assertion failed"
+DEADLOCK = "the barrier can never be complete, since every warp that has not exited is waiting"
 
 
 class Lowering:
@@ -23,7 +39,14 @@ class Lowering:
         self.assembler = Assembler()
         self.refusals: dict[int, str] = {}
         self._parameter_bytes = body.parameter_bytes
+        self._counted = {number for number, count in map(_barrier_operands, body.instructions) if count}
         self.steps = [self._lower(index, instruction) for index, instruction in enumerate(body.instructions)]
+        labels = (one for instruction in body.instructions for one in instruction.operands if isinstance(one, Label))
+        self.entries = sorted({label.index for label in labels})
+        ends = [index for index, one in enumerate(body.instructions) if one.opcode in ("+push", "+pop")]
+        for push, pop in zip(ends[::2], ends[1::2], strict=True):
+            span = range(push, pop + 1)
+            self.steps[push], self.steps[pop] = stack.push_and_pop(self.assembler, body.stack, span, self.entries)
 
     def _lower(self, index: int, instruction: Instruction) -> list[Draft]:
         a, guard, opcode = self.assembler, instruction.guard, parse_opcode(instruction.opcode)
@@ -41,14 +64,24 @@ class Lowering:
                 raise Refused(instruction.refusal)
             if opcode.name in ("ld", "ldu"):
                 memory_lowering.load(a, opcode, instruction.operands, self._parameter_bytes)
-            elif opcode.name in _FAMILIES:
-                _FAMILIES[opcode.name](a, opcode, instruction.operands)
-            elif opcode.name not in HINTS:
+            elif self._is_counted(instruction):
+                self.refusals[index] = DEADLOCK
+                _counted_barrier(a, opcode, instruction)
+            elif opcode.name in FAMILIES:
+                FAMILIES[opcode.name](a, opcode, instruction.operands)
+            elif opcode.name not in (*HINTS, "+push", "+pop"):
                 _compute(a, instruction.opcode, opcode, instruction.operands)
         except Refused as refusal:
             self.refusals[index] = str(refusal)
             return [*a.steps[:kept], Draft("illegal")]
         return a.steps
+
+    def _is_counted(self, instruction: Instruction) -> bool:
+        """Also a barrier of the whole block, if it may be one that has a count elsewhere."""
+        number, _ = _barrier_operands(instruction)
+        if number is None or not self._counted:
+            return False
+        return number in self._counted or not all(isinstance(one, Literal) for one in (number, *self._counted))
 
 
 def _compute(a: Assembler, text: str, opcode: Opcode, operands: Sequence[Operand]) -> None:
@@ -76,7 +109,7 @@ def _move(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
 
 
 def _branch(a: Assembler, opcode: Opcode, operands: Sequence[Operand], guard: Operand | None) -> None:
-    opcode.allow("uni")
+    opcode.allow("uni +far")
     if len(operands) != 1 or not isinstance(operands[0], Label):
         raise Refused("its target is no label")
     if guard is None:
@@ -90,34 +123,69 @@ def _branch_if(a: Assembler, condition: Operand, target: int) -> None:
     a.add(f"branch {form}", *fields, target=target)
 
 
+def _barrier_operands(instruction: Instruction) -> tuple[Operand | None, Operand | None]:
+    """The number and the count of a block's barrier."""
+    if not instruction.opcode.startswith("bar") or "warp" in instruction.opcode:
+        return None, None
+    own = instruction.operands[1:-1] if ".red" in instruction.opcode else instruction.operands
+    number, count = [*own, None, None][:2]
+    return number, count
+
+
+def _barrier_mode(opcode: Opcode, number: Operand) -> str:
+    opcode.allow("cta aligned sync arrive red popc and or")
+    if isinstance(number, Literal) and not 0 <= number.number < BARRIERS:
+        raise Refused(f"a block has only {BARRIERS} barriers")
+    return opcode.choice("sync arrive red")
+
+
 def _barrier(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
     """Barriers that the whole block takes part in need not be told apart by their numbers."""
-    if "warp" in opcode.modifiers and len(operands) == 1:
+    if "warp" in opcode.modifiers:
         opcode.allow("warp sync")
-        form, fields = a.sources(operands, [U32])
+        form, fields = a.sources(exactly(operands, 1), [U32])
         a.add(f"warp_barrier {form}", *fields)
         return
     opcode.allow("cta aligned sync red popc and or")
-    reduces = opcode.choice("sync red") == "red"
-    if len(operands) != (3 if reduces else 1):
-        raise Refused("the engine implements only barriers of the whole block")
-    if isinstance(number := operands[reduces], Literal) and not 0 <= number.number < BARRIERS:
-        raise Refused(f"a block has only {BARRIERS} barriers")
-    if not reduces:
+    reduces = "red" in opcode.modifiers
+    if _barrier_mode(opcode, exactly(operands, 3 if reduces else 1)[reduces]) == "sync":
         a.add("barrier")
         return
-    (destination, _, predicate), action, count = operands, opcode.choice("popc and or"), a.temporary(32)
-    form, fields = a.sources([predicate], [BIT])
-    _meet(a, Literal(-1))
-    a.add(f"tally {form} {'false' if action == 'and' else 'true'}", *fields)
+    count = _tally(a, opcode, operands[-1])
     a.add("barrier")
     a.add("total", a.destination(count, U32))
     a.add("barrier")
+    _conclude(a, opcode, operands[0], count)
+
+
+def _counted_barrier(a: Assembler, opcode: Opcode, instruction: Instruction) -> None:
+    number, threads = (Literal(0) if one is None else one for one in _barrier_operands(instruction))
+    mode = _barrier_mode(opcode, number)
+    if isinstance(threads, Literal) and threads.number % LANES:
+        raise Refused(f"its count of threads is no multiple of {LANES}")
+    rows = [Row(a.register(operand, U32)) for operand in (number, threads)]
+    count = _tally(a, opcode, instruction.operands[-1]) if mode == "red" else None
+    a.add("arrive only" if mode == "arrive" else "arrive sync", *rows)
+    if mode != "arrive":
+        a.add("wait", rows[0])
+    if count:
+        a.add("counted_total", a.destination(count, U32))
+        _conclude(a, opcode, instruction.operands[0], count)
+
+
+def _tally(a: Assembler, opcode: Opcode, predicate: Operand) -> Register:
+    form, fields = a.sources([predicate], [BIT])
+    _meet(a, Literal(-1))
+    a.add(f"tally {form} {'false' if opcode.choice('popc and or') == 'and' else 'true'}", *fields)
+    return a.temporary(32)
+
+
+def _conclude(a: Assembler, opcode: Opcode, destination: Operand, count: Register) -> None:
     a.add("tally k true", 0)  # A warp that exits adds nothing to later totals.
-    if action == "popc":
+    if "popc" in opcode.modifiers:
         a.move(destination, count, U32)
     else:
-        a.compute("setp.eq.u32" if action == "and" else "setp.ne.u32", destination, count, Literal(0))
+        a.compute("setp.eq.u32" if "and" in opcode.modifiers else "setp.ne.u32", destination, count, Literal(0))
 
 
 def _meet(a: Assembler, members: Operand) -> None:
@@ -150,11 +218,36 @@ def _active_mask(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> N
     _move(a, opcode, [*operands, Special("activemask")])
 
 
+def _matrix(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
+    _meet(a, Literal(-1))
+    a.compute(str(opcode), *(register for operand in operands for register in members(operand)))
+
+
+def _defer(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
+    forms, fields = a.sources(operands[1:], [U32] * len(operands[1:]))
+    a.add(f"defer {forms}", *a.copy_queue(), *fields, a.destination(operands[0], BIT))
+
+
+def _retire(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
+    form, fields = a.sources(operands[-1:], [U32])
+    outputs = [BIT] * (1 + len(copies.SIZES)) + [U32] * copies.PAYLOAD_ROWS
+    a.add(f"retire {form}", *a.copy_queue(), *fields, *map(a.destination, operands, outputs))
+
+
+def _call_host(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
+    forms, fields = a.sources(operands[1:], [U64] * len(operands[1:]))
+    a.add(f"host {forms}", *fields, a.destination(operands[0], U64))
+
+
+def _fence(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
+    a.add(f"fence {opcode.choice('acquire release', 'seq_cst')}")
+
+
 def _trap(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
-    raise Refused("the kernel trapped")
+    raise Refused(FAILED_ASSERTION if opcode.name == "+assert" else "the kernel trapped")
 
 
-_FAMILIES: dict[str, Callable[[Assembler, Opcode, Sequence[Operand]], None]] = {
+FAMILIES: dict[str, Callable[[Assembler, Opcode, Sequence[Operand]], None]] = {
     "mov": _move,
     "st": memory_lowering.store,
     "cvta": memory_lowering.convert_address,
@@ -164,6 +257,11 @@ _FAMILIES: dict[str, Callable[[Assembler, Opcode, Sequence[Operand]], None]] = {
     **dict.fromkeys(("atom", "red"), memory_lowering.atomic),
     **dict.fromkeys(("bar", "barrier"), _barrier),
     **dict.fromkeys(MODES, _collective),
-    **dict.fromkeys(("membar", "fence"), lambda a, opcode, operands: a.add("fence")),
-    **dict.fromkeys(("trap", "brkpt"), _trap),
+    **dict.fromkeys(("membar", "fence"), _fence),
+    **dict.fromkeys(("trap", "brkpt", "+assert"), _trap),
+    **dict.fromkeys(("mma", "movmatrix"), _matrix),
+    "+commit": lambda a, opcode, operands: a.compute("add.u32", a.committed, a.committed, Literal(1)),
+    "+defer": _defer,
+    "+retire": _retire,
+    "+host": _call_host,
 }

@@ -9,7 +9,7 @@ from baregpu.mockgpu.ptx.assembler import Assembler, Field, Row, words_of
 from baregpu.mockgpu.ptx.atomics import ATOMICS
 from baregpu.mockgpu.ptx.launch import WINDOW_BYTES
 from baregpu.mockgpu.ptx.opcode import TYPES, UNIMPLEMENTED, Opcode, Refused
-from baregpu.mockgpu.ptx.operands import Address, Group, Literal, Operand, Register, Variable
+from baregpu.mockgpu.ptx.operands import Address, Literal, Operand, Register, Variable, exactly, members
 
 # Each state space with the core's. The constant banks are read where they lie in global memory.
 SPACES = {
@@ -24,6 +24,7 @@ SPACES = {
 WINDOWS = {"SHARED": layout.SHARED_WINDOW, "PRIVATE": layout.LOCAL_WINDOW}
 SPACE_NAMES = " ".join(SPACES)
 ORDERING = "weak volatile mmio relaxed acquire release acq_rel cta cluster gpu sys"
+COHERENT = frozenset(("volatile", "mmio", "relaxed", "acquire", "release", "cv"))
 CACHING = (
     "nc ca cg cs lu cv wb wt L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last L1::no_allocate "
     "L2::evict_normal L2::evict_first L2::evict_last L2::64B L2::128B L2::256B"
@@ -33,42 +34,40 @@ MAPPING_HINT = 0  # The field in which the core remembers a mapping
 
 
 def load(a: Assembler, opcode: Opcode, operands: Sequence[Operand], parameter_bytes: int) -> None:
-    destination, address = _exactly(operands, 2)
-    element, members = _elements(opcode, destination)
+    destination, address = exactly(operands, 2)
+    element, parts = _elements(opcode, destination)
     space, address = _space(opcode, address)
     size = element.bits // 8
     if space == "PARAMETER" and isinstance(address.base, Variable):
-        for index, member in enumerate(members):
+        for index, member in enumerate(parts):
             _load_parameter(a, member, address.base, address.offset + index * size, element)
         return
     fields = _address(a, space, address)
     fields.append(parameter_bytes if space == "PARAMETER" else MAPPING_HINT)
-    for member in members:
+    for member in parts:
         register = a.destination(member, element).register
         fields += [Row(register, word) for word in range(-(-size // layout.WORD))]
-    a.add(f"load {space} {_shape(element, len(members))}", *fields)
-    if "acquire" in opcode.modifiers:
-        a.add("fence")
+    a.add(f"load {space} {_shape(element, len(parts))}{_coherence(opcode)}", *fields)
+    _acquire(a, opcode)
 
 
 def store(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
-    address, source = _exactly(operands, 2)
-    element, members = _elements(opcode, source)
+    address, source = exactly(operands, 2)
+    element, parts = _elements(opcode, source)
     space, address = _space(opcode, address)
     size = element.bits // 8
     if space == "PARAMETER":
-        for index, member in enumerate(members):
+        for index, member in enumerate(parts):
             _store_parameter(a, member, address.base, address.offset + index * size, element)
         return
     if "const" in opcode.modifiers:
         raise Refused("constant memory cannot be written")
     fields = _address(a, space, address)
-    for member in members:
+    for member in parts:
         register = a.register(member, element)
         fields += [Row(register, word) for word in range(-(-size // layout.WORD))]
-    if "release" in opcode.modifiers:
-        a.add("fence")
-    a.add(f"store {space} {_shape(Type('u', element.bits), len(members))}", *fields, MAPPING_HINT)
+    _release(a, opcode)
+    a.add(f"store {space} {_shape(Type('u', element.bits), len(parts))}{_coherence(opcode)}", *fields, MAPPING_HINT)
 
 
 def atomic(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
@@ -79,16 +78,18 @@ def atomic(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
     element = TYPES[type_name]
     if opcode.name == "red":
         operands = [a.temporary(max(32, element.bits)), *operands]
-    destination, address, *values = _exactly(operands, 4 if action == "cas" else 3)
+    destination, address, *values = exactly(operands, 4 if action == "cas" else 3)
     space, address = _space(opcode, address)
     fields = [*_address(a, space, address), *(Row(a.register(value, element)) for value in values)]
+    _release(a, opcode)
     a.add(f"atomic {space} {action} {type_name}", *fields, MAPPING_HINT, a.destination(destination, element))
+    _acquire(a, opcode)
 
 
 def convert_address(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
     opcode.allow("to global const shared shared::cta local")
     opcode.only_type("u64")
-    destination, source = _exactly(operands, 2)
+    destination, source = exactly(operands, 2)
     space = SPACES[opcode.choice(SPACE_NAMES)]
     if space == "GLOBAL":
         a.move(destination, source, U64)
@@ -98,7 +99,7 @@ def convert_address(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -
 
 def test_space(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> None:
     opcode.allow("global shared shared::cta local")
-    destination, address = _exactly(operands, 2)
+    destination, address = exactly(operands, 2)
     space, offset = SPACES[opcode.choice(SPACE_NAMES)], a.temporary(64)
     outside: Operand = Literal(1)
     for window in WINDOWS if space == "GLOBAL" else [space]:
@@ -108,10 +109,18 @@ def test_space(a: Assembler, opcode: Opcode, operands: Sequence[Operand]) -> Non
     a.compute("mov.pred" if space == "GLOBAL" else "not.pred", destination, outside)
 
 
-def _exactly(operands: Sequence[Operand], count: int) -> Sequence[Operand]:
-    if len(operands) != count:
-        raise Refused("it has the wrong number of operands")
-    return operands
+def _coherence(opcode: Opcode) -> str:
+    return "" if COHERENT.isdisjoint(opcode.modifiers) else " coherent"
+
+
+def _release(a: Assembler, opcode: Opcode) -> None:
+    if opcode.modifiers & {"release", "acq_rel"}:
+        a.add("fence release")
+
+
+def _acquire(a: Assembler, opcode: Opcode) -> None:
+    if opcode.modifiers & {"acquire", "acq_rel"}:
+        a.add("fence acquire")
 
 
 def _window(a: Assembler, space: str) -> Register:
@@ -125,7 +134,7 @@ def _elements(opcode: Opcode, data: Operand) -> tuple[Type, Sequence[Operand]]:
     element, count = TYPES[opcode.only_type(DATA_TYPES)], int(opcode.choice("v2 v4", "v1")[1:])
     if element.bits // 8 * count > MAX_LANE_BYTES:
         raise Refused(UNIMPLEMENTED)
-    return element, _exactly(data.members if isinstance(data, Group) else [data], count)
+    return element, members(data, count)
 
 
 def _shape(element: Type, count: int) -> str:
@@ -139,7 +148,7 @@ def _space(opcode: Opcode, address: Operand) -> tuple[str, Address]:
     if not isinstance(address, Address):
         raise Refused("it needs an address in brackets")
     name = opcode.choice(SPACE_NAMES, "")
-    if not name and isinstance(address.base, Variable) and address.base.declaration.space not in ("reg", "param"):
+    if not name and isinstance(address.base, Variable) and address.base.declaration.space in SPACES.keys() - {"param"}:
         name = address.base.declaration.space
     return SPACES[name], address
 

@@ -14,8 +14,9 @@ UNIMPLEMENTED = "the engine does not implement it"
 # Halves and pairs travel as their bits.
 TYPES = {
     **{f"{letter}{bits}": Type(kind, bits) for letter, kind in ("bu", "uu", "si") for bits in (8, 16, 32, 64)},
-    **dict.fromkeys(("f16", "bf16"), U16),
+    **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2"), U16),
     **dict.fromkeys(("f16x2", "bf16x2", "u16x2", "s16x2"), U32),
+    **dict.fromkeys(("tf32", "e4m3", "e5m2", "u4", "s4", "u2", "s2", "b1"), U32),  # Packed in words
     "f32x2": U64,
     "f32": F32,
     "f64": F64,

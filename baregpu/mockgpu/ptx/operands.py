@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from baregpu.mockgpu.engine.ir import Type
+from baregpu.mockgpu.ptx.expressions import evaluate
 from baregpu.mockgpu.ptx.opcode import Refused
 from baregpu.mockgpu.ptx.parser import MAX_QUOTED, NAME, Declaration
 
 MAX_OPERANDS_CHARACTERS = 1 << 16
+SINK_BITS = 128  # No instruction takes a register this wide, so it marks `_`
 
-_OPERAND = re.compile(r"\s*+(\{[^{}]*+\}|\([^()]*+\)|\[[^\[\]]*+\]|[^,{}()]++)\s*+(?:,|\Z)")
-_INTEGER = re.compile(r"([-+]?)\s*+(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9]\d{0,19})U?", re.ASCII)
+_OPERAND = re.compile(r"\s*+(\{[^{}]*+\}|\([^()]*+\)(?=\s*+(?:,|\Z))|\[[^\[\]]*+\]|[^,{}]++)\s*+(?:,|\Z)")
+_DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,17})", re.ASCII)
+_NUMBER_START = re.compile(r"[\d\-+.(~]|![\s!]*+[\d(]|WARP_SZ\b|\Z")
 _FLOAT_BITS = re.compile(r"(-?)0(?:[fF]([0-9a-fA-F]{8})|[dD]([0-9a-fA-F]{16}))")
-_DECIMAL = re.compile(r"[-+]?(?:\d++\.\d*+|\.\d++|\d++(?=[eE]))(?:[eE][-+]?\d++)?", re.ASCII)
 _DISPLACED = re.compile(rf"({NAME})\s*+(?:\+(.++)|(-.++)|\[(.+)\])", re.ASCII | re.DOTALL)
 _FLOAT_PACKING = {32: "<f", 64: "<d"}
 
@@ -30,6 +32,7 @@ class Register:
     first: int = -1
     last: int = -1
     is_live_in: bool = False
+    is_kept: bool = False  # It belongs to the whole thread, so a recursive function neither saves nor restores it
 
 
 @dataclass(eq=False, slots=True)
@@ -89,6 +92,27 @@ Operand: TypeAlias = Register | Variable | Label | Literal | Special | Negated |
 Lookup: TypeAlias = Callable[[str], Operand]
 
 
+class Instruction(NamedTuple):
+    line: int
+    opcode: str
+    operands: Sequence[Operand] = ()
+    guard: Operand | None = None
+    refusal: str = ""
+    shown: str = ""  # The opcode in the text, of which this may be a part
+
+
+def exactly(operands: Sequence[Operand], count: int) -> Sequence[Operand]:
+    if len(operands) != count:
+        raise Refused("it has the wrong number of operands")
+    return operands
+
+
+def members(operand: Operand, count: int | None = None) -> Sequence[Operand]:
+    """Of a group; any other operand is its own only member."""
+    found = operand.members if isinstance(operand, Group) else [operand]
+    return found if count is None else exactly(found, count)
+
+
 def split_operands(text: str) -> list[str]:
     text = text.strip()
     if len(text) > MAX_OPERANDS_CHARACTERS:
@@ -103,24 +127,28 @@ def split_operands(text: str) -> list[str]:
     return parts
 
 
+def read_group(text: str, lookup: Lookup) -> Group:
+    parts = text[1:-1].split(",") if text[1:-1].strip() else []
+    return Group(tuple(_read_plain(part, lookup) for part in parts))
+
+
 def read_operand(text: str, lookup: Lookup) -> Operand:
-    if text[0] in "{(":
-        members = text[1:-1].split(",") if text[1:-1].strip() else []
-        return Group(tuple(_read_plain(member, lookup) for member in members))
+    if text[0] == "{":
+        return read_group(text, lookup)
     if text[0] == "[":
         inner = _read_plain(text[1:-1], lookup)
         return inner if isinstance(inner, Address) else Address(inner, 0)
-    if "|" in text:
+    if "|" in text and not _NUMBER_START.match(text):
         return Group(tuple(_read_plain(member, lookup) for member in text.split("|")))
     return _read_plain(text, lookup)
 
 
 def _read_plain(text: str, lookup: Lookup) -> Operand:
     text = text.strip()
+    if _NUMBER_START.match(text):
+        return _read_literal(text)
     if text.startswith("!"):
         return Negated(lookup(text[1:].lstrip()))
-    if text[:1] in "0123456789-+.":
-        return _read_literal(text)
     if displaced := _DISPLACED.fullmatch(text):
         base, offset = lookup(displaced[1]), _read_literal((displaced[2] or displaced[3] or displaced[4]).strip())
         scale = base.declaration.bits // 8 if displaced[4] and isinstance(base, Variable) else 1
@@ -129,11 +157,12 @@ def _read_plain(text: str, lookup: Lookup) -> Operand:
 
 
 def _read_literal(text: str) -> Literal:
-    if integer := _INTEGER.fullmatch(text):
-        return Literal(int(integer[1] + integer[2], 8 if integer[2][0] == "0" and integer[2].isdigit() else 0))
+    if _DECIMAL.fullmatch(text):
+        return Literal(int(text))
     if encoded := _FLOAT_BITS.fullmatch(text):
         bits = 32 if encoded[2] else 64
         return Literal(int(encoded[2] or encoded[3], 16) ^ len(encoded[1]) << bits - 1, bits)
-    if _DECIMAL.fullmatch(text):
-        return Literal(int.from_bytes(struct.pack("<d", float(text)), "little"), 64)
-    raise Refused(f"cannot read the number {text[:MAX_QUOTED]!r}")
+    number = evaluate(text)
+    return (
+        Literal(number) if isinstance(number, int) else Literal(int.from_bytes(struct.pack("<d", number), "little"), 64)
+    )

@@ -3,15 +3,18 @@
 import functools
 from collections.abc import Callable
 
-from baregpu.mockgpu.ptx import comparisons, conversions, float_ops
+from baregpu.mockgpu.ptx import comparisons, conversions, float_ops, matrices
 from baregpu.mockgpu.ptx.integer_ops import OPERATIONS
 from baregpu.mockgpu.ptx.opcode import UNIMPLEMENTED, Opcode, Operation, Refused, parse_opcode
 
 # Opcodes with too many combinations of modifiers for a table.
-_FAMILIES: dict[str, Callable[[Opcode], Operation]] = {
+FAMILIES: dict[str, Callable[[Opcode], Operation]] = {
     **dict.fromkeys(float_ops.ARITHMETIC, float_ops.arithmetic),
     "copysign": float_ops.copy_sign,
     "cvt": conversions.conversion,
+    "mma": matrices.multiplication,
+    "movmatrix": matrices.transposition,
+    "+spread": matrices.spreading,
     "set": comparisons.comparison,
     "setp": comparisons.comparison,
     "slct": comparisons.select_by_sign,
@@ -24,6 +27,6 @@ def operation_of(text: str) -> Operation:
     opcode = parse_opcode(text)
     if opcode in OPERATIONS:
         return OPERATIONS[opcode]
-    if opcode.name not in _FAMILIES:
+    if opcode.name not in FAMILIES:
         raise Refused(UNIMPLEMENTED)
-    return _FAMILIES[opcode.name](opcode)
+    return FAMILIES[opcode.name](opcode)

@@ -24,7 +24,8 @@ _STATEMENT = re.compile(
     | (?P<instruction>(?:@\s*+(?P<guard>!?\s*+{NAME})\s++)?(?P<opcode>[a-z][\w.:]*+)(?P<operands>[^;]*+);)
     | (?P<ignored>\.(?:loc|file)\b[^\n]*+ | \.version\s++[\d.]++ | \.target\s++\w++(?:\s*+,\s*+\w++)*+
         | \.address_size\s++64\b | \.section\b[^{{]*+\{{[^}}]*+\}}
-        | \.(?:pragma|alias|callprototype|calltargets)\b[^;]*+;)
+        | \.(?:pragma|callprototype|calltargets)\b[^;]*+;)
+    | \.alias\s++(?P<alias>{NAME})\s*+,\s*+(?P<original>{NAME})\s*+;
     | \.branchtargets\b(?P<targets>[^;]*+);
     | (?P<function>(?:\.(?:visible|weak|extern)\s++)*+\.(?P<kind>entry|func)\b
         \s*+(?:\((?P<results>[^)]*+)\))?\s*+(?P<name>{NAME})\s*+(?:\((?P<parameters>[^)]*+)\))?
@@ -36,6 +37,7 @@ _STATEMENT = re.compile(
 _QUALIFIER = re.compile(rf"\s*+\.(?:align\s++({_NUMBER})|attribute\s*+\([^)]*+\)|(\w++))", re.ASCII)
 _DECLARATOR = re.compile(rf"\s*+({NAME})\s*+(?:<({_NUMBER})>)?((?:\s*+\[\s*+{_NUMBER}?\s*+\]){{0,8}})\s*+", re.ASCII)
 _ELEMENT = re.compile(r"(?:[busf]|bf)(8|16|32|64|128)(x2)?")
+_INITIAL_NAME = re.compile(rf"(?<![\w$]){NAME}", re.ASCII)
 _SPACES = ("reg", "param", "shared", "local", "global", "const")
 _OPAQUE_TYPES = ("texref", "samplerref", "surfref")
 
@@ -55,6 +57,7 @@ class Declaration(NamedTuple):
     size: int  # In bytes; 0 for an array without a length
     alignment: int
     numbered: int  # How many registers `name<N>` declares
+    vector: int = 1  # How many components make an element
 
 
 @dataclass(slots=True)
@@ -80,6 +83,9 @@ class Module:
             raise InvalidLaunch(f"the PTX has {len(text)} characters; the limit is {MAX_CHARACTERS}")
         self.functions: dict[str, Function] = {}
         self.variables: list[Declaration] = []
+        self.external: set[str] = set()  # Functions that are declared, with a body or without
+        self.initial_names: set[str] = set()  # Those that stand in initial values
+        self._aliases: dict[str, str] = {}
         self._open: list[Block] = []
         self._line = 1
         # A cubin's copy of its PTX ends each line with a NUL.
@@ -94,6 +100,9 @@ class Module:
             if found.lastgroup == "end":
                 if self._open:
                     self._refuse("a brace is never closed")
+                self.functions |= {
+                    new: self.functions[old] for new, old in self._aliases.items() if old in self.functions
+                }
                 return
             self._add(found)
             position, counted = found.end(), start
@@ -108,6 +117,9 @@ class Module:
                 self._add_function(found)
             elif kind == "declaration":
                 self.variables += self._declarations(found[kind])
+                self.initial_names.update(_INITIAL_NAME.findall(found[kind].partition("=")[2]))
+            elif kind == "original":
+                self._aliases[found["alias"]] = found[kind]
             else:
                 self._refuse(f"{found[0].strip()[:MAX_QUOTED]!r} stands outside any function")
             return
@@ -131,6 +143,7 @@ class Module:
             self._refuse(f"{found[0].strip()[:MAX_QUOTED]!r} cannot stand here")
 
     def _add_function(self, found: re.Match[str]) -> None:
+        self.external.add(found["name"])
         if found["body"] == "{":
             results, parameters = (
                 [one for text in (found[part] or "").split(",") if text.strip() for one in self._declarations(text)]
@@ -155,12 +168,14 @@ class Module:
         names = [_DECLARATOR.fullmatch(part) for part in text[position:].split(",")]
         if not space or not bits or not all(names):
             self._refuse(f"cannot read the declaration {text.strip()[:MAX_QUOTED]!r}")
-        bits *= 4 if "v4" in words else 2 if "v2" in words else 1
+        vector = 4 if "v4" in words else 2 if "v2" in words else 1
+        bits *= vector
         declarations = []
         for name in filter(None, names):
             lengths = [int(length.strip() or "0", 0) for length in re.findall(r"\[([^]]*)\]", name[3])]
             size, numbered = bits // 8 * math.prod(lengths), int(name[2] or "0", 0)
-            declarations.append(Declaration(self._line, space, name[1], bits, size, alignment or bits // 8, numbered))
+            facts = (name[1], bits, size, alignment or bits // 8, numbered, vector)
+            declarations.append(Declaration(self._line, space, *facts))
         return declarations
 
     def _refuse(self, problem: str) -> NoReturn:

@@ -5,8 +5,8 @@ import struct
 from typing import NamedTuple
 
 from baregpu.mockgpu.engine.errors import InvalidLaunch
-from baregpu.mockgpu.ptx import layout
-from baregpu.mockgpu.ptx.launch import Launch
+from baregpu.mockgpu.ptx import console, layout
+from baregpu.mockgpu.ptx.launch import RESERVED_SHARED_BYTES, Launch
 
 MAX_OWN_LOCAL_BYTES = 64 << 10  # Far more than the assembler could keep in a thread's registers
 STACK_BYTES = 16 << 10  # CUDA's default is 1 KiB, but frames of PTX registers are larger than the assembler's.
@@ -18,6 +18,8 @@ class Needs(NamedTuple):
     parameter_bytes: int
     local_bytes: int
     has_stack: bool
+    shared_bytes: int  # Up to the end of its variables, where dynamic shared memory starts
+    uses_reserved_shared: bool
     variables: list[str]  # And functions whose addresses are taken
     functions: dict[str, int]  # The address of each, unless the launch gives another
 
@@ -33,7 +35,10 @@ def constants_of(launch: Launch, needs: Needs) -> bytearray:
         raise InvalidLaunch(f"{launch.kernel} uses the variable {missing[0]}, which has no address")
     sizes = (launch.dynamic_shared_bytes, max(0, launch.shared_bytes - launch.reserved_shared_bytes))
     windows = (launch.shared_window, launch.local_window)
-    head = struct.pack(layout.CONSTANTS_FORMAT, *launch.ntid, *launch.nctaid, *sizes, *windows, CLOCK_GETTIME)
+    # Where the reserved bytes do not come first, they come last.
+    scratch = 0 if launch.reserved_shared_bytes else max(0, launch.shared_bytes - RESERVED_SHARED_BYTES) // 8 * 8
+    rest = (*sizes, *windows, CLOCK_GETTIME, console.ADDRESS, scratch, 0)
+    head = struct.pack(layout.CONSTANTS_FORMAT, *launch.ntid, *launch.nctaid, *rest)
     tail = b"".join(struct.pack("Q", addresses[name] % (1 << 64)) for name in needs.variables)
     return bytearray(head + bytes(needs.parameter_bytes) + tail)
 

@@ -21,11 +21,12 @@ def _clock(s: StepBuilder) -> Value:
     return s.load(timespec, volatile=True) * 10**9 + s.load(timespec + 8, volatile=True)
 
 
-FIXED = {"smid": 0, "nsmid": 1, "nwarpid": 64}
+FIXED = {"smid": 0, "nsmid": 1, "nwarpid": 64, **{f"envreg{number}": 0 for number in range(32)}}
 CONSTANTS = {
     **{f"ntid.{axis}": layout.NTID + layout.WORD * index for index, axis in enumerate("xyz")},
     **{f"nctaid.{axis}": layout.NCTAID + layout.WORD * index for index, axis in enumerate("xyz")},
     "dynamic_smem_size": layout.DYNAMIC_SHARED_BYTES,
+    "reserved_smem_offset_1": layout.SHARED_SCRATCH,
     "total_smem_size": layout.TOTAL_SHARED_BYTES,
 }
 SPECIALS: dict[str, Callable[[StepBuilder], Value]] = {

@@ -131,11 +131,14 @@ def test_inactive_lanes_neither_fault_nor_write(machine):
     ("statement", "reason"),
     [
         ("trap;", "the kernel trapped"),
-        ("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%l0, %l1}, {%l2}, {%l3}, {%l0, %l1};", "does not implement"),
+        ("wgmma.fence.sync.aligned;", "does not implement"),
+        ("barrier.cluster.arrive;", "does not implement"),
+        ("cp.async.bulk.commit_group;", "does not implement"),
+        ("tex.1d.v4.s32.s32 {%r0, %r1, %r2, %r3}, [%l0, {%r0}];", "does not implement"),
         ("add.rn.magic.f32 %r0, %r0, %r0;", "does not implement"),
         ("add.ftz.f64 %l0, %l0, %l0;", "does not implement"),
         ("shfl.bfly.b32 %r0, %r0, 1, 31;", "does not implement"),
-        ("bar.sync 1, 32;", "barriers of the whole block"),
+        ("bar.sync 1, 33;", "no multiple of 32"),
         ("add.u32 %r0, %r0;", "number of operands"),
         ("add.u64 %r0, %l0, %l0;", "32 bits cannot be an operand of 64"),
         ("mov.pred %p0, %laneid;", "no predicate"),
@@ -143,7 +146,7 @@ def test_inactive_lanes_neither_fault_nor_write(machine):
         ("mov.u32 %tid.x, 1;", "destination is no register"),
         ("ld.param.u32 %r0, [extra+16];", "outside the parameter extra"),
         ("bra nowhere;", "no register, variable or label"),
-        ("call vprintf, ();", "vprintf is no function with a body"),
+        ("call malloc, ();", "malloc is no function with a body"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name_and_line_once_it_is_reached(machine, statement, reason):
@@ -152,11 +155,6 @@ def test_what_cannot_run_is_refused_by_name_and_line_once_it_is_reached(machine,
     with pytest.raises(IllegalInstruction, match=f"at line {FIRST_LINE} of the PTX of kernel: .*{reason}") as caught:
         machine.run(body, 41)
     assert caught.value.instruction == statement.split()[0].rstrip(";")
-
-
-def test_recursion_is_refused(machine):
-    with pytest.raises(IllegalInstruction, match=r"call at line 4 .* recursion"):
-        machine.run("call again;", preamble=".func again() { call again; ret; }")
 
 
 @pytest.mark.parametrize(

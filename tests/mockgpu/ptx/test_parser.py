@@ -80,7 +80,7 @@ def doubling_calls(depth):
         (module(".local .b8 x[99999]; mov.u32 %r0, x;"), "needs 100000 bytes of local memory"),
         (module(".param .b8 x[999999999999];"), "statements"),
         (HEAD + ".entry kernel(.param .b8 x[99999]) { ret; }", "bytes of parameters"),
-        (doubling_calls(60), "statements, with its calls expanded"),
+        (module("call f;" * 100, ".func f() {" + "ret;" * 99 + "}"), "statements, with its calls expanded"),
         (doubling_calls(500), "nested calls"),
     ],
     ids=lambda text: text[:30] if HEAD[:8] not in text else "",
