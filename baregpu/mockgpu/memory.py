@@ -153,7 +153,9 @@ class AddressSpace:
         with self._lock:
             mappings = self._mappings[slice(*self._overlapping(address, address + size))]
         cuts = [(max(address, each.start), min(address + size, each.end), each) for each in mappings]
-        return [(start, each.host_address + start - each.start, end - start) for start, end, each in cuts if start < end]
+        return [
+            (start, each.host_address + start - each.start, end - start) for start, end, each in cuts if start < end
+        ]
 
     def read(self, address: int, size: int, access: Access = Access.READ) -> bytes:
         with self._lock:

@@ -131,7 +131,11 @@ class Side:
         """Each cell's offset in an array, and the part of the range that it covers, counted from the range's start."""
         shift, end = PAGE_SHIFT - self.page[self.depth], offset + size
         with self.b.between(offset >> shift, (end - 1 >> shift) + 1) as index:
-            yield index * CELL_BYTES, maximum(index << shift, offset) - offset, minimum(index + 1 << shift, end) - offset
+            yield (
+                index * CELL_BYTES,
+                maximum(index << shift, offset) - offset,
+                minimum(index + 1 << shift, end) - offset,
+            )
 
     def fit(self, offset: Value, size: Value, shared: bool) -> None:
         """Make cells that end where the range does."""

@@ -14,7 +14,6 @@ from baregpu.mockgpu.sanitizer.conflicts import report
 from baregpu.mockgpu.sanitizer.state import (
     CLOCK,
     GROUP,
-    KIND,
     LOCATION_SLOTS,
     ONE_LANE,
     OWN_BARRIERS,
@@ -25,7 +24,6 @@ from baregpu.mockgpu.sanitizer.state import (
     STEP_ALIGNMENT_SHIFT,
     WAVE,
     Handovers,
-    Kind,
     Problem,
     Release,
     Watcher,
@@ -83,16 +81,15 @@ def _release(b: Routine, owner: Value, index: Value) -> Fields:
 
 
 def _was_handed_over() -> str:
-    """`was_handed_over(owner, stamp, wrote)`. A write reaches another workgroup only through a fence."""
+    """`was_handed_over(owner, stamp, needs_fence)`"""
     b = Routine(3)
-    owner, stamp, wrote = b.given
-    time, offered, flushed = CLOCK.of(stamp), b.constant(0, BIT), wrote.eq(0) | owner.eq(b.watcher["owner"])
+    owner, stamp, needs_fence = b.given
+    time, offered, flushed = CLOCK.of(stamp), b.constant(0, BIT), needs_fence.eq(0)
     for index in (WAVE.of(stamp), b.watcher["waves_per_group"]):
         release = _release(b, owner, index)
         offered |= (time < release["offered"]) & (~release["earliest"] <= b.watcher["acquired"])
         flushed |= time < release["flushed"]
-    is_atomic = KIND.of(stamp) >= Kind.ATOMIC
-    b.leave((offered & (flushed | is_atomic)).to(U64))
+    b.leave((offered & flushed).to(U64))
     return b.function("was_handed_over", "noinline")
 
 
@@ -147,7 +144,7 @@ class _Events(Hook):
 
     def _fail(self, problem: Problem, stamp: Value, absent: Value) -> None:
         found = report(self, "found", problem, self.constant(0), stamp | SLOPE.at(ONE_LANE), False, self.constant(0))
-        found["other_stamp"] = absent
+        found["detail"] = absent
         self.leave(Status.CAUGHT)
 
     def _pass(self) -> None:

@@ -56,7 +56,9 @@ def is_written(b: Routine, cell: Cell, shared: bool) -> Value:
     return (SERIAL.of(cell.owner) >= b.watcher["born"]) & KIND.of(cell.stamp).ne(Kind.UNWRITTEN)
 
 
-def report(b: Routine, name: str, problem: Problem, address: Value, stamp: Value, shared: bool, writes: Value) -> Fields:
+def report(
+    b: Routine, name: str, problem: Problem, address: Value, stamp: Value, shared: bool, writes: Value
+) -> Fields:
     fields = Fields(b.watcher.at(name), Report)
     fields["problem"], fields["address"], fields["is_shared"], fields["writes"] = problem, address, shared, writes
     fields["owner"], fields["stamp"] = b.watcher["owner"], stamp
@@ -186,9 +188,17 @@ class _Check(Routine):
         self.jump(known)
         self.place(unordered)
         with self.when(self.watcher["acquired"].ne(0), rarely=True):
-            distance.set(where(self.invoke("was_handed_over", *cell, wrote).ne(0), Distance.ORDERED, distance.get()))
+            handed_over = self.invoke("was_handed_over", *cell, self._needs_fence(cell).to(U64) if wrote else 0)
+            distance.set(where(handed_over.ne(0), Distance.ORDERED, distance.get()))
         self.place(known)
         return distance.get()
+
+    def _needs_fence(self, write: Cell) -> Value:
+        """Inside a workgroup a fence may compile to nothing. A flag itself may be reset, but not read, without one."""
+        kind, is_distant = KIND.of(write.stamp), write.owner.ne(self.owner)
+        if self.writes:
+            return is_distant & (kind < Kind.MAYBE_UNLOCK)
+        return is_distant | kind.eq(Kind.ATOMIC) & (not self.shared)
 
 
 def _tidy() -> str:

@@ -70,6 +70,8 @@ class Reporter(NamedTuple):
         if problem in (Problem.LANES_MISS_BARRIER, Problem.WAVE_MISSES_BARRIER):
             return self._barrier(report)
         buffer = None if report.is_shared else self.view.nearest(address)
+        if problem == Problem.OUTSIDE_BUFFER:
+            buffer = self.view.buffers[self.view.index(report.detail)]
         where = f"{address:#x}, {buffer.describe(address)}" if buffer else f"{address:#x}"
         if report.is_shared:
             start, end = self.shared_range
@@ -107,9 +109,11 @@ class Reporter(NamedTuple):
 
     def _barrier(self, report: Report) -> Finding:
         assert self.kernel
-        absent, who = report.other_stamp, self.kernel.wave(report.owner, report.stamp)
+        absent, who = report.detail, self.kernel.wave(report.owner, report.stamp)
         if report.problem == Problem.WAVE_MISSES_BARRIER:
-            return self._finding(DIVERGENT_BARRIER, f"{who}, is never reached by wave {absent} (lane 0 and on), which ends")
+            return self._finding(
+                DIVERGENT_BARRIER, f"{who}, is never reached by wave {absent} (lane 0 and on), which ends"
+            )
         lane, count = (absent & -absent).bit_length() - 1, absent.bit_count()
         return self._finding(DIVERGENT_BARRIER, f"{who}, is reached without lane {lane} ({count} lanes: {absent:#x})")
 

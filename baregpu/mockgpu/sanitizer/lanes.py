@@ -46,7 +46,7 @@ def _enter_buffer() -> str:
     is_below = address < row["start"]
     with b.when(is_below | (address + size > row["end"]), rarely=True):
         outside = where(is_below, address, maximum(address, row["end"]))
-        report(b, "found", Problem.OUTSIDE_BUFFER, outside, stamp, False, writes)
+        report(b, "found", Problem.OUTSIDE_BUFFER, outside, stamp, False, writes)["detail"] = row["block_start"]
         b.leave(1)
     watcher["born"], watcher["contents"] = row["born"], row["contents"]
     with b.when(writes > row["was_written"]):

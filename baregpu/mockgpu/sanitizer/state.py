@@ -100,7 +100,9 @@ class Row(ctypes.Structure):
 
 
 class Report(ctypes.Structure):
-    _fields_ = words("problem address is_shared writes owner stamp other_owner other_stamp")
+    """`detail` is the block of the buffer that was overrun, or the lanes or the wave that miss a barrier."""
+
+    _fields_ = words("problem address is_shared writes owner stamp other_owner other_stamp detail")
 
 
 class WaveClocks(ctypes.Structure):

@@ -42,7 +42,9 @@ def watching(
 
 
 class Watch:
-    def __init__(self, visit: Visit, describe: Callable[[int], str], shared_start: int, shared_bytes: int | None) -> None:
+    def __init__(
+        self, visit: Visit, describe: Callable[[int], str], shared_start: int, shared_bytes: int | None
+    ) -> None:
         self._visit, self._describe = visit, describe
         self._shared_start, self._shared_bytes = shared_start, shared_bytes
         self._handovers = Handovers()
