@@ -17,7 +17,7 @@ if not active():
     variables = {"MOCKGPU": CHIP, "DEV": "KFD+AMD:LLVM"}
     sys.exit(subprocess.run(command, env=os.environ | variables).returncode)
 
-from tinygrad import Device, Tensor  # it reads DEV on import
+from tinygrad import Device, Tensor  # noqa: E402  (it reads DEV on import)
 
 a, b = np.random.default_rng(0).standard_normal((2, MATMUL_SIZE, MATMUL_SIZE), np.float32)
 x, y = Tensor(a).realize(), Tensor(b).realize()

@@ -28,6 +28,5 @@ def test_it_decodes_a_page_fault():
 
 
 def test_the_harness_keeps_it_from_the_real_driver():
-    program = "from tests.outside.journals import run_peer
-from tests.outside.peer.confine import confine; confine('NVK'); open('/dev/nvidia-none')"
+    program = "from tests.outside.peer.confine import confine; confine('NVK'); open('/dev/nvidia-none')"
     assert "would reach the real machine" in run_command(["-c", program]).stderr

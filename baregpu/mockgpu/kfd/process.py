@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from baregpu.autogen import kfd
+from baregpu.core.registers import WORD_BYTES
 from baregpu.core.units import GIB, CpuAddress
 from baregpu.host.memory import Mapping
 from baregpu.mockgpu import ioctl
@@ -30,6 +31,7 @@ from baregpu.mockgpu.kfd.render import GPUVM_BASE, GPUVM_END, RenderFile
 LDS_APERTURE = 1 << 48
 SCRATCH_APERTURE = 2 << 48
 APERTURE_BYTES = 4 * GIB
+TILE_MODES, MACRO_TILE_MODES = 32, 16  # amdgpu_gfx_config
 
 _IOCTLS = {
     name.removeprefix("AMDKFD_IOC_"): value for name, value in vars(kfd).items() if name.startswith("AMDKFD_IOC_")
@@ -65,6 +67,7 @@ class Process:
             "SET_SCRATCH_BACKING_VA": (kfd.kfd_ioctl_set_scratch_backing_va_args, self._set_scratch_backing),
             "SET_TRAP_HANDLER": (kfd.kfd_ioctl_set_trap_handler_args, self._set_trap_handler),
             "SET_XNACK_MODE": (kfd.kfd_ioctl_set_xnack_mode_args, self._set_xnack_mode),
+            "GET_TILE_CONFIG": (kfd.kfd_ioctl_get_tile_config_args, self._get_tile_config),
             "AVAILABLE_MEMORY": (kfd.kfd_ioctl_get_available_memory_args, memory.available_memory),
             "ALLOC_MEMORY_OF_GPU": (kfd.kfd_ioctl_alloc_memory_of_gpu_args, memory.allocate),
             "FREE_MEMORY_OF_GPU": (kfd.kfd_ioctl_free_memory_of_gpu_args, memory.free),
@@ -182,6 +185,15 @@ class Process:
         if args.xnack_enabled > 0:
             raise Refusal(errno.EPERM, "this GPU cannot retry faults (kfd_process_xnack_mode)")
         args.xnack_enabled = 0
+
+    def _get_tile_config(self, args: kfd.kfd_ioctl_get_tile_config_args) -> None:
+        """From gfx9 on the tables are empty. The mock has no images, so GB_ADDR_CONFIG is zero too."""
+        self.memory.gpu(args.gpu_id)
+        args.gb_addr_config = args.num_banks = args.num_ranks = 0
+        args.num_tile_configs = min(args.num_tile_configs, TILE_MODES)
+        args.num_macro_tile_configs = min(args.num_macro_tile_configs, MACRO_TILE_MODES)
+        self.user.write(args.tile_config_ptr, bytes(args.num_tile_configs * WORD_BYTES))
+        self.user.write(args.macro_tile_config_ptr, bytes(args.num_macro_tile_configs * WORD_BYTES))
 
     def _runtime_enable(self, args: kfd.kfd_ioctl_runtime_enable_args) -> None:
         enable = bool(args.mode_mask & kfd.KFD_RUNTIME_ENABLE_MODE_ENABLE_MASK)

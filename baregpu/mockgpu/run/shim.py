@@ -25,6 +25,7 @@ MAX_FOLDER_BYTES = 80  # A socket's whole path has at most 107.
 MAX_PATH_BYTES = 1024  # The mock has no longer one, and the copy lies on the client's stack.
 SA_SIGINFO, SA_ONSTACK, SA_RESTART = 0x4, 0x0800_0000, 0x1000_0000
 AT_FDCWD, AT_SYMLINK_NOFOLLOW = -100, 0x100
+STATX_TYPE_MODE_MTIME = 0x43  # Linux may leave out what the caller did not ask for.
 HOOK_PREFIX = "hook."
 """LLVM would take a function that is named like one of libc's for that one."""
 
@@ -127,6 +128,9 @@ def _wrapper(name: str, hook: Hook, find: str, number: int | None = None) -> str
         arguments[hook.path] = used
         lines.append(f"%buffer = alloca [{MAX_FOLDER_BYTES + len(protocol.TREE) + MAX_PATH_BYTES + 8} x i8]")
         lines.append(f"%path = call i64 @redirect(i64 {asked}, ptr %buffer)")
+    if hook.after == "statx":
+        arguments[3] = "%mask"
+        lines.append(f"%mask = or i64 %a3, {STATX_TYPE_MODE_MTIME}")
     lines.append(f"%function = {find}")
     lines.append(
         f"%result = call i64 (i64, ...) %function({_list(arguments if number is None else [number, *arguments])})"

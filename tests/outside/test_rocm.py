@@ -1,0 +1,65 @@
+"""AMD's own runtimes, ROCr and HIP, work on real cards. So they must work on the mock, under `mock run`.
+
+Needs gcc, clang 19 with its offload bundler, and the environment .venv/rocm that .ci/run makes.
+"""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.machines import ROOT
+from tests.mockgpu.run.launch import mock_run
+
+ROCM = ROOT / ".venv/rocm"
+SOURCES = Path(__file__).with_name("rocm")
+LINKING = [f"-L{ROCM}/lib", f"-Wl,-rpath,{ROCM}/lib", "-Wl,--allow-shlib-undefined"]
+COMPUTE_UNITS = {"gfx1100": 96, "gfx1201": 64, "gfx942": 304}
+HIP_TOTAL = int((3 * (np.arange((1 << 19) + 77) % 100)).sum())
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """The folder with both programs, and a code object for each chip."""
+    assert (ROCM / "lib/libamdhip64.so").exists(), f"{ROCM} is missing; .ci/run has the command that makes it"
+    folder = tmp_path_factory.mktemp("rocm")
+    hip = ["clang++-19", "-xhip", "-O2", "-nogpuinc", "-nogpulib", "-no-hip-rt", "-fhip-new-launch-api"]
+    opencl = ["clang-19", "-O2", "-target", "amdgcn-amd-amdhsa", "-nogpulib", SOURCES / "kernels.cl"]
+    for command in (
+        ["gcc", f"-I{ROCM}/include", SOURCES / "hsa_client.c", "-ohsa", "-lhsa-runtime64", *LINKING],
+        [*hip, f"--offload-arch={','.join(COMPUTE_UNITS)}", SOURCES / "program.hip", "-ohip", "-lamdhip64", *LINKING],
+        *([*opencl, f"-mcpu={chip}", f"-o{chip}"] for chip in COMPUTE_UNITS),
+    ):
+        subprocess.run(command, cwd=folder, check=True)
+    return folder
+
+
+def test_rocr_lists_every_gpu(built):
+    result = mock_run(built / "hsa", machine=",".join(COMPUTE_UNITS))
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.splitlines() == [f"{chip} with {units} compute units" for chip, units in COMPUTE_UNITS.items()]
+
+
+@pytest.mark.parametrize(
+    ("chip", "options"), [*((chip, "") for chip in COMPUTE_UNITS), ("gfx1100", "bar=small,linux=6.1")]
+)
+def test_rocr_runs_kernels_through_an_aql_queue(built, chip, options):
+    result = mock_run(built / "hsa", built / chip, "reverse_groups", "through_scratch", machine=chip, options=options)
+    assert (result.returncode, result.stderr) == (0, "")
+    reversed_groups, through_scratch = (list(map(int, line.split())) for line in result.stdout.splitlines()[1:])
+    index = np.arange(4096)
+    np.testing.assert_array_equal(reversed_groups, 7 * (index ^ 63))
+    np.testing.assert_array_equal(through_scratch, 7 * index + index % 32)
+
+
+def test_rocr_and_the_mock_both_report_a_page_fault(built):
+    result = mock_run(built / "hsa", built / "gfx1100", "far_store")
+    assert result.returncode != 0
+    assert "write fault at" in result.stderr and "Memory access fault by GPU node-1" in result.stderr
+
+
+@pytest.mark.parametrize("chip", COMPUTE_UNITS)
+def test_a_hip_program_computes(built, chip):
+    result = mock_run(built / "hip", machine=chip)
+    assert (result.returncode, result.stdout, result.stderr) == (0, f"1 devices, 0 wrong, total {HIP_TOTAL}\n", "")
