@@ -6,10 +6,20 @@ import functools
 import math
 import operator
 import struct
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING
 
 from baregpu.mockgpu.engine.errors import InvalidLaunch
-from baregpu.mockgpu.engine.runner import MAX_KERNELS, MAX_PREPARED, Geometry, Plan, Runner, WaveFailure, remember
+from baregpu.mockgpu.engine.runner import (
+    MAX_KERNELS,
+    MAX_PREPARED,
+    Geometry,
+    Observer,
+    Plan,
+    Runner,
+    WaveFailure,
+    remember,
+)
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.ptx import layout
 from baregpu.mockgpu.ptx.kernel import Kernel
@@ -17,6 +27,9 @@ from baregpu.mockgpu.ptx.launch import WINDOW_BYTES, Launch
 from baregpu.mockgpu.ptx.layout import LANES
 from baregpu.mockgpu.ptx.provisions import Needs, constants_of, local_memory_of
 from baregpu.native.loader import address_of
+
+if TYPE_CHECKING:
+    from baregpu.mockgpu.sanitizer.shadow import Checks
 
 _all_but_parameters = operator.attrgetter(*(field.name for field in fields(Launch) if field.name != "parameters"))
 
@@ -34,28 +47,36 @@ class _Prepared:
 class Engine:
     """Our own Executor."""
 
-    def __init__(self) -> None:
-        self._runner = Runner()
-        self._kernels: dict[tuple[str, str, int], Kernel] = {}
+    def __init__(self, seed: int | None = None) -> None:
+        self._runner = Runner(seed)
+        self._kernels: dict[tuple[str, str, int, bool], Kernel] = {}
         self._prepared: dict[object, _Prepared] = {}
 
-    def run(self, launch: Launch, space: AddressSpace) -> None:
-        key = _all_but_parameters(launch)
+    def run(self, launch: Launch, space: AddressSpace, checks: Checks | None = None) -> None:
+        key = _all_but_parameters(launch), checks is None
         prepared = self._prepared.get(key)
         if prepared is None:
             self._runner.check_running()
             launch.check()
             if not math.prod(launch.grid):
                 return
-            prepared = remember(self._prepared, key, self._prepare(launch), MAX_PREPARED)
+            prepared = remember(self._prepared, key, self._prepare(launch, bool(checks)), MAX_PREPARED)
         size = len(prepared.parameters)
         if len(launch.parameters) < size:
             raise InvalidLaunch(f"{launch.kernel} takes {size} bytes of parameters, and got {len(launch.parameters)}")
         prepared.parameters[:] = launch.parameters[:size]
-        try:
-            self._runner.run(prepared.kernel.program, prepared.plan, prepared.constants_address, space)
-        except WaveFailure as failure:
-            raise prepared.kernel.explain(failure) from None
+        if checks is None:
+            self._run(prepared, space)
+            return
+        from baregpu.mockgpu.sanitizer.watch import watching
+
+        kernel, needs = prepared.kernel, prepared.kernel.needs
+        start = 0 if needs.uses_reserved_shared else launch.reserved_shared_bytes
+        end = launch.shared_bytes if needs.uses_reserved_shared else needs.shared_bytes + launch.dynamic_shared_bytes
+        if checks.shared_bytes is None or needs.uses_reserved_shared or start + checks.shared_bytes > end:
+            checks = replace(checks, shared_bytes=end - start)
+        with watching(checks, space, launch.kernel, kernel.program, kernel.describe, launch.grid, start) as observer:
+            self._run(prepared, space, observer)
 
     def stop(self) -> None:
         self._runner.stop()
@@ -63,10 +84,16 @@ class Engine:
     def resume(self) -> None:
         self._runner.resume()
 
-    def _prepare(self, launch: Launch) -> _Prepared:
-        key = (launch.ptx, launch.kernel, launch.reserved_shared_bytes)
+    def _run(self, prepared: _Prepared, space: AddressSpace, observer: Observer | None = None) -> None:
+        try:
+            self._runner.run(prepared.kernel.program, prepared.plan, prepared.constants_address, space, observer)
+        except WaveFailure as failure:
+            raise prepared.kernel.explain(failure) from None
+
+    def _prepare(self, launch: Launch, checked: bool) -> _Prepared:
+        key = (launch.ptx, launch.kernel, launch.reserved_shared_bytes, checked)
         kernel = self._kernels.get(key) or remember(
-            self._kernels, key, Kernel(*key, self._runner.check_running), MAX_KERNELS
+            self._kernels, key, Kernel(*key[:3], self._runner.check_running, checked), MAX_KERNELS
         )
         constants = constants_of(launch, kernel.needs)
         parameters = memoryview(constants)[layout.PARAMETERS :][: kernel.needs.parameter_bytes]

@@ -42,7 +42,8 @@ class Buffer:
         return max(self.start - address, address - self.end + 1, 0)
 
     def describe(self, address: int) -> str:
-        name = f"{'the freed ' * self.is_freed}{self.noun} {self.name!r} ({self.end - self.start} bytes at {self.start:#x})"
+        size = self.end - self.start
+        name = f"{'the freed ' * self.is_freed}{self.noun} {self.name!r} ({size} bytes at {self.start:#x})"
         if address < self.start:
             return f"{self.start - address} bytes before {name}"
         if address >= self.end:
@@ -119,11 +120,10 @@ class Buffers:
         name: str,
         block: tuple[int, int] | None = None,
         cpu_address: int | None = None,
-        tracked: bool = True,
     ) -> None:
         """The rest of `block` is a red zone. Unless the CPU sees it, the shadow must be told of every write to it."""
-        contents = Contents.UNWRITTEN if tracked else Contents.WRITTEN
-        if tracked and cpu_address is not None:
+        contents = Contents.UNWRITTEN
+        if cpu_address is not None:
             contents = Contents.GUESSED
             if size <= ALL_GARBAGE_BYTES:
                 ctypes.memmove(cpu_address, GARBAGE_WORD.to_bytes(4, "little") * (size // 4 + 1), size)

@@ -188,11 +188,11 @@ def _add_chunk() -> str:
 def _wait_for_lock() -> str:
     b = Routine(1)
     (lock,) = b.given
-    with b.loop():
+    with b.loop() as taken:
         with b.count(b.constant(SPINS_BEFORE_YIELD)), b.when(b.load_atomically(lock).eq(0)):
-            with b.when(b.atomically("xchg", lock, b.constant(1), "acquire").eq(0)):
-                b.leave(0)
+            b.jump_if(b.atomically("xchg", lock, b.constant(1), "acquire").eq(0), taken)
         b.libc("sched_yield")
+    b.leave(0)
     return b.function("wait_for_lock", "noinline")
 
 
@@ -226,7 +226,8 @@ def _forget() -> str:
     b = Routine(2)
     host, size = b.given
     with b.each_page(host, size) as (start, length):
-        with b.when(length.eq(PAGE_BYTES) & b.load_atomically(chunk_slot(b, host + start)).ne(0)):
+        has_records = b.load_atomically(chunk_slot(b, host + start)).ne(0)
+        with b.when(length.eq(PAGE_BYTES) & has_records):
             page = b.page(host + start, shared=False)
             with b.when((page["writers"] | page["readers"]).ne(0)), b.locked(page):
                 _clear(b, page)

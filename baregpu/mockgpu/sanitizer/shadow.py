@@ -18,9 +18,9 @@ from baregpu.mockgpu.engine.runner import remember
 from baregpu.mockgpu.memory import Access, AddressSpace, FaultReason, MemoryFault
 from baregpu.mockgpu.sanitizer.buffers import WIDTH, Buffers, View
 from baregpu.mockgpu.sanitizer.cells import CHUNK_RECORD_BYTES
+from baregpu.mockgpu.sanitizer.findings import Kernel, Past, Reporter
 from baregpu.mockgpu.sanitizer.native import native
 from baregpu.mockgpu.sanitizer.operation import Operation
-from baregpu.mockgpu.sanitizer.findings import Kernel, Past, Reporter
 from baregpu.mockgpu.sanitizer.state import (
     CHUNK_SHIFT,
     CHUNKS,

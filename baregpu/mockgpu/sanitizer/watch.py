@@ -11,8 +11,8 @@ from baregpu.mockgpu.engine.program import Program
 from baregpu.mockgpu.engine.runner import WaveFailure
 from baregpu.mockgpu.engine.state import Dispatch, Status, Worker
 from baregpu.mockgpu.memory import Access, AddressSpace, FaultReason
-from baregpu.mockgpu.sanitizer.native import native
 from baregpu.mockgpu.sanitizer.findings import Kernel
+from baregpu.mockgpu.sanitizer.native import native
 from baregpu.mockgpu.sanitizer.shadow import Checks, Visit
 from baregpu.mockgpu.sanitizer.state import Handovers, Problem, Watcher
 
