@@ -40,7 +40,7 @@ def _vop3p(isa: Architecture, raw: int, number: int) -> Alu:
 def _finished(instruction: Alu, mask_destination: int) -> Alu:
     """v_cmpx writes an SGPR pair as well as EXEC, and most 16-bit results clear their register's upper half."""
     (operation,), name = instruction.operations, instruction.name
-    result = operation.outputs[0]
+    result, instruction.name = operation.outputs[0], name.removesuffix("_fnuz")
     if name.startswith("v_cmpx"):
         mask = Operand("s", mask_destination, result.bits)
         instruction.operations = (Operation(BY_NAME[name.replace("cmpx", "cmp")], (mask,), operation.inputs), operation)

@@ -15,6 +15,7 @@ MAX_INSTRUCTIONS = 1 << 18
 MAX_INSTRUCTION_BYTES = 12
 MAX_DISTANCE = 1 << 48  # From a kernel's entry to any code that it runs
 _ENDS_OF_FLOW = ("s_endpgm", "s_branch", "s_code_end", "s_trap", "s_setpc_b64")
+_COMPUTED_JUMPS = ("s_setpc_b64", "s_swappc_b64", "s_setreg_b32")
 
 
 def label_at(offset: int, mode: int) -> int:
@@ -34,6 +35,7 @@ class Fetched(NamedTuple):
     mode: int
     following: int | None = None  # The label that it falls through to, or that a call returns to
     target: int | None = None  # The label that it branches to, if its own words say
+    leaves: bool = False  # Registers decide where it leads, or in which mode
 
 
 class Code:
@@ -110,4 +112,4 @@ def with_flow(isa: Architecture, raw: int, offset: int, mode: int, size: int) ->
     following = None if name in _ENDS_OF_FLOW else label_at(end, modes.after(mode, name, raw, isa.mode_bits))
     branches = "branch" in name or name == "s_call_b64"
     target = label_at(end + WORD * signed(raw & 0xFFFF, 16), mode) if branches else None
-    return Fetched(raw, size, offset, mode, following, target)
+    return Fetched(raw, size, offset, mode, following, target, name in _COMPUTED_JUMPS)

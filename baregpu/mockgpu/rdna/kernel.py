@@ -35,7 +35,8 @@ class Kernel(Program):
         code = Code(isa, space, address, label_at(0, settings.mode))
         key = f"{settings} {code.digest()}"
         steps = functools.partial(translate, code, settings)
-        super().__init__(INSTRUCTION_SETS[isa.lanes], key, steps, check, ROOM_BYTES, checked=settings.sanitize)
+        room = ROOM_BYTES * any(fetched.leaves for fetched in code.instructions.values())
+        super().__init__(INSTRUCTION_SETS[isa.lanes], key, steps, check, room, checked=settings.sanitize)
         self._pieces, self._instructions = [code], dict(code.instructions)
         self._targets = Targets()
 

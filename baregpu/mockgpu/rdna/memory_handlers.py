@@ -14,6 +14,7 @@ from baregpu.mockgpu.rdna.memory_ops import ATOMICS, TWO_OPERAND_ATOMICS
 
 LDS_ADDRESS_BITS = 0xFFFF  # Of M0
 ALL_IN_RANGE = 0xFFFFFFFF
+FORMAT_BITS, GFX9_FORMAT_BITS = 0x7F << 12, 0xF << 15  # Of a resource's last word
 
 
 def _addresses(s: StepBuilder, space_name: str, vector_bits: str, *options: str) -> access.Addresses:
@@ -87,6 +88,7 @@ class _Resource:
             records.to(U64),
         )
         self.swizzle, self.adds_lane, self.check = high >> 30, (flags >> 23 & 1).ne(0), flags >> 28 & 3
+        self.flags = flags
 
 
 def _scalar_buffer_load(s: StepBuilder, type_name: str) -> None:
@@ -134,6 +136,9 @@ def _buffer_addresses(s: StepBuilder, *words: str) -> None:
         room = where(resource.stride.ne(0), structured, raw)
     else:
         room = where(resource.adds_lane, everything, raw)
+    # A resource without a format is unbound, even for instructions that use none (MLIR's makeBufferRsrc).
+    has_format = (resource.flags & (GFX9_FORMAT_BITS if "gfx9" in words else FORMAT_BITS)).ne(0)
+    room = where(has_format | resource.adds_lane, room, 0)
     address = index * resource.stride + offset + resource.base + scalar_offset
     for number, word in enumerate((*n.split(address), room.to(U32))):
         s.store(_temporary(s, number), word)

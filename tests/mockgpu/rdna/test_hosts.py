@@ -34,7 +34,10 @@ def steps_of(isa):
 @pytest.mark.parametrize("host", HOSTS, ids=lambda host: host.triple.split("-")[0])
 def test_handlers_call_nothing_but_memcpy(host):
     handlers = sorted({(step.handler, len(step.fields)) for isa in (RDNA3, RDNA4) for step in steps_of(isa)})
-    functions = [handler_ir(INSTRUCTION_SETS[32], *handler).replace("@handler", f"@handler{n}") for n, handler in enumerate(handlers)]
+    functions = [
+        handler_ir(INSTRUCTION_SETS[32], *handler).replace("@handler", f"@handler{n}")
+        for n, handler in enumerate(handlers)
+    ]
     code = llvm.compile_cached(scheduler_ir() + transfer_ir() + "".join(functions), host, EFFORT)
     symbols = ELFFile(io.BytesIO(code)).get_section_by_name(".symtab").iter_symbols()
     assert {symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF"} <= {"", "memcpy"}

@@ -67,7 +67,7 @@ def test_a_wave_that_signals_and_ends_counts_once(machine):
         ([0xBE804EC2], "s_barrier_signal .* only the workgroup's barrier"),
         ([0xBFBD0000], "SOPP opcode 61"),  # RDNA3's s_barrier
         ([0xDC6A0000, 0], "unknown instruction"),  # RDNA3's global_store_b32
-        ([0xC4050000, 0, 0], "buffer_load_b32"),
+        ([0xC4000000, 0, 0], "buffer_load_format_x"),
     ],
 )
 def test_illegal_instructions(machine, words, message):
