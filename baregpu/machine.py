@@ -4,6 +4,7 @@ import importlib
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from baregpu.core import settings
 from baregpu.hcq.device import Device
@@ -64,7 +65,23 @@ def probe(family: str) -> list[Candidate]:
     if family not in DRIVERS:
         return []
     candidates: list[Candidate] = importlib.import_module(DRIVERS[family]).probe(host())
+    if family == "amd" and settings.mock_machine():
+        from baregpu.mockgpu.spec import ENGINE_CHIPS, parse_options
+
+        if engine := parse_options(settings.mock_options()).engine:
+            return [_for_emulator(each) if each.chip in ENGINE_CHIPS[engine.name] else each for each in candidates]
     return candidates
+
+
+def _for_emulator(candidate: Candidate) -> Candidate:
+    """The driver cannot tell what runs its kernels, so the compiler hears of it from here."""
+
+    def open_device() -> Device:
+        opened = candidate.open()
+        opened.chip = replace(opened.chip, plain_kernels=True)
+        return opened
+
+    return replace(candidate, open=open_device)
 
 
 def device(name: str | Device | None = None) -> Device:

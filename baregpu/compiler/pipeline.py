@@ -31,7 +31,7 @@ def compile_kernel(kernel: Node, chip: Chip) -> KernelImage:
     graph = format_graph([kernel])
     if settings.debugging("ir"):
         settings.log("ir", f"tensor graph\n{graph}")
-    key = f"{source_digest('compiler', 'core', 'native')} {toolchain_key(chip)}\n{graph}"
+    key = f"{source_digest('compiler', 'core', 'native')} {toolchain_key(chip)} {chip.plain_kernels}\n{graph}"
     entry = build() if settings.debugging("ir") or settings.debugging("asm") else cached("kernels", key, build)
     return KernelImage(*msgpack.unpackb(entry, use_list=False))
 

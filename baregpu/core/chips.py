@@ -21,6 +21,8 @@ class Chip:
     max_block_z: int = 1024
     max_static_shared_bytes: int | None = None
     """The part that a kernel may declare itself, if that is less."""
+    plain_kernels: bool = False
+    """For an emulator that can run no more: kernels with one barrier at most, and no operations across lanes."""
 
 
 CPU = Chip("cpu", "cpu", wave_size=1, max_block_threads=1024, max_shared_bytes=0)

@@ -1,12 +1,30 @@
-"""Chooses what runs PTX."""
+"""Chooses what runs a dispatch: our engine, or a user's emulator."""
 
-from baregpu.mockgpu.ptx import Engine, Executor
-from baregpu.mockgpu.spec import Options
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from baregpu.mockgpu.spec import ENGINE_CHIPS, Options
+
+if TYPE_CHECKING:
+    from baregpu.mockgpu import ptx, rdna, remu
 
 
-def new_executor(options: Options) -> Executor:
-    if options.engine is None:
-        return Engine() if options.seed is None else Engine(seed=options.seed)
-    from baregpu.mockgpu import ocelot
+def new_executor(options: Options) -> ptx.Executor:
+    if options.engine and options.engine.name == "ocelot":
+        from baregpu.mockgpu import ocelot
 
-    return ocelot.Executor(options.engine.library)
+        return ocelot.Executor(options.engine.library)
+    from baregpu.mockgpu import ptx
+
+    return ptx.Engine(seed=options.seed) if options.seed is not None else ptx.Engine()
+
+
+def new_amd_executor(options: Options, chip: str) -> rdna.Engine | remu.Executor:
+    if options.engine and chip in ENGINE_CHIPS[options.engine.name]:
+        from baregpu.mockgpu import remu
+
+        return remu.Executor(options.engine.library)
+    from baregpu.mockgpu import rdna
+
+    return rdna.Engine(seed=options.seed) if options.seed is not None else rdna.Engine()

@@ -26,6 +26,7 @@ def create_host(spec: str, options: str) -> MockHost:
         chip = amd[min(amd)].chip
         raise Error(f"MOCKGPU_OPTIONS: `fault` and `obstacle` need a bare card; write MOCKGPU={chip}:pci")
     host = MockHost()
+    host.memory_watch.options = variants
     if variants.sanitize or variants.seed is not None:
         _add_checks(host, variants)
     host.add_text("/proc/sys/kernel/osrelease", f"{variants.linux}.0\n")
@@ -47,7 +48,7 @@ def _add_checks(host: MockHost, options: Options) -> None:
 
     watch = host.memory_watch
     if options.seed is not None:
-        watch.seed, watch.turns = options.seed, Turns(options.seed)
+        watch.turns = Turns(options.seed)
         host.buffers = SeededNotes(watch.turns)
     if options.sanitize:
         from baregpu.mockgpu.sanitizer.machine import Sanitizer

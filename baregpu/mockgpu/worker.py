@@ -16,6 +16,7 @@ from baregpu.mockgpu.memory import COPY_CHUNK_BYTES, AddressSpace
 from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Flush, Path
 from baregpu.mockgpu.sanitizer.inbox import Reports
 from baregpu.mockgpu.sanitizer.ordering import Ordering
+from baregpu.mockgpu.spec import Options
 
 if TYPE_CHECKING:
     from baregpu.mockgpu.sanitizer.machine import Sanitizer
@@ -39,7 +40,7 @@ class MemoryWatch:
         self.reports = Reports()
         self.sanitizer: Sanitizer | None = None
         self.turns: Turns | None = None
-        self.seed: int | None = None
+        self.options = Options()
 
     def written(self) -> None:
         """Wake the queues that wait on memory."""

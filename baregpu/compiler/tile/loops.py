@@ -35,7 +35,7 @@ class _Loops:
         else:
             self.member, self.seat = unflatten(self.kernel.thread(), (schedule.team, schedule.items_per_group))
         self.wave_size = chip.wave_size
-        self.shuffled = min(schedule.team, chip.wave_size) if self.along_rows else 1
+        self.shuffled = min(schedule.team, chip.wave_size) if self.along_rows and not chip.plain_kernels else 1
         """So many members of a team combine their parts by shuffles; the rest is done in shared memory."""
 
     def build(self) -> TileKernel:

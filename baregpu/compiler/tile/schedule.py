@@ -66,7 +66,7 @@ def default_schedule(fused: Fused, chip: Chip, vector_bytes: int) -> Schedule:
     """`vector_bytes` is the host's register width, and matters on cpu only."""
     if chip.vendor == "cpu":
         return _cpu_schedule(fused, vector_bytes)
-    if fused.is_matmul and min(map(upper, (*fused.shape[-2:], fused.depth))) > SMALL_MATRIX:
+    if fused.is_matmul and not chip.plain_kernels and min(map(upper, (*fused.shape[-2:], fused.depth))) > SMALL_MATRIX:
         return _gpu_matmul(fused)
     return _gpu_loops(fused, chip)
 

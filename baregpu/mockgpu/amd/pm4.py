@@ -21,8 +21,8 @@ from baregpu.mockgpu.amd.dispatch import ComputeRegisters, Triple
 from baregpu.mockgpu.amd.mmio import HostDataPath
 from baregpu.mockgpu.amd.packets import Fields, IllegalPacket, Words, comparison, constant_name
 from baregpu.mockgpu.amd.processor import LENGTH_IN_BODY, Chain, Handler, Processor, Ring, Wiring
+from baregpu.mockgpu.executors import new_amd_executor
 from baregpu.mockgpu.memory import Access, FaultReason, MemoryFault
-from baregpu.mockgpu.rdna import Engine
 from baregpu.mockgpu.sanitizer.caches import Path
 
 HEADER_ONLY_COUNT = 0x3FFF  # A NOP with this count is one word long (gfx_v11_0.c pads rings with it).
@@ -79,7 +79,7 @@ class Pm4Processor(Processor):
         self.registers = ComputeRegisters(wiring.card, len(xccs))
         self.running_program: int | None = None
         self._has_eop_buffer = has_eop_buffer
-        self._engine = Engine(seed=wiring.watch.seed) if wiring.watch.seed is not None else Engine()
+        self._engine = new_amd_executor(wiring.watch.options, wiring.card.chip.name)
         self._predicated = False
         self._mmio = HostDataPath()
         self._atomic_result = 0

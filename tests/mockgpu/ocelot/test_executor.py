@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from baregpu.mockgpu.emulator import parent
 from baregpu.mockgpu.memory import Access, FaultReason, MemoryFault
-from baregpu.mockgpu.ocelot import Executor, executor
+from baregpu.mockgpu.ocelot import Executor
 from baregpu.mockgpu.ptx import InvalidLaunch, Stopped
 from tests.machines import run_python
 from tests.mockgpu.ocelot.harness import HEADER, Memory, launch_of
@@ -64,7 +65,7 @@ def test_the_library_gets_one_old_kernel_its_values_and_its_sizes(ocelot, memory
 
 
 def test_memory_is_at_its_gpu_address_and_never_stale(ocelot, memory):
-    size = 3 * executor.PIECE_BYTES + 5
+    size = 3 * parent.PIECE_BYTES + 5
     (source, data), (target, out) = (memory.add(np.full(size + 9, 7, np.uint8)) for _ in range(2))
     for seed in range(3):
         data[:] = np.random.default_rng(seed).integers(0, 256, len(data))
@@ -72,7 +73,7 @@ def test_memory_is_at_its_gpu_address_and_never_stale(ocelot, memory):
         assert out.tobytes() == bytes([7] * 3) + data[1 : 1 + size].tobytes() + bytes([7] * 6)
     ocelot.run(launch(COPY, target + 64, target, 8), memory.space)  # a piece that is first read, and then written
     assert out[64:72].tolist() == out[:8].tolist()
-    memory.space.unmap(source, executor.PIECE_BYTES)
+    memory.space.unmap(source, parent.PIECE_BYTES)
     with pytest.raises(MemoryFault):
         ocelot.run(launch(COPY, target, source, 8), memory.space)
 

@@ -1,0 +1,1 @@
+"""Runs somebody else's emulator in a process of its own, on the GPU's memory."""

@@ -1,0 +1,124 @@
+"""Runs RDNA3 dispatches on a user's remu, in place of our own engine. docs/emulators.md describes it.
+
+remu has one fixed calling convention, so each kernel gets a prologue that makes the registers what the launch asks for.
+"""
+
+import functools
+import math
+import struct
+
+from baregpu.mockgpu.emulator.parent import Emulator
+from baregpu.mockgpu.engine.errors import InvalidLaunch
+from baregpu.mockgpu.memory import AddressSpace
+from baregpu.mockgpu.rdna import RDNA3, Launch
+from baregpu.mockgpu.rdna.decoder import decode
+from baregpu.mockgpu.rdna.encoding import LITERAL
+from baregpu.mockgpu.rdna.fetch import Code, label_at
+from baregpu.mockgpu.rdna.instruction import Alu, Refused
+from baregpu.mockgpu.rdna.launch import DEFAULT_FLOAT_MODE
+
+LANES = 32
+WORD = struct.Struct("<I")
+MAX_CODE_BYTES = 1 << 17  # What one s_branch spans
+LAST_ID_SGPR = 15  # remu's workgroup ids end here.
+SPARE_SGPR = 100
+
+# RDNA3's ISA manual, chapter 16.
+S_MOV_B32, S_ADD_U32, S_BRANCH, S_ENDPGM, S_BARRIER = 0xBE800000, 0x80000000, 0xBFA00000, 0xBFB00000, 0xBFBD0000
+
+
+class Executor(Emulator):
+    title = option = "remu"
+
+    def run(self, launch: Launch, space: AddressSpace, checks: object = None) -> None:
+        launch.check()
+        self.check_stopped()
+        kernel = f"the kernel at {launch.program_address:#x}"
+        code = Code(RDNA3, space, launch.program_address, label_at(0, launch.settings().mode))
+        for fault in code.faults.values():
+            raise fault
+        if reason := _obstacle(launch, code):
+            raise InvalidLaunch(f"remu cannot run {kernel}: {reason}")
+        body = _body(code)
+
+        def check(status: int, output: str) -> None:
+            if status:
+                raise InvalidLaunch(f"remu ({self.library}) cannot run {kernel}: {_complaint(code, status, output)}")
+
+        self.call(([_call(part, body) for part in launch.parts()], 0), space, check)
+
+
+def _obstacle(launch: Launch, code: Code) -> str | None:
+    """What remu would get wrong without a word."""
+    if launch.wave_size != LANES:
+        return f"it has only wave{LANES}"
+    if launch.float_mode != DEFAULT_FLOAT_MODE:
+        return f"it has no float mode {launch.float_mode:#x}"
+    if launch.group_info_enabled:
+        return "it has no register with the workgroup's size"
+    for fetched in code.instructions.values():
+        if not 0 <= fetched.offset < MAX_CODE_BYTES - 2 * WORD.size:
+            return f"its code reaches beyond {MAX_CODE_BYTES} bytes from its entry"
+        name, crosses_lanes = _describe(fetched.raw)
+        if crosses_lanes or name in ("s_setpc_b64", "s_swappc_b64", "s_getpc_b64", "s_call_b64"):
+            return f"it has {name}{' with DPP' * crosses_lanes} at {code.entry + fetched.offset:#x}"
+    if math.prod(launch.block) > LANES and _passes_two_barriers(code):
+        return "a wave can pass several barriers, and remu honours only the first"
+    return None
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _describe(raw: int) -> tuple[str, bool]:
+    try:
+        instruction = decode(RDNA3, raw)
+    except Refused as refusal:
+        return refusal.name, False
+    return instruction.name, isinstance(instruction, Alu) and instruction.shuffle is not None
+
+
+def _passes_two_barriers(code: Code) -> bool:
+    pending = [fetched.following for fetched in code.instructions.values() if fetched.raw == S_BARRIER]
+    seen = set()
+    while pending:
+        if (label := pending.pop()) is not None and label not in seen:
+            seen.add(label)
+            fetched = code.instructions[label]
+            if fetched.raw == S_BARRIER:
+                return True
+            pending += (fetched.following, fetched.target)
+    return False
+
+
+def _body(code: Code) -> bytes:
+    """remu starts a wave again if it ends without having met a barrier, so every end leads through one."""
+    size = max(fetched.offset + fetched.size for fetched in code.instructions.values())
+    body = bytearray(size)
+    for raw, length, offset, *_ in code.instructions.values():
+        word = S_BRANCH | (size - offset) // WORD.size - 1 if raw == S_ENDPGM else raw
+        body[offset : offset + length] = word.to_bytes(length, "little")
+    return bytes(body) + WORD.pack(S_BARRIER) + WORD.pack(S_ENDPGM)
+
+
+def _call(launch: Launch, body: bytes) -> tuple[bytes, list[int]]:
+    """The code and the sizes for run_asm. It numbers only the axes before the first of size 1, so those go last."""
+    counts = [end - start for start, end in zip(launch.start, launch.grid, strict=True)]
+    axes = sorted(range(3), key=lambda axis: counts[axis] == 1)
+    numbered = axes[: max(1, sum(count != 1 for count in counts))]
+    words: list[int] = []
+    for place, axis in enumerate(numbered, LAST_ID_SGPR + 1 - len(numbered)):
+        words.append(S_MOV_B32 | SPARE_SGPR + axis << 16 | place)
+    for number, value in enumerate(launch.user_sgprs):
+        words += (S_MOV_B32 | number << 16 | LITERAL, value)
+    enabled = [axis for axis in range(3) if launch.group_id_enabled[axis]]
+    for number, axis in enumerate(enabled, len(launch.user_sgprs)):
+        # remu's registers start as zeros, which is the id on an axis that it does not number.
+        words += (S_ADD_U32 | number << 16 | LITERAL << 8 | SPARE_SGPR + axis, launch.start[axis])
+    return b"".join(map(WORD.pack, words)) + body, [*(counts[axis] for axis in axes), *launch.block]
+
+
+def _complaint(code: Code, status: int, output: str) -> str:
+    """remu prints the first word of an instruction that it lacks, and perhaps the second before it."""
+    for fetched in code.instructions.values():
+        if output.endswith(f"{fetched.raw & 0xFFFFFFFF:08X}"):
+            return f"it lacks {_describe(fetched.raw)[0]}"
+    return f"status {status}" + (f" after {output!r}" if output else "")
