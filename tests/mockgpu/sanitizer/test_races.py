@@ -103,7 +103,7 @@ def test_a_race_and_its_mended_twin(rig, name):
         rig.run(body.replace("MEND", mend), a, b, groups=4)
         text = rig.finding("race", body.replace("MEND", ""), rig.alloc(), rig.alloc(), groups=4)
         assert re.search(rf"by [\w.]+ at .*{THREAD}, conflicts with the .* by [\w.]+ at .*{THREAD}", text)
-        assert len(set(re.findall(r"workgroup .*? wave \d", text))) == 2
+        assert len(set(re.findall(THREAD, text))) == 2
 
 
 def test_a_barrier_does_not_order_workgroups(rig):
