@@ -131,8 +131,8 @@ class Events:
             complete = finished()
             if destroyed():
                 raise Refusal(errno.EIO, "an event was destroyed during the wait (kfd_wait_on_events)")
-            if complete:
-                self._copy_results(waiters, args.events_ptr)
+        if complete:
+            self._copy_results(waiters, args.events_ptr)
         args.wait_result = kfd.KFD_IOC_WAIT_RESULT_COMPLETE if complete else kfd.KFD_IOC_WAIT_RESULT_TIMEOUT
 
     def map_page(self, size: int, at: CpuAddress | None) -> Mapping:

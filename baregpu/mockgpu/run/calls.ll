@@ -169,11 +169,39 @@ done:
   ret i64 %wide
 }
 
-; Makes the call on a connection, carries out the orders, and closes the connection.
+define internal void @set_signal_mask(ptr %new, ptr %old) {
+  %new_address = ptrtoint ptr %new to i64
+  %old_address = ptrtoint ptr %old to i64
+  call i64 @kernel(i64 $SYS_rt_sigprocmask, i64 $SIG_SETMASK, i64 %new_address, i64 %old_address, i64 8, i64 0, i64 0)
+  ret void
+}
+
+; Puts the program's mask back. ppoll tells whether a handler was waiting for that.
+define internal void @admit_signals(i64 %socket, ptr %mask) {
+  %no_time = alloca { i64, i64 }
+  store { i64, i64 } zeroinitializer, ptr %no_time
+  %time_address = ptrtoint ptr %no_time to i64
+  %mask_address = ptrtoint ptr %mask to i64
+  %result = call i64 @kernel(i64 $SYS_ppoll, i64 0, i64 0, i64 %time_address, i64 %mask_address, i64 8, i64 0)
+  call void @set_signal_mask(ptr %mask, ptr null)
+  %interrupted = icmp eq i64 %result, -$EINTR
+  br i1 %interrupted, label %report, label %done
+report:
+  call i64 @transmit(i64 %socket, ptr %mask, i64 1, ptr null, i64 0)
+  br label %done
+done:
+  ret void
+}
+
+; Makes the call on a connection, carries out the orders, and closes the connection. As in a system call, signals
+; wait unless it sleeps: the server holds locks, and a handler may call it too or never return.
 define internal i64 @converse(i64 %socket, %message %call) noinline {
 entry:
   %order = alloca %message
   %answer = alloca i64
+  %mask = alloca i64
+  store i64 -1, ptr %answer
+  call void @set_signal_mask(ptr %answer, ptr %mask)
   store %message %call, ptr %order
   call i64 @transmit(i64 %socket, ptr %order, i64 56, ptr null, i64 0)
   br label %listen
@@ -194,7 +222,11 @@ listen:
     i64 $ORDER_IDENTIFY, label %identify
     i64 $ORDER_MAP, label %map
     i64 $ORDER_MOVE, label %move
+    i64 $ORDER_SLEEP, label %sleep
   ]
+sleep:
+  call void @admit_signals(i64 %socket, ptr %mask)
+  br label %listen
 read:
   store i64 0, ptr %answer
   %sent = call i64 @transmit(i64 %socket, ptr %answer, i64 8, ptr %memory, i64 %b)
@@ -227,6 +259,7 @@ file:
 done:
   %result = phi i64 [%a, %listen], [%opened, %file]
   call void @discard(i64 %socket)
+  call void @set_signal_mask(ptr %mask, ptr null)
   ret i64 %result
 }
 

@@ -22,6 +22,8 @@ def peer_pid(connection: socket.socket) -> int:
 class ClientThread:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
+        self.slept = False
+        """If so, it may be in a signal handler, and no lock may be held while it gets orders."""
         self._signalled = False
 
     def receive_call(self) -> tuple[int, ...]:
@@ -56,6 +58,9 @@ class ClientThread:
 
     def signal_pending(self) -> bool:
         """Between orders the shim speaks only to report a signal, or by ending."""
+        if not self.slept:
+            self.slept = True
+            self.send(Order.SLEEP)
         watch = select.poll()
         watch.register(self.connection, select.POLLIN)
         return self._signalled or bool(watch.poll(0))

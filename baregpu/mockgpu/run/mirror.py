@@ -59,7 +59,7 @@ class Mirror:
 
     def return_pages(self, client: ClientThread) -> None:
         """After a call: give back what is no longer pinned."""
-        if self._released:
+        if self._released and not client.slept:
             with self._lock:
                 self._settle(client)
 

@@ -139,16 +139,12 @@ done:
 define internal i64 @move_pages(i64 %address, i64 %size, i64 %protection, i64 %fd) noinline {
   ; The pages may be of this very stack, so the work is done further down, where nothing is pinned.
   %gap = alloca [$STACK_GAP_BYTES x i8], align 8
-  store i64 -1, ptr %gap
-  %every = ptrtoint ptr %gap to i64
-  %before = add i64 %every, 8
-  call i64 @kernel(i64 $SYS_rt_sigprocmask, i64 $SIG_SETMASK, i64 %every, i64 %before, i64 8, i64 0, i64 0)
+  call i64 @kernel3(i64 $SYS_getpid, i64 0, ptr %gap, i64 0)  ; or LLVM would drop the gap
   call void @take_lock()
   store i1 true, ptr @has_moved
   call void @catch_faults()
-  %result = call i64 @replace_pages(i64 %address, i64 %size, i64 %protection, i64 %fd)
+  %result = notail call i64 @replace_pages(i64 %address, i64 %size, i64 %protection, i64 %fd)
   call void @drop_lock()
-  call i64 @kernel(i64 $SYS_rt_sigprocmask, i64 $SIG_SETMASK, i64 %before, i64 0, i64 8, i64 0, i64 0)
   ret i64 %result
 }
 

@@ -36,3 +36,4 @@ class Order(enum.IntEnum):
     IDENTIFY = 5  # descriptor. The result is its inode, or zero
     MAP = 6  # address, size, protection, flags, offset; with a descriptor
     MOVE = 7  # address, size, protection; with the mirror's descriptor, or without to make the pages private
+    SLEEP = 8  # Signal handlers may run from now on. It has no result

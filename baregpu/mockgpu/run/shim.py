@@ -9,6 +9,7 @@ import signal
 import socket
 import stat
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 from typing import NamedTuple
@@ -63,7 +64,7 @@ SYSTEM_CALLS = {
     "faccessat2": FUNCTIONS["faccessat"],
 }
 """Those of them that the processor has are wrapped in syscall(3)."""
-OLD_STAT_FUNCTIONS = {
+OLD_STAT_FUNCTIONS: dict[str, tuple[str, list[object]]] = {
     "__xstat": ("newfstatat", [AT_FDCWD, "%a1", "%a2", 0]),
     "__lxstat": ("newfstatat", [AT_FDCWD, "%a1", "%a2", AT_SYMLINK_NOFOLLOW]),
     "__fxstatat": ("newfstatat", ["%a1", "%a2", "%a3", "%a4"]),
@@ -110,7 +111,7 @@ def _source(processor: Processor) -> str:
     return "\n".join(parts)
 
 
-def _list(arguments: list[object] | list[str]) -> str:
+def _list(arguments: Sequence[object]) -> str:
     return ", ".join(f"i64 {argument}" for argument in arguments)
 
 

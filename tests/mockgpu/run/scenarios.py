@@ -1,4 +1,4 @@
-"""Clients that know only libc and Linux. Run under `mock run`, this forks one process for each, and prints how they did."""
+"""Clients that know only libc and Linux. Under `mock run`, this forks a process for each, and prints its status."""
 
 import ctypes
 import errno
