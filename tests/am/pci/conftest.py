@@ -13,3 +13,9 @@ def machines(chip):
 @pytest.fixture
 def card(machines):
     return machines.open()
+
+
+@pytest.fixture(params=["gfx1100", "gfx1201"])
+def chip(request):
+    """Those that are driven over bare PCIe."""
+    return request.param
