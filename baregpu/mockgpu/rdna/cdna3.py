@@ -40,7 +40,7 @@ _FLAT |= {38 + index: _access("load", t, stem="load_lds") for index, t in enumer
 
 _DS_SPELLINGS = {"storexchg": "wrxchg", "cmpstore": "cmpst", "store": "write", "load": "read"}
 _DS_SPELLINGS |= {"_2addr_stride64": "2st64", "_2addr": "2"}
-_DS_MOVED = {121: 53, 176: 29, 177: 182, **{160 + index: 84 + index for index in range(8)}}
+_DS_MOVED = {61: 189, 62: 190, 121: 53, 176: 29, 177: 182, **{160 + index: 84 + index for index in range(8)}}
 
 
 def _ds_opcode(opcode: MemoryOpcode) -> MemoryOpcode:
@@ -78,7 +78,6 @@ _UNIMPLEMENTED = {
     **cdna3_ops.UNIMPLEMENTED,
     "SOPP": {13: "s_sethalt", 17: "s_sendmsghalt", 29: "s_set_gpr_idx_mode"},
     "SMEM": {16: "s_store_dword", 17: "s_store_dwordx2", 18: "s_store_dwordx4", 130: "s_atomic_add"},
-    "DS": {189: "ds_consume", 190: "ds_append"},
     "MUBUF": RDNA3.unimplemented["MUBUF"],
 }
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from baregpu.mockgpu.engine import numerics as n
-from baregpu.mockgpu.engine.ir import F16, I64, U32, Value, where
+from baregpu.mockgpu.engine.ir import I64, U32, Value, where
 from baregpu.mockgpu.rdna import rare_ops, scalar_ops, vector_ops  # noqa: F401  (rare_ops fills BY_NAME)
 from baregpu.mockgpu.rdna.opcode import BY_NAME, Function, Opcode, Table
 from baregpu.mockgpu.rdna.scalar_ops import identity
@@ -21,11 +21,6 @@ def _add(name: str, signature: str, function: Function, clamp: Function | None =
 def _unfused(a: Value, b: Value, c: Value) -> Value:
     """It flushes denormals in every mode."""
     return n.flush_denormal(n.flush_denormal(n.flush_denormal(a) * n.flush_denormal(b)) + n.flush_denormal(c))
-
-
-def _packed_fmac(a: Value, b: Value, c: Value) -> Value:
-    halves = zip(*(n.split(x) for x in (a, b, c)), strict=True)
-    return n.join(*(n.fma(*(x.view(F16) for x in half)) for half in halves))
 
 
 def _dot(bits: int, saturates: bool, a: Value, b: Value, c: Value) -> Value:
@@ -47,7 +42,6 @@ _add("s_ff0_i32_b64", "u32 = u64", _first_zero)
 _add("v_mov_b64", "u64 = u64", identity)
 _add("v_lshl_add_u64", "u64 = u64 u32 u64", lambda a, count, c: (a << (count & 7)) + c)
 _add("v_fmac_f64", "f64 = f64 f64 f64@dst", n.fma)
-_add("v_pk_fmac_f16", "u32 = u32 u32 u32@dst", _packed_fmac)
 _add("v_subrev_u16", "u16 = u16 u16", lambda a, b: b - a, lambda a, b: _saturating_subtract(b, a))
 _add("v_mad_f16", "f16 = f16 f16 f16", _unfused)
 _add("v_mac_f16", "f16 = f16 f16 f16@dst", _unfused)

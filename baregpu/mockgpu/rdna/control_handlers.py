@@ -64,6 +64,8 @@ def _set_index(s: StepBuilder) -> None:
 
 
 def _barrier(s: StepBuilder, *halves: str) -> None:
+    if "is_first" in halves:
+        s.store(s.wave.address + layout.SCC, s.worker["arrived"].eq(0).to(U32))
     if "arrive" in halves:
         s.arrive()
     if "wait" in halves:

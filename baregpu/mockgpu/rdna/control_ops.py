@@ -33,6 +33,5 @@ _FORMATTED = [f"buffer_{action}_format_{'xyzw'[:count]}" for action in ("load", 
 UNIMPLEMENTED = {
     "SOPP": {2: "s_sethalt", 55: "s_sendmsghalt"},
     "SOP1": {74: "s_rfe_b64"},
-    "DS": {61: "ds_consume", 62: "ds_append"},
     "MUBUF": dict(enumerate(_FORMATTED)),
 }

@@ -24,7 +24,11 @@ _FENCES = {
     "global_wbinv": "acq_rel",
 }
 # Each half of RDNA4's barrier, and how it spells -1, the number of the workgroup's own.
-_BARRIER_HALVES = {"s_barrier_signal": ("arrive", 0xC1), "s_barrier_wait": ("wait", 0xFFFF)}
+_BARRIER_HALVES = {
+    "s_barrier_signal": ("arrive", 0xC1),
+    "s_barrier_signal_isfirst": ("is_first arrive", 0xC1),
+    "s_barrier_wait": ("wait", 0xFFFF),
+}
 
 
 def lower_control(instruction: Control, fetched: Fetched, settings: Settings) -> list[Step]:

@@ -7,11 +7,12 @@ from baregpu.mockgpu.engine.steps import Step
 from baregpu.mockgpu.rdna import layout
 from baregpu.mockgpu.rdna.instruction import M0, NULL, TEMPORARY, Memory, Operand, ScalarLoad
 from baregpu.mockgpu.rdna.layout import WORD
-from baregpu.mockgpu.rdna.memory_ops import MemoryOpcode
+from baregpu.mockgpu.rdna.memory_handlers import LDS_ADDRESS_BITS
+from baregpu.mockgpu.rdna.memory_ops import COUNTERS, MemoryOpcode
 from baregpu.mockgpu.rdna.registers import NO_HINT, Settings, move
 
 # Our own VGPRs. In a buffer instruction the third holds how many bytes from each lane's address are in range.
-_ADDRESS, _WIDE_ADDRESS, _LOADED = Operand("v", TEMPORARY), Operand("v", TEMPORARY, 64), Operand("v", TEMPORARY + 3)
+_ADDRESS, _WIDE_ADDRESS, _DATA = Operand("v", TEMPORARY), Operand("v", TEMPORARY, 64), Operand("v", TEMPORARY + 3)
 _NULL = Operand("s", NULL)
 _LDS_STORE = MemoryOpcode("store_b32", "store", "b32")
 
@@ -27,6 +28,8 @@ def lower_memory(access: Memory, settings: Settings) -> list[Step]:
         return _load_to_lds(access, settings)
     if access.resource:
         return _buffer(access, access.resource, settings)
+    if access.opcode.name in COUNTERS:
+        return _counter(access, settings)
     if "addtid" in access.opcode.name:
         return _by_lane(access, settings)
     pieces = _split(access, by_word=access.space == Space.PRIVATE)
@@ -61,10 +64,23 @@ def _by_lane(access: Memory, settings: Settings) -> list[Step]:
     return [offsets, _one_access(replace(access, address=_ADDRESS), settings)]
 
 
+def _counter(access: Memory, settings: Settings) -> list[Step]:
+    """All lanes get the value from before the first one's atomic."""
+    assert access.destination
+    address, result = settings.write_at(_ADDRESS), settings.write_at(access.destination)
+    return [
+        Step("alu v_and_b32 v=s,s", (*settings.read(Operand("s", M0)), layout.ZERO, LDS_ADDRESS_BITS, address)),
+        Step("alu v_mov_b32 v=s", (layout.ZERO, 1, settings.write_at(_DATA))),
+        _one_access(replace(access, address=_ADDRESS, data=(_DATA,)), settings),
+        Step("alu v_readfirstlane_b32 s=v", (result, layout.SINK)),
+        Step("alu v_mov_b32 v=s", (layout.SINK, 0, result)),
+    ]
+
+
 def _load_to_lds(access: Memory, settings: Settings) -> list[Step]:
     """The instruction's offset counts in both memories."""
-    store = Memory(access.name, _LDS_STORE, Space.SHARED, None, None, (_LOADED,), None, access.offsets)
-    return [*lower_memory(replace(access, destination=_LOADED), settings), *_by_lane(store, settings)]
+    store = Memory(access.name, _LDS_STORE, Space.SHARED, None, None, (_DATA,), None, access.offsets)
+    return [*lower_memory(replace(access, destination=_DATA), settings), *_by_lane(store, settings)]
 
 
 def _buffer(access: Memory, resource: Operand, settings: Settings) -> list[Step]:

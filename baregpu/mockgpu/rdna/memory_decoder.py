@@ -6,7 +6,7 @@ from baregpu.mockgpu.rdna.cross_lane import IN_HALVES, SWIZZLE_FFT
 from baregpu.mockgpu.rdna.decoder import bound, look_up
 from baregpu.mockgpu.rdna.encoding import LITERAL, Field, bits, signed_bits
 from baregpu.mockgpu.rdna.instruction import AGPR, NULL, Alu, Memory, Operand, Refused, ScalarLoad
-from baregpu.mockgpu.rdna.memory_ops import TWO_OPERAND_ATOMICS, MemoryOpcode
+from baregpu.mockgpu.rdna.memory_ops import COUNTERS, TWO_OPERAND_ATOMICS, MemoryOpcode
 from baregpu.mockgpu.rdna.operands import VGPR, OperandFields, scalar_source
 
 SEGMENTS = {0: ("flat", Space.GENERIC), 1: ("scratch", Space.PRIVATE), 2: ("global", Space.GLOBAL)}
@@ -58,6 +58,8 @@ def _ds(isa: Architecture, raw: int, number: int) -> Alu | Memory:
     opcode = look_up(isa.ds, number)
     stride = opcode.pair_stride
     offsets = (stride * bits(raw, 7, 0), stride * bits(raw, 15, 8)) if stride else (raw & 0xFFFF,)
+    if opcode.name in COUNTERS:
+        return Memory(f"ds_{opcode.name}", opcode, Space.SHARED, Operand("v", result), None, (), None, offsets)
     operands = 0 if opcode.action == "load" else 2 if stride or opcode.action in TWO_OPERAND_ATOMICS else 1
     data = tuple(_data(opcode, register) for register in (first, second)[:operands])
     destination = _data(opcode, result, len(offsets)) if opcode.action == "load" or "_rtn" in opcode.name else None
@@ -72,7 +74,7 @@ def _flat(isa: Architecture, raw: int, number: int) -> Memory:
     by_lane, to_lds = "addtid" in name, "_lds_" in name
     if is_atomic and space == Space.PRIVATE:
         raise Refused("scratch has no atomics", name)
-    if (by_lane and space != Space.GLOBAL) or (to_lds and space == Space.GENERIC):
+    if ((by_lane or "csub" in name) and space != Space.GLOBAL) or (to_lds and space == Space.GENERIC):
         raise Refused("this segment does not have it", name)
     base_code, vector = bits(raw, *fields.base), bits(raw, *fields.address)
     has_base = base_code != fields.no_base and space != Space.GENERIC

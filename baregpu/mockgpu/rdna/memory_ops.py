@@ -58,6 +58,7 @@ ATOMICS: dict[str, Callable[..., Value]] = {
     "mskor": lambda old, cleared, a: old & ~cleared | a,
 }
 TWO_OPERAND_ATOMICS = ("cmpswap", "cmpst", "mskor")
+COUNTERS = ("consume", "append")  # Each active lane counts one at the address in M0.
 
 FLAT: dict[int, MemoryOpcode] = {}
 DS: dict[int, MemoryOpcode] = {}
@@ -105,6 +106,7 @@ for first, bits in ((0, 32), (64, 64)):
 _run(DS, 21, "add_{}", "add", "f32")
 _run(DS, 30, "store_{}", "store", "b8 b16")
 _run(DS, 57, "load_{}", "load", "i8 u8 i16 u16")
+DS[61], DS[62] = MemoryOpcode("consume", "sub", "u32"), MemoryOpcode("append", "add", "u32")
 _run(DS, 121, "add_rtn_{}", "add", "f32")
 _run(DS, 160, "store_{}_d16_hi", "store", "b8 b16", "high")
 for index, t in enumerate(("u8", "i8", "u16")):

@@ -45,7 +45,7 @@ _CONTROL = {
         **{8: "s_wait_alu", 20: "s_barrier_wait"},
         **{number: f"s_wait_{counter}" for number, counter in _COUNTERS.items()},
     },
-    "SOP1": {**RDNA3.control["SOP1"], 78: "s_barrier_signal", 88: "s_sleep_var"},
+    "SOP1": {**RDNA3.control["SOP1"], 78: "s_barrier_signal", 79: "s_barrier_signal_isfirst", 88: "s_sleep_var"},
     "SOPK": {number: name for number, name in RDNA3.control["SOPK"].items() if "waitcnt" not in name},
     "SMEM": {
         **{33: "s_dcache_inv", 36: "s_prefetch_inst", 37: "s_prefetch_inst_pc_rel"},
@@ -57,7 +57,7 @@ _CONTROL = {
 }
 _UNIMPLEMENTED = {
     **RDNA3.unimplemented,
-    "SOP1": {**RDNA3.unimplemented["SOP1"], 79: "s_barrier_signal_isfirst", 80: "s_get_barrier_state"},
+    "SOP1": {**RDNA3.unimplemented["SOP1"], 80: "s_get_barrier_state"},
     "FLAT": {87: "global_load_tr_b128", 88: "global_load_tr_b64"},
 }
 

@@ -90,6 +90,9 @@ def memory(isa):
     for number, opcode in isa.ds.items():
         loads, returns = opcode.action == "load", opcode.action == "load" or "rtn" in opcode.name
         two = not loads and bool(opcode.pair_stride or opcode.action in memory_ops.TWO_OPERAND_ATOMICS)
+        if opcode.name in memory_ops.COUNTERS:
+            yield encode(isa, "DS", number, 0x0304 | 4 << 56)
+            continue
         data = (not loads) * 20 << 40 | two * 30 << 48 | returns * 4 << 56
         yield encode(isa, "DS", number, 0x0305 | ("addtid" not in opcode.name) * 10 << 32 | data)
     for number, opcode in isa.flat.items():
@@ -115,7 +118,7 @@ def sdwa(isa):
     for encoding in ("VOP1", "VOP2", "VOPC") * isa.is_gfx9:
         for number, opcode in isa.alu[encoding].items():
             slots = (*opcode.inputs, *opcode.outputs)
-            if any(word in opcode.name for word in FIXED_SOURCES + ("mac", "dot")) or any(
+            if any(word in opcode.name for word in (*FIXED_SOURCES, "mac", "dot")) or any(
                 x.type.bits > 32 for x in slots
             ):
                 continue

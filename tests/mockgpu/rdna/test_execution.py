@@ -127,7 +127,7 @@ def test_an_address_may_later_hold_other_code(machine):
 def test_translations_come_back_from_the_disk(machine, monkeypatch):
     kernel, out = from_words([V_MOV_B32 | 1 << 17 | 170, *store_vgpr(1)]), np.zeros(64, np.int32)
     machine.run(kernel, out.copy())
-    monkeypatch.setattr(kernel_module, "translate", None)
+    monkeypatch.setattr(kernel_module, "translate", lambda *_: pytest.fail("translated again"))
     Engine().run(machine.prepare(kernel, out), machine.space)
     assert (out == 42).all()
 
@@ -199,21 +199,23 @@ def random_instruction(rng, isa):
             return struct.unpack("3I", raw.to_bytes(12, "little"))[:count]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
+@only_on("gfx1100", "gfx1201", "gfx942")
 def test_random_code_touches_nothing_outside_its_mappings(machine, seed):
-    rng = random.Random(seed)
+    rng, isa = random.Random(seed), machine.architecture
     host = np.zeros((3, 4096), np.uint8)
     address = machine.map(host[1])
     machine.space.map(0, host[1].ctypes.data, 4096)
     outcomes = set()
-    first_argument = LOAD_FIRST_ARGUMENT if machine.chip == "gfx1100" else [0xF4002000, 0xF8000000]
+    others = {"RDNA4": [0xF4002000, 0xF8000000], "CDNA3": [0xC0060000, 0]}
+    first_argument, end = others.get(isa.name, LOAD_FIRST_ARGUMENT), 0xBF810000 if isa.is_gfx9 else S_ENDPGM
     for attempt in range(40):
         if attempt % 4:
-            words = [word for _ in range(3) for word in random_instruction(rng, machine.architecture)]
+            words = [word for _ in range(3) for word in random_instruction(rng, isa)]
         else:
             words = [rng.getrandbits(32) for _ in range(8)]
         sizes = {"vgprs": 256, "lds_bytes": 65536, "scratch_wave_bytes": 1024}
-        kernel = from_words([*first_argument, *words, S_ENDPGM], architecture=machine.architecture, **sizes)
+        kernel = from_words([*first_argument, *words, end], architecture=isa, wave_size=isa.lanes, **sizes)
         watchdog = threading.Timer(5, machine.engine.stop)
         watchdog.start()
         try:

@@ -8,7 +8,7 @@ from elftools.elf.elffile import ELFFile
 from baregpu.mockgpu.engine.program import EFFORT, handler_ir
 from baregpu.mockgpu.engine.scheduler import scheduler_ir
 from baregpu.mockgpu.engine.transfer import transfer_ir
-from baregpu.mockgpu.rdna import RDNA3, RDNA4
+from baregpu.mockgpu.rdna import CDNA3, RDNA3, RDNA4
 from baregpu.mockgpu.rdna.decoder import decode
 from baregpu.mockgpu.rdna.fetch import with_flow
 from baregpu.mockgpu.rdna.handlers import INSTRUCTION_SETS
@@ -31,12 +31,21 @@ def steps_of(isa):
     return [step for raw in encodings for step in lower(with_flow(isa, raw, 0, MODE, 4), settings)]
 
 
+def machinery():
+    """One step of each family that the tables' opcodes do not reach, in wave64. It rounds up."""
+    settings, mode = Settings(CDNA3, 256, 2, (True, False, False, False), MODE), MODE | 1
+    encodings = [0x02020501, 0xBE801D00, 0xB9000001, 0xC0940000, 0xBF110100, 0x7E0202FA | 0xFF014201 << 32]
+    encodings += [next(opcodes.buffers(CDNA3)), next(opcodes.sdwa(CDNA3))]
+    return [step for raw in encodings for step in lower(with_flow(CDNA3, raw, 0, mode, 4), settings)]
+
+
 @pytest.mark.parametrize("host", HOSTS, ids=lambda host: host.triple.split("-")[0])
 def test_handlers_call_nothing_but_memcpy(host):
-    handlers = sorted({(step.handler, len(step.fields)) for isa in (RDNA3, RDNA4) for step in steps_of(isa)})
+    steps = [(32, step) for isa in (RDNA3, RDNA4) for step in steps_of(isa)] + [(64, step) for step in machinery()]
+    handlers = sorted({(lanes, step.handler, len(step.fields)) for lanes, step in steps})
     functions = [
-        handler_ir(INSTRUCTION_SETS[32], *handler).replace("@handler", f"@handler{n}")
-        for n, handler in enumerate(handlers)
+        handler_ir(INSTRUCTION_SETS[lanes], *handler).replace("@handler", f"@handler{n}")
+        for n, (lanes, *handler) in enumerate(handlers)
     ]
     code = llvm.compile_cached(scheduler_ir() + transfer_ir() + "".join(functions), host, EFFORT)
     symbols = ELFFile(io.BytesIO(code)).get_section_by_name(".symtab").iter_symbols()

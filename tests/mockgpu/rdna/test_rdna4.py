@@ -75,6 +75,15 @@ def test_illegal_instructions(machine, words, message):
         run_words(machine, [*words, S_ENDPGM])
 
 
+def test_one_wave_is_first_at_each_barrier(machine):
+    barrier = """%first{0} = call i1 @llvm.amdgcn.s.barrier.signal.isfirst(i32 -1)
+        call void @llvm.amdgcn.s.barrier.wait(i16 -1)
+        %count{0} = zext i1 %first{0} to i32
+        atomicrmw add ptr addrspace(1) %out, i32 %count{0} monotonic\n"""
+    machine.run(from_ir("out", "".join(map(barrier.format, range(3)))), out := np.zeros(1, np.int32), threads=128)
+    assert out[0] == 3 * 32
+
+
 def test_ids_come_in_trap_registers_only(machine):
     def initial(register, enabled):
         out = np.zeros(1, np.uint32)
