@@ -31,7 +31,11 @@ def members(image: bytes) -> list[bytes]:
                 spans.append((offset, offset + size))
     except (struct.error, OverflowError):
         raise damaged from None
-    if position > len(image) or any(end > len(image) for _, end in spans) or sum(end - start for start, end in spans) > len(image):
+    if (
+        position > len(image)
+        or any(end > len(image) for _, end in spans)
+        or sum(end - start for start, end in spans) > len(image)
+    ):
         raise damaged
     if not spans:
         raise CompileError("the bundle has no code object for an AMD GPU")
