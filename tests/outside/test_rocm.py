@@ -59,7 +59,23 @@ def test_rocr_and_the_mock_both_report_a_page_fault(built):
     assert "write fault at" in result.stderr and "Memory access fault by GPU node-1" in result.stderr
 
 
-@pytest.mark.parametrize("chip", COMPUTE_UNITS)
-def test_a_hip_program_computes(built, chip):
-    result = mock_run(built / "hip", machine=chip)
+@pytest.mark.parametrize(("kernel", "status"), [("without_barrier", 1), ("reverse_groups", 0)])
+def test_the_sanitizer_checks_rocrs_kernels(built, kernel, status):
+    """The program itself succeeds both times."""
+    result = mock_run(built / "hsa", built / "gfx1100", kernel, options="sanitize")
+    assert result.returncode == status and len(result.stdout.splitlines()) == 2
+    assert "race" in result.stderr if status else not result.stderr
+
+
+@pytest.mark.parametrize(("chip", "options"), [*((chip, "") for chip in COMPUTE_UNITS), ("gfx1100", "sanitize")])
+def test_a_hip_program_computes(built, chip, options):
+    result = mock_run(built / "hip", machine=chip, options=options)
     assert (result.returncode, result.stdout, result.stderr) == (0, f"1 devices, 0 wrong, total {HIP_TOTAL}\n", "")
+
+
+def test_a_c_program_may_fork_and_take_signals_while_it_drives_kfd(tmp_path):
+    """It is here for libdrm's headers, which kfd_ioctl.h needs."""
+    (tmp_path / "drm").symlink_to(ROCM / "include/libdrm")
+    subprocess.run(["gcc", "-I.", SOURCES / "kfd_client.c", "-oclient"], cwd=tmp_path, check=True)
+    result = mock_run(tmp_path / "client")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "done\n", "")

@@ -27,6 +27,7 @@ from baregpu.mockgpu.run.tree import write_tree
 from baregpu.mockgpu.spec import parse_gpus
 
 FINDINGS_STATUS = 1
+SIGNAL_STATUS = 128
 FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 SI_KERNEL = 0x80
 REAL_NODES = ("/dev/kfd", "/dev/dri/*", "/dev/nvidia*", "/dev/vfio/*")
@@ -61,6 +62,7 @@ def run(words: Sequence[str]) -> int:
         say("the sanitizer found errors; its reports are above")
     if status < 0:
         _die_of(-status)
+        return SIGNAL_STATUS - status  # A container's first process cannot signal itself.
     return status or (FINDINGS_STATUS if found else 0)
 
 

@@ -135,17 +135,32 @@ done:
   ret i64 %result
 }
 
+; LLVM would drop a part of the stack that nothing uses.
+define internal void @keep(ptr %gap) noinline optnone {
+  store volatile i8 0, ptr %gap
+  ret void
+}
+
 ; Puts a copy in place of the pages: the mirror's at the offset %address or, without %fd, a private one.
 define internal i64 @move_pages(i64 %address, i64 %size, i64 %protection, i64 %fd) noinline {
   ; The pages may be of this very stack, so the work is done further down, where nothing is pinned.
   %gap = alloca [$STACK_GAP_BYTES x i8], align 8
-  call i64 @kernel3(i64 $SYS_getpid, i64 0, ptr %gap, i64 0)  ; or LLVM would drop the gap
+  call void @keep(ptr %gap)
   call void @take_lock()
   store i1 true, ptr @has_moved
   call void @catch_faults()
   %result = notail call i64 @replace_pages(i64 %address, i64 %size, i64 %protection, i64 %fd)
   call void @drop_lock()
   ret i64 %result
+}
+
+; Until the child has its own pages, both processes must keep below any pinned page of this stack.
+define i64 @hook.fork() {
+  %gap = alloca [$STACK_GAP_BYTES x i8], align 8
+  call void @keep(ptr %gap)
+  %fork = call ptr @next(i64 $HOOK_fork)
+  %pid = notail call i64 %fork()
+  ret i64 %pid
 }
 
 ; Mirrored pages are shared, but a forked child must have its own. The parent waits until it has copied them.

@@ -3,6 +3,7 @@
 @tree = external hidden constant i8
 ; Strings, up to an empty one
 @shown_prefixes = external hidden constant i8
+@dev = private constant [5 x i8] c"/dev/"
 
 declare i64 @strlen(ptr)
 declare i32 @strncmp(ptr, ptr, i64)
@@ -45,7 +46,7 @@ done:
 }
 
 ; The path to hand to the kernel: the caller's own, or one in %buffer.
-define internal i64 @redirect(i64 %address, ptr %buffer) noinline {
+define internal i64 @redirect(i64 %address, ptr %buffer, i1 %lists) noinline {
 entry:
   %path = inttoptr i64 %address to ptr
   %null = icmp eq i64 %address, 0
@@ -66,7 +67,14 @@ next:
   %prefix = phi ptr [@shown_prefixes, %copy], [%following, %compare]
   %prefix_bytes = call i64 @strlen(ptr %prefix)
   %no_more = icmp eq i64 %prefix_bytes, 0
-  br i1 %no_more, label %real, label %compare
+  br i1 %no_more, label %folder, label %compare
+folder:
+  %short = icmp ule i64 %length, 5
+  %difference = call i32 @strncmp(ptr %inner, ptr @dev, i64 5)
+  %in_dev = icmp eq i32 %difference, 0
+  %is_dev = and i1 %short, %in_dev
+  %merged = and i1 %is_dev, %lists
+  br i1 %merged, label %mock, label %real
 compare:
   %step = add i64 %prefix_bytes, 1
   %following = getelementptr i8, ptr %prefix, i64 %step

@@ -38,6 +38,8 @@ class Hook(NamedTuple):
     after: str = ""
     """Which `after_` function of paths.ll sees the result."""
     extra: int = 1
+    lists: bool = False
+    """It lists a folder, and so gets the tree's /dev too."""
 
 
 def _each(names: str, hook: Hook) -> dict[str, Hook]:
@@ -55,7 +57,8 @@ FUNCTIONS = {
     **_each("realpath __realpath_chk canonicalize_file_name", Hook(0, "realpath")),
     **_each("poll ppoll __poll_chk __ppoll_chk", Hook(None, "poll")),
     **_each("access eaccess euidaccess readlink __readlink_chk chdir freopen freopen64", Hook(0)),
-    **_each("opendir scandir scandir64 statfs statfs64 getxattr lgetxattr listxattr llistxattr", Hook(0)),
+    **_each("opendir scandir scandir64", Hook(0, lists=True)),
+    **_each("statfs statfs64 getxattr lgetxattr listxattr llistxattr", Hook(0)),
     **_each("faccessat readlinkat __readlinkat_chk", Hook(1)),
 }
 SYSTEM_CALLS = {
@@ -71,7 +74,7 @@ OLD_STAT_FUNCTIONS: dict[str, tuple[str, list[object]]] = {
     "__fxstat": ("fstat", ["%a1", "%a2", 0, 0]),
 }
 """What programs built before glibc 2.33 call. Later versions hide them from dlsym."""
-_LOOKED_UP = ["syscall", "ioctl", "mmap", "mmap64", *FUNCTIONS]
+_LOOKED_UP = ["syscall", "ioctl", "mmap", "mmap64", "fork", *FUNCTIONS]
 _ARGUMENTS = [f"%a{index}" for index in range(6)]
 
 
@@ -128,7 +131,7 @@ def _wrapper(name: str, hook: Hook, find: str, number: int | None = None) -> str
         asked, used = arguments[hook.path], "%path"
         arguments[hook.path] = used
         lines.append(f"%buffer = alloca [{MAX_FOLDER_BYTES + len(protocol.TREE) + MAX_PATH_BYTES + 8} x i8]")
-        lines.append(f"%path = call i64 @redirect(i64 {asked}, ptr %buffer)")
+        lines.append(f"%path = call i64 @redirect(i64 {asked}, ptr %buffer, i1 {hook.lists:d})")
     if hook.after == "statx":
         arguments[3] = "%mask"
         lines.append(f"%mask = or i64 %a3, {STATX_TYPE_MODE_MTIME}")

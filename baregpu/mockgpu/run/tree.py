@@ -33,6 +33,10 @@ def write_tree(host: MockHost, root: Path) -> None:
             os.mknod(path, stat.S_IFSOCK)
             # Root may open any file, so it is the server that refuses.
             mark(path, 0o666 if entry.permitted else 0, entry.number)
+    # A listing of /dev has the real machine's other nodes too.
+    for real in Path("/dev").iterdir():
+        if not f"{real}/".startswith(SHOWN_PREFIXES):
+            Path(f"{root}{real}").symlink_to(real)
 
 
 def mark(socket: Path | int, permissions: int, device_number: int) -> None:

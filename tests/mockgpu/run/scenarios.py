@@ -88,6 +88,7 @@ def libc_shows_the_files():
     assert sorted(os.listdir("/sys//class/./kfd/kfd/topology/nodes/")) == ["0", "1"]
     assert libc.realpath(b"/sys/dev/char/226:128/device", None) == b"/sys/bus/pci/devices/0000:03:00.0"
     assert os.readlink("/sys/class/drm/card0/device/driver").endswith("/amdgpu")
+    assert {"kfd", "dri", "null"} <= set(os.listdir("/dev")) and os.listdir("/dev/") == os.listdir("/dev")
     assert os.access("/dev/kfd", os.R_OK | os.W_OK) and not os.path.exists("/dev/dri/renderD129")
     for status in (os.stat("/dev/dri/renderD128"), os.fstat(os.open("/dev/dri/renderD128", os.O_RDWR))):
         assert (stat.S_IFMT(status.st_mode), status.st_rdev) == (stat.S_IFCHR, os.makedev(226, 128))

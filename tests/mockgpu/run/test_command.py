@@ -1,5 +1,6 @@
 """`mock run` as a command: its refusals, its exit status and its signals."""
 
+import contextlib
 import io
 import os
 import pty
@@ -74,6 +75,14 @@ def test_arguments_and_status_pass_through_and_nothing_is_left(tmp_path):
     assert not Path(library).parent.exists() and not list(awkward.iterdir()) and not active()
 
 
+def children(pid):
+    found = []
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            found += [int(status.parent.name)] * (f"PPid:\t{pid}\n".encode() in status.read_bytes())
+    return found
+
+
 def start(**streams):
     command = [sys.executable, *MOCK_RUN, "sh", "-c", REPORT_AND_SLEEP]
     process = subprocess.Popen(command, cwd=ROOT, env=os.environ | {"MOCKGPU": "1"}, stdout=subprocess.PIPE, **streams)
@@ -87,6 +96,14 @@ def test_a_signal_ends_the_command_and_everything_behind_it(number):
     process.send_signal(number)
     assert process.communicate(timeout=20) == (b"", b"")  # So no process holds these pipes any more.
     assert process.returncode == -number and not folder.exists()
+
+
+def test_a_client_does_not_outlive_its_server():
+    process, _, _ = start(stderr=subprocess.PIPE)
+    (server,) = [grandchild for child in children(process.pid) for grandchild in children(child)]
+    os.kill(server, signal.SIGKILL)
+    assert b"has ended (Killed), so that process is killed" in process.communicate(timeout=20)[1]
+    assert process.returncode == -signal.SIGKILL
 
 
 def test_ctrl_c_ends_the_command():

@@ -11,6 +11,12 @@ kernel void reverse_groups(global int *out, global const int *in) {
   out[INDEX] = tile[GROUP - 1 - LANE];
 }
 
+kernel void without_barrier(global int *out, global const int *in) {
+  local int tile[GROUP];
+  tile[LANE] = in[INDEX];
+  out[INDEX] = tile[GROUP - 1 - LANE];
+}
+
 // The queue has no scratch memory at first, and must ask the runtime for it.
 kernel void through_scratch(global int *out, global const int *in) {
   volatile int table[32];
