@@ -23,7 +23,7 @@ from baregpu.mockgpu.engine.runner import (
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.ptx import layout
 from baregpu.mockgpu.ptx.kernel import Kernel
-from baregpu.mockgpu.ptx.launch import WINDOW_BYTES, Launch
+from baregpu.mockgpu.ptx.launch import RESERVED_SHARED_BYTES, WINDOW_BYTES, Launch
 from baregpu.mockgpu.ptx.layout import LANES
 from baregpu.mockgpu.ptx.provisions import Needs, constants_of, local_memory_of
 from baregpu.native.loader import address_of
@@ -70,12 +70,16 @@ class Engine:
             return
         from baregpu.mockgpu.sanitizer.watch import watching
 
-        kernel, needs = prepared.kernel, prepared.kernel.needs
-        start = 0 if needs.uses_reserved_shared else launch.reserved_shared_bytes
-        end = launch.shared_bytes if needs.uses_reserved_shared else needs.shared_bytes + launch.dynamic_shared_bytes
-        if checks.shared_bytes is None or needs.uses_reserved_shared or start + checks.shared_bytes > end:
-            checks = replace(checks, shared_bytes=end - start)
-        with watching(checks, space, launch.kernel, kernel.program, kernel.describe, launch.grid, start) as observer:
+        kernel, start, end = prepared.kernel, launch.reserved_shared_bytes, launch.shared_bytes
+        reserved = range(0)
+        if kernel.needs.uses_reserved_shared:
+            start, reserved = 0, range(start) or range(max(0, end - RESERVED_SHARED_BYTES), end)
+        else:
+            end = kernel.needs.shared_bytes + launch.dynamic_shared_bytes
+        checks = replace(checks, shared_bytes=end - start)
+        with watching(
+            checks, space, launch.kernel, kernel.program, kernel.describe, launch.grid, start, reserved
+        ) as observer:
             self._run(prepared, space, observer)
 
     def stop(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import ctypes
 import functools
+import itertools
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from baregpu.mockgpu.sanitizer.state import Contents, Row
 
 NEARBY_BYTES = 64 * KIB  # An unmapped address this close to a buffer is taken for an overrun.
 REMEMBERED_RETURNS = 256
+FOLLOWED_PLANS = 8  # The oldest. Any other arena is checked as one buffer.
 WIDTH = len(Row._fields_)
 WAS_WRITTEN = Row.was_written.offset // 8
 
@@ -53,24 +55,18 @@ class Buffer:
 
 @dataclass(slots=True)
 class _Plan:
-    """An arena's temporaries. Commands are counted from the first that writes there, on its queue."""
-
     arena: Buffer
-    waiting: deque[Temporary]
-    command: int
-    queue: object = None
-    live: list[tuple[int, Buffer]] = field(default_factory=list)  # Each with its last command
+    temporaries: Sequence[Temporary]
+    births: dict[int, int] = field(default_factory=dict)  # The serial number of each command that wrote there
 
-    def parts(self, serial: int) -> list[Buffer]:
-        """What the next command may use. Their blocks cover the arena's."""
-        arena = self.arena
-        self.live = [(last, part) for last, part in self.live if last >= self.command]
-        while self.waiting and self.waiting[0].first_command <= self.command:
-            name, offset, size, _, last = self.waiting.popleft()
-            start = arena.start + offset
-            part = replace(arena, start=start, end=start + size, name=name, born=serial, noun="the temporary of")
-            self.live.append((last, part))
-        parts = sorted((part for _, part in self.live), key=lambda part: part.start)
+    def parts(self, command: int, serial: int) -> list[Buffer]:
+        """What a command may use. Their blocks cover the arena's."""
+        arena, parts = self.arena, []
+        for name, offset, size, first, last in self.temporaries:
+            if first <= command <= last:
+                start, born = arena.start + offset, serial if first == command else self.births.get(first, arena.born)
+                parts.append(Buffer(0, 0, start, start + size, name, arena.contents, born, noun="the temporary of"))
+        parts.sort(key=lambda part: part.start)
         edges = [arena.block_start, *(part.start for part in parts[1:]), arena.block_end]
         parts = parts or [replace(arena, is_freed=True)]
         return [replace(part, block_start=edges[n], block_end=edges[n + 1]) for n, part in enumerate(parts)]
@@ -140,29 +136,29 @@ class Buffers:
         """The driver has this range back, and may use it for anything."""
         self._notes.append(functools.partial(self._return, address, address + size))
 
-    def view(self, serial: int, queue: object) -> View:
-        """For an operation that is about to begin. It sees temporaries if it is a command of `queue`."""
+    def view(self, serial: int, command: int | None) -> View:
+        """For an operation that is about to begin. One whose place in its command buffer is known sees temporaries."""
         while self._notes:
             self._notes.popleft()(serial)
         view = View(self._buffers[:], self._rows[:], tuple(self._returned))
-        if queue is not None:
-            view.plans = [plan for plan in self._plans.values() if plan.queue in (None, queue)]
-        for plan in view.plans:
-            index, parts = view.index(plan.arena.block_start), plan.parts(serial)
-            view.buffers[index : index + 1] = parts
-            view.rows[index * WIDTH : (index + 1) * WIDTH] = sum((part.row() for part in parts), array("Q"))
+        if command is not None:
+            view.plans = list(itertools.islice(self._plans.values(), FOLLOWED_PLANS))
+            for plan in view.plans:
+                index, parts = view.index(plan.arena.block_start), plan.parts(command, serial)
+                view.buffers[index : index + 1] = parts
+                view.rows[index * WIDTH : (index + 1) * WIDTH] = sum((part.row() for part in parts), array("Q"))
         return view
 
-    def count_command(self, view: View, queue: object) -> None:
-        for plan in view.plans:
-            if plan.queue is not None or view.was_written(plan.arena):
-                plan.queue, plan.command = queue, plan.command + 1
-                if not plan.waiting and all(last < plan.command for last, _ in plan.live):
-                    self._plans.pop(plan.arena.start, None)
+    def note_births(self, view: View, serial: int, command: int) -> None:
+        """A command that wrote in an arena also shows that the plans before that one have probably been carried out."""
+        for index, plan in enumerate(view.plans):
+            if view.was_written(plan.arena):
+                plan.births[command] = serial
+                for older in view.plans[: max(0, index - FOLLOWED_PLANS // 2)]:
+                    self._plans.pop(older.arena.start, None)
 
     def forgive(self, view: View) -> None:
-        """An operation was abandoned, so what it left unwritten is no news, and commands go uncounted."""
-        self._plans.clear()
+        """An operation was abandoned, so what it left unwritten is no news."""
         for index, buffer in enumerate(self._buffers[1:-1], 1):
             if view.was_written(buffer):
                 self._replace(index, index + 1, replace(buffer, contents=Contents.WRITTEN))
@@ -181,10 +177,9 @@ class Buffers:
 
     def _plan(self, address: int, temporaries: Sequence[Temporary], _: int) -> None:
         index, end = self._overlapping(address, address + 1)
-        ordered = sorted(temporaries, key=lambda temporary: temporary.first_command)
-        # A command that has nothing to do may not be in the queue at all.
-        if index < end and ordered and all(temporary.size for temporary in ordered):
-            self._plans[address] = _Plan(self._buffers[index], deque(ordered), ordered[0].first_command)
+        # A command that has nothing to do is left out of its command buffer, and the later ones move up.
+        if index < end and all(temporary.size for temporary in temporaries):
+            self._plans[address] = _Plan(self._buffers[index], temporaries)
 
     def _release(self, address: int, _: int) -> None:
         index, end = self._overlapping(address, address + 1)

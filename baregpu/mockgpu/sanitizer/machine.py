@@ -53,8 +53,7 @@ class QueueSanitizer:
         self._machine, self._shadow, self._space = machine, machine.shadow, space
 
     def allows_copy(self, destination: int, source: int, size: int, path: Path) -> bool:
-        operation = self.order.begin(path)
-        return self._passes(lambda: self._shadow.copy(operation, self._space, destination, source, size, self))
+        return self._passes(lambda: self._shadow.copy(self.order.begin(path), self._space, destination, source, size))
 
     def allows_write(self, address: int, size: int, path: Path) -> bool:
         return self._passes(lambda: self._shadow.write(self.order.begin(path), self._space, address, size))
@@ -62,7 +61,7 @@ class QueueSanitizer:
     def dispatch(self, run: Callable[[Checks], None], pointers: Iterable[int]) -> None:
         note = self._machine.launch_at(pointers)
         known = {"kernel": note.kernel, "shared_bytes": note.shared_bytes} if note else {}
-        self._passes(lambda: run(Checks(self._shadow, self.order.begin(Path.SHADER), queue=self, **known)))
+        self._passes(lambda: run(Checks(self._shadow, self.order.begin(Path.SHADER), **known)))
 
     def _passes(self, action: Callable[[], None]) -> bool:
         try:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from baregpu.core.units import MIB, CpuAddress
+from baregpu.core.units import CpuAddress
 from baregpu.host.memory import Mapping, map_anonymous
 from baregpu.mockgpu.engine.errors import Finding
 from baregpu.mockgpu.engine.runner import remember
@@ -39,7 +39,6 @@ from baregpu.mockgpu.sanitizer.state import (
 REMEMBERED_KERNELS = 4096
 MAX_CARRIED_STRETCHES = 4096  # Of unwritten bytes in one copy; any more arrive as written.
 MIN_GUESSED_BYTES = 8  # Data may equal one word of garbage by chance.
-SPLIT_COPY_BYTES = MIB  # No packet's limit is lower, so a smaller copy is never the head of a longer one.
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,8 @@ class Checks:
     kernel: str = ""
     shared_bytes: int | None = None
     """What the kernel asked for, if the launch has it rounded up."""
-    queue: object = None
-    """The same for all commands of a queue, so that planned temporaries can be followed."""
+    command: int | None = None
+    """How many dispatches and copies precede it in its command buffer, which says what temporaries it may use."""
 
 
 class Shadow:
@@ -66,7 +65,6 @@ class Shadow:
         self._identities = self._operations.view().cast("Q")
         self._kernels: dict[int, Kernel] = {}
         self._spaces: weakref.WeakSet[AddressSpace] = weakref.WeakSet()
-        self._copy_ends: tuple[object, int, int] | None = None
         weakref.finalize(self, _release, self._chunks, self._operations).atexit = False
 
     def read(self, operation: Operation, space: AddressSpace, address: int, size: int, atomic: bool = False) -> None:
@@ -77,14 +75,9 @@ class Shadow:
         with self.visit(operation, space) as visit:
             visit.access(space, address, size, Access.WRITE, Kind.ATOMIC if atomic else Kind.PLAIN)
 
-    def copy(
-        self, operation: Operation, space: AddressSpace, destination: int, source: int, size: int, queue: object = None
-    ) -> None:
+    def copy(self, operation: Operation, space: AddressSpace, destination: int, source: int, size: int) -> None:
         """Bytes that nothing wrote may be copied, and are still unwritten where they arrive."""
-        goes_on = self._copy_ends == (queue, destination, source)
-        if size >= SPLIT_COPY_BYTES:
-            self._copy_ends = queue, destination + size, source + size
-        with self.visit(operation, space, queue=None if goes_on else queue) as visit:
+        with self.visit(operation, space) as visit:
             visit.access(space, source, size, Access.READ)
             unwritten = visit.unwritten(space, source, size)
             visit.access(space, destination, size, Access.WRITE)
@@ -110,7 +103,7 @@ class Shadow:
 
     @contextmanager
     def visit(
-        self, operation: Operation, space: AddressSpace | None, kernel: Kernel | None = None, queue: object = None
+        self, operation: Operation, space: AddressSpace | None, kernel: Kernel | None = None, command: int | None = None
     ) -> Iterator[Visit]:
         """One operation's accesses. If it fails, all until now count as ordered, so that one bug gives one report."""
         identity = operation.number << SOURCE_BITS | operation.source
@@ -121,7 +114,7 @@ class Shadow:
                 remember(self._kernels, serial, kernel, REMEMBERED_KERNELS)
             if space is not None:
                 self._spaces.add(space)
-            view = self.buffers.view(serial, queue)
+            view = self.buffers.view(serial, command)
         machine = (self._chunks.address, self._operations.address, self._forgiven, serial, identity)
         visit = Visit(machine, Reporter(operation, view, self._past, kernel))
         try:
@@ -133,9 +126,9 @@ class Shadow:
             raise
         finally:
             visit.close()
-        if view.plans:
+        if view.plans and command is not None:
             with self._lock:
-                self.buffers.count_command(view, queue)
+                self.buffers.note_births(view, serial, command)
 
     def _past(self, serial: int) -> Past:
         number, source = divmod(self._identities[serial % REMEMBERED_OPERATIONS], 1 << SOURCE_BITS)

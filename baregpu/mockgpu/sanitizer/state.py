@@ -136,7 +136,7 @@ class Watcher(ctypes.Structure):
         *words("chunks operations forgiven"),
         *words("serial identity sources finished visible visible_uniformly rows row_count"),
         *words("lockstep shared_start shared_bytes grid_width grid_height waves_per_group handovers"),
-        *words("row_hint mapping_hint untidy patience"),
+        *words("prepared_start prepared_bytes row_hint mapping_hint untidy patience"),
         # Of the access.
         *words("owner passed synced acquired sees born contents unit"),
         ("found", Report),

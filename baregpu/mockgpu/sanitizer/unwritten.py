@@ -74,6 +74,9 @@ def _suspect(shared: bool) -> str:
     b = Routine(4)
     address, host, size, stamp = b.given
     key, unit, scan = address if shared else host, b.watcher["unit"], f"scan_{_space(shared)}"
+    if shared:
+        with b.when(address - b.watcher["prepared_start"] < b.watcher["prepared_bytes"]):
+            b.leave(0)
     progress = Variable(size.like(0))
     with b.loop() as done:
         b.jump_if(Fields(b.watcher.at("suspected"), Report)["problem"].ne(Problem.NONE) | unit.eq(0), done)

@@ -28,11 +28,15 @@ def watching(
     describe: Callable[[int], str],
     grid: tuple[int, int, int],
     shared_start: int = 0,
+    prepared_shared: range = range(0),
 ) -> Iterator[Watch]:
-    """Gives the Observer for all parts of a dispatch. `describe` names the instruction at a label. Raises Finding."""
+    """Gives the Observer for all parts of a dispatch. `describe` names the instruction at a label. Raises Finding.
+
+    Shared memory begins at `shared_start`, and the part `prepared_shared` may be read before it is written.
+    """
     kernel = Kernel(checks.kernel or name, lambda offset: describe(program.label_of(program.entry + offset)), grid)
-    with checks.shadow.visit(checks.operation, space, kernel, checks.queue) as visit:
-        watch = Watch(visit, describe, shared_start, checks.shared_bytes)
+    with checks.shadow.visit(checks.operation, space, kernel, checks.command) as visit:
+        watch = Watch(visit, describe, shared_start, checks.shared_bytes, prepared_shared)
         try:
             yield watch
         except Finding as finding:
@@ -43,10 +47,10 @@ def watching(
 
 class Watch:
     def __init__(
-        self, visit: Visit, describe: Callable[[int], str], shared_start: int, shared_bytes: int | None
+        self, visit: Visit, describe: Callable[[int], str], shared_start: int, shared_bytes: int | None, prepared: range
     ) -> None:
         self._visit, self._describe = visit, describe
-        self._shared_start, self._shared_bytes = shared_start, shared_bytes
+        self._shared_start, self._shared_bytes, self._prepared = shared_start, shared_bytes, prepared
         self._handovers = Handovers()
 
     def attach(self, program: Program, dispatch: Dispatch, workers: Sequence[Worker]) -> None:
@@ -60,6 +64,7 @@ class Watch:
         for index, worker in enumerate(workers):
             watcher = visit.watchers[index] if index < len(visit.watchers) else visit.new_watcher()
             watcher.lockstep, watcher.shared_start, watcher.shared_bytes = program.isa.lockstep, start, end
+            watcher.prepared_start, watcher.prepared_bytes = self._prepared.start, len(self._prepared)
             watcher.grid_width, watcher.grid_height = width, height
             # Parts of a dispatch may differ in their waves, but must agree on where each keeps its releases.
             watcher.waves_per_group = max(watcher.waves_per_group, dispatch.waves_per_group)

@@ -133,7 +133,7 @@ class Rig:
         kernel = _compiled(self.chip, body)
         if self.is_ptx:
             grid, block = (groups, 1, 1), (128, 1, 1)
-            shape = {"grid": grid, "nctaid": grid, "block": block, "ntid": block, "shared_bytes": 4 * SHARED_WORDS}
+            shape = {"grid": grid, "nctaid": grid, "block": block, "ntid": block, "shared_bytes": 2048}
             launch = ptx.Launch(ptx=kernel, kernel="test", parameters=struct.pack("QQi", a, b, n), **shape)
         else:
             arguments = (int(a), int(b), np.int32(n))

@@ -68,8 +68,9 @@ def test_shared_memory_ends_where_the_kernel_says(rig):
     rig.run(THROUGH_SHARED, out := rig.alloc(), n=128)
     assert out.words[:128].tolist() == list(range(128))
     assert "read at offset 1024 of shared" in rig.finding("out-of-bounds access", THROUGH_SHARED, out, n=129)
-    text = rig.finding("out-of-bounds access", THROUGH_SHARED, out, n=128, shared_bytes=4 * SHARED_WORDS - 1)
-    assert "write at offset 1023 of shared memory (1023 bytes)" in text
+    if not rig.is_ptx:  # PTX declares its own size.
+        text = rig.finding("out-of-bounds access", THROUGH_SHARED, out, n=128, shared_bytes=4 * SHARED_WORDS - 1)
+        assert "write at offset 1023 of shared memory (1023 bytes)" in text
 
 
 def test_shared_memory_starts_unwritten_in_each_workgroup(rig):
@@ -154,18 +155,17 @@ def test_a_copy_stays_inside_its_buffers(rig):
     ],
 )
 def test_planned_temporaries_are_buffers_of_their_own(rig, sizes, shift, kind, culprit):
-    arena, data, queue = rig.alloc(2048, written=False), rig.alloc(), object()
+    arena, data = rig.alloc(2048, written=False), rig.alloc()
     lives = [("first", 0, 1, 2), ("second", 1024, 2, 4), ("third", 0, 4, 5)]
     plan = [Temporary(name, at, size, *commands) for (name, at, *commands), size in zip(lives, sizes, strict=True)]
     rig.shadow.buffers.planned(arena, plan)
 
     def replay():
-        rig.run(COPY_WORDS, data, rig.alloc(), queue=queue)
-        rig.run(COPY_WORDS, data, arena, queue=queue)
-        rig.run(COPY_WORDS, arena, arena + 1024, n=shift, queue=queue)
-        rig.shadow.copy(rig.operation(COPIES), rig.space, rig.alloc(), data, 64, queue)
-        rig.run(COPY_WORDS, arena + 1024, arena, queue=queue)
-        rig.run(COPY_WORDS, arena, data, n=(sizes[2] - 512) // 4, queue=queue)
+        rig.run(COPY_WORDS, data, rig.alloc(), command=0)
+        rig.run(COPY_WORDS, data, arena, command=1)
+        rig.run(COPY_WORDS, arena, arena + 1024, n=shift, command=2)
+        rig.run(COPY_WORDS, arena + 1024, arena, command=4)
+        rig.run(COPY_WORDS, arena, data, n=(sizes[2] - 512) // 4, command=5)
 
     if kind is None:
         replay()
