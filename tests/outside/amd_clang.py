@@ -10,9 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import baregpu as bg
-from baregpu.drivers.am import probe
-from baregpu.mockgpu.machine import create_host
-from tests.machines import DEVICES
+from baregpu.machine import mocked
 from tests.outside.random_programs import FLAGS
 
 TARGETS = (("gfx1100", 32), ("gfx1100", 64), ("gfx1201", 32), ("gfx1201", 64), ("gfx942", 64))
@@ -59,18 +57,11 @@ def compile_kernels(source, build, *flags):
         return image.read_bytes()
 
 
-def device_of(chip):
-    return bg.device(next(name for name, card in DEVICES.items() if card == chip))
-
-
 @contextlib.contextmanager
 def own_device(chip, options=""):
     """On a machine of its own, which a failed kernel cannot spoil for other tests."""
-    host = create_host(chip, options)
-    try:
-        yield probe(host)[0].open()
-    finally:
-        host.exit_process()
+    with mocked(chip, options):
+        yield bg.device("amd:0")
 
 
 def launch(device, image, name, *arguments, grid=(1,), block=(64,), **options):

@@ -33,7 +33,8 @@ class Product:
         ]
         types = " ".join(types).replace(" __attribute__((ext_vector_type(1)))", "")
         return f"""namespace {name}_types {{ {types} KERNEL {name}(T0 *a, T1 *b, T2 *c) {{
-            asm("{self.opcode.name} {operands}" : "+{files[0]}"(c[THREAD]) : "v"(a[THREAD]), "{files[1]}"(b[THREAD])); }} }}"""
+            asm("{self.opcode.name} {operands}"
+                : "+{files[0]}"(c[THREAD]) : "v"(a[THREAD]), "{files[1]}"(b[THREAD])); }} }}"""
 
     def run(self, device, image, name, high=False):
         launch(device, image, name, *(registers := self.registers(high)), block=(self.target[1],))

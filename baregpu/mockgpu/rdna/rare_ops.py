@@ -13,7 +13,7 @@ from baregpu.mockgpu.rdna import floats
 from baregpu.mockgpu.rdna.opcode import Table
 from baregpu.mockgpu.rdna.scalar_ops import SOP1, nonzero
 from baregpu.mockgpu.rdna.small_floats import FLOAT8, Float8, from_brain, to_brain
-from baregpu.mockgpu.rdna.vector_ops import VOP1, VOP3, VOP3P
+from baregpu.mockgpu.rdna.vector_ops import VOP1, VOP2, VOP3, VOP3P
 
 # v_trig_preop_f64
 TWO_OVER_PI_BITS = 1201
@@ -61,6 +61,15 @@ def _normalized(target: Type, x: Value) -> Value:
 
 def _normalized_pair(target: Type, a: Value, b: Value) -> Value:
     return n.join(_normalized(target, a), _normalized(target, b))
+
+
+def _fma_zero_wins(a: Value, b: Value, c: Value) -> Value:
+    return where(a.eq(0) | b.eq(0), c, n.fma(a, b, c))
+
+
+def _packed_fma(a: Value, b: Value, c: Value) -> Value:
+    halves = zip(*(n.split(x) for x in (a, b, c)), strict=True)
+    return n.join(*(n.fma(*(x.view(F16) for x in half)) for half in halves))
 
 
 def _cube(index: int, x: Value, y: Value, z: Value) -> Value:
@@ -121,7 +130,9 @@ for wide, t in enumerate(("32", "64")):
     SOP1.add(26 + wide, f"s_quadmask_b{t}", f"u{t} scc = u{t}", nonzero(_quad_mask))
     SOP1.add(28 + wide, f"s_wqm_b{t}", f"u{t} scc = u{t}", nonzero(lambda a: _any_in_quad(a) * 15))
 
-VOP3.add(521, "v_fma_dx9_zero_f32", "f32 = f32 f32 f32", lambda a, b, c: where(a.eq(0) | b.eq(0), c, n.fma(a, b, c)))
+VOP2.add(6, "v_fmac_dx9_zero_f32", "f32 = f32 f32 f32@dst", _fma_zero_wins)
+VOP2.add(60, "v_pk_fmac_f16", "u32 = u32 u32 u32@dst", _packed_fma)
+VOP3.add(521, "v_fma_dx9_zero_f32", "f32 = f32 f32 f32", _fma_zero_wins)
 for index, name in enumerate(("id", "sc", "tc", "ma")):
     VOP3.add(524 + index, f"v_cube{name}_f32", "f32 = f32 f32 f32", partial(_cube, index))
 VOP3.add(533, "v_lerp_u8", "u32 = u32 u32 u32", _average_bytes)

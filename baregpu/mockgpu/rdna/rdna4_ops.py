@@ -49,7 +49,7 @@ VOP3.add(783, "v_permlane16_var_b32", "u32 = u32 u32 u32@dst u32@imm", partial(c
 VOP3.add(784, "v_permlanex16_var_b32", "u32 = u32 u32 u32@dst u32@imm", partial(cross_lane.pick_in_row, True))
 rare_ops.add_float8_conversions(VOP1, 108, VOP3, 873)
 for number, pair in enumerate((("fp8", "bf8"), ("bf8", "fp8"), ("fp8", "fp8"), ("bf8", "bf8")), 36):
-    dot4 = partial(rare_ops.float8_dot4, *(FLOAT8[t] for t in pair))
+    dot4 = partial(rare_ops.float8_dot4, FLOAT8[pair[0]], FLOAT8[pair[1]])
     VOP3P.add(number, f"v_dot4_f32_{'_'.join(pair)}", "f32 = u32 u32 f32", dot4)
 
 # Each minimum and maximum comes in two kinds: with `num` a NaN loses, and otherwise it wins.

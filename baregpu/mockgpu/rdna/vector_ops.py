@@ -28,7 +28,7 @@ def _convert(target: Type) -> Callable[[Value], Value]:
     return lambda a: n.to_integer(a, target) if a.type.kind == "f" and target.kind != "f" else a.to(target)
 
 
-def _saturating(operation: str) -> Function:
+def _saturating(operation: str) -> floats.Choice:
     return lambda a, b: a.intrinsic(f"{'s' if a.type.kind == 'i' else 'u'}{operation}.sat", b)
 
 
