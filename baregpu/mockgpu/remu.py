@@ -12,7 +12,7 @@ from baregpu.mockgpu.engine.errors import InvalidLaunch
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.rdna import RDNA3, Launch
 from baregpu.mockgpu.rdna.decoder import decode
-from baregpu.mockgpu.rdna.encoding import LITERAL
+from baregpu.mockgpu.rdna.encoding import LITERAL, bits
 from baregpu.mockgpu.rdna.fetch import Code, label_at
 from baregpu.mockgpu.rdna.instruction import Alu, Refused
 from baregpu.mockgpu.rdna.launch import DEFAULT_FLOAT_MODE
@@ -25,6 +25,9 @@ SPARE_SGPR = 100
 
 # RDNA3's ISA manual, chapter 16.
 S_MOV_B32, S_ADD_U32, S_BRANCH, S_ENDPGM, S_BARRIER = 0xBE800000, 0x80000000, 0xBFA00000, 0xBFB00000, 0xBFBD0000
+S_NOP, S_OR_B32, S_NOR_B32, S_NOT_B32 = 0xBF800000, 0x8C000000, 0x8F000000, 0xBE801E00
+CACHE_INVALIDATIONS = ("buffer_gl0_inv", "buffer_gl1_inv")  # remu has neither caches nor these.
+JUMPS = ("s_setpc_b64", "s_swappc_b64", "s_getpc_b64", "s_call_b64")
 
 
 class Executor(Emulator):
@@ -57,10 +60,10 @@ def _obstacle(launch: Launch, code: Code) -> str | None:
     if launch.group_info_enabled:
         return "it has no register with the workgroup's size"
     for fetched in code.instructions.values():
-        if not 0 <= fetched.offset < MAX_CODE_BYTES - 2 * WORD.size:
+        if not 0 <= fetched.offset < MAX_CODE_BYTES:
             return f"its code reaches beyond {MAX_CODE_BYTES} bytes from its entry"
         name, crosses_lanes = _describe(fetched.raw)
-        if crosses_lanes or name in ("s_setpc_b64", "s_swappc_b64", "s_getpc_b64", "s_call_b64"):
+        if crosses_lanes or name in JUMPS or (name.startswith("buffer_") and name not in CACHE_INVALIDATIONS):
             return f"it has {name}{' with DPP' * crosses_lanes} at {code.entry + fetched.offset:#x}"
     if math.prod(launch.block) > LANES and _passes_two_barriers(code):
         return "a wave can pass several barriers, and remu honours only the first"
@@ -90,13 +93,32 @@ def _passes_two_barriers(code: Code) -> bool:
 
 
 def _body(code: Code) -> bytes:
-    """remu starts a wave again if it ends without having met a barrier, so every end leads through one."""
-    size = max(fetched.offset + fetched.size for fetched in code.instructions.values())
-    body = bytearray(size)
-    for raw, length, offset, *_ in code.instructions.values():
-        word = S_BRANCH | (size - offset) // WORD.size - 1 if raw == S_ENDPGM else raw
-        body[offset : offset + length] = word.to_bytes(length, "little")
-    return bytes(body) + WORD.pack(S_BARRIER) + WORD.pack(S_ENDPGM)
+    """The kernel's bytes. An instruction that needs more room jumps to its replacement, behind all others."""
+    body = bytearray(max(fetched.offset + fetched.size for fetched in code.instructions.values()))
+    for raw, size, offset, *_ in code.instructions.values():
+        if _describe(raw)[0] in CACHE_INVALIDATIONS:
+            raw = S_NOP << 32 | S_NOP
+        elif replacement := _replacement(raw, size):
+            raw = _branch(offset, len(body))
+            body += replacement
+            body += WORD.pack(_branch(len(body), offset + size))
+        body[offset : offset + size] = raw.to_bytes(size, "little")
+    if len(body) > MAX_CODE_BYTES:
+        raise InvalidLaunch(f"remu cannot run the kernel at {code.entry:#x}: it has over {MAX_CODE_BYTES} bytes")
+    return bytes(body)
+
+
+def _replacement(raw: int, size: int) -> bytes:
+    if raw == S_ENDPGM:  # remu starts a wave again if it ends without having met a barrier.
+        return WORD.pack(S_BARRIER) + WORD.pack(S_ENDPGM)
+    if _describe(raw)[0] == "s_nor_b32":  # It lacks this, which LLVM uses for branches.
+        result = bits(raw, 22, 16)
+        return (raw ^ S_NOR_B32 ^ S_OR_B32).to_bytes(size, "little") + WORD.pack(S_NOT_B32 | result << 16 | result)
+    return b""
+
+
+def _branch(source: int, target: int) -> int:
+    return S_BRANCH | (target - source) // WORD.size - 1 & 0xFFFF
 
 
 def _call(launch: Launch, body: bytes) -> tuple[bytes, list[int]]:

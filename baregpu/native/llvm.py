@@ -46,8 +46,8 @@ def host_target() -> Target:
     return Target(binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
 
 
-def amdgpu_target(chip: str) -> Target:
-    return Target("amdgcn-amd-amdhsa", chip)
+def amdgpu_target(chip: str, features: str = "") -> Target:
+    return Target("amdgcn-amd-amdhsa", chip, features)
 
 
 def nvptx_target(chip: str) -> Target:

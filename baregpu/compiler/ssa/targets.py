@@ -117,7 +117,10 @@ def host_vector_bytes() -> int:
 def llvm_target(chip: Chip) -> llvm.Target:
     if chip.vendor == "cpu":
         return llvm.host_target()
-    return llvm.nvptx_target(chip.name) if chip.vendor == "nv" else llvm.amdgpu_target(chip.name)
+    if chip.vendor == "nv":
+        return llvm.nvptx_target(chip.name)
+    # Emulators lack the instructions that address half a register.
+    return llvm.amdgpu_target(chip.name, "-real-true16" if chip.plain_kernels else "")
 
 
 def toolchain_key(chip: Chip) -> str:

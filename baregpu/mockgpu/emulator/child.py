@@ -117,6 +117,11 @@ class Server:
     def _fetch(self, address: int, write: bool) -> None:
         self._send(Message.TOUCHED, (address, write))
         start, data, writable = self._connection.recv()
+        if not any(first <= start < first + size for first, size in self._reserved):
+            # A page table had it, and the GPU's TLB did not yet.
+            if self._libc.mmap(start, len(data), PROT_NONE, ANONYMOUS, -1, 0) != start:
+                raise OSError(f"cannot map {len(data)} bytes at {start:#x}")
+            self._reserved.add((start, len(data)))
         if self._libc.mprotect(start, len(data), mmap.PROT_READ | mmap.PROT_WRITE):
             raise OSError(f"cannot map {len(data)} bytes at {start:#x}")
         ctypes.memmove(start, data, len(data))
