@@ -83,9 +83,10 @@ class Queues:
         ring = vm.queue_buffer("the ring", args.ring_base_address, ring_bytes)
         if compute:
             buffers += _compute_buffers(vm, args)
-        if write_pointer.owner is not vm:
+        has_mes = not vm.gpu.card.cdna  # Only MES needs the write pointer in the GART (init_user_queue).
+        if has_mes and write_pointer.owner is not vm:
             raise Refusal(errno.EINVAL, "the write pointer was allocated on another GPU (init_user_queue)")
-        if write_pointer.kind == USERPTR:
+        if has_mes and write_pointer.kind == USERPTR:
             raise Refusal(errno.EPERM, "the write pointer must be pinned, and a user pointer cannot be (amdgpu_bo_pin)")
         slot = _compute_slot(vm) if compute else _sdma_slot(vm, args)
 
