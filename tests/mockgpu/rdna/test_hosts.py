@@ -32,7 +32,7 @@ def steps_of(isa):
 
 
 def machinery():
-    """One step of each family that the tables' opcodes do not reach, in wave64. It rounds up."""
+    """In wave64: a sum that rounds up, s_setpc, s_setreg, s_memrealtime, index mode, DPP, a buffer load and SDWA."""
     settings, mode = Settings(CDNA3, 256, 2, (True, False, False, False), MODE), MODE | 1
     encodings = [0x02020501, 0xBE801D00, 0xB9000001, 0xC0940000, 0xBF110100, 0x7E0202FA | 0xFF014201 << 32]
     encodings += [next(opcodes.buffers(CDNA3)), next(opcodes.sdwa(CDNA3))]
