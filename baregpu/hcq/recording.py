@@ -85,6 +85,7 @@ class Recorder:
         self.phases: list[list[Kernel]] = [[]]
         """The kernels between one barrier and the next."""
         self.launches: list[LaunchNote] = []
+        self._commands = 0
         self._accesses = Accesses()
         self._running = False
         self._touches_anything = False
@@ -110,11 +111,15 @@ class Recorder:
         self.encoder.dispatch(kernel, operands, grid, block, shared)
         if self.queue.device.host.buffers.wanted:
             offsets = range(start, len(self.stream.data.content))
-            self.launches.append(LaunchNote(offsets, kernel.name, kernel.signature.shared_bytes + shared))
+            self.launches.append(
+                LaunchNote(offsets, kernel.name, kernel.signature.shared_bytes + shared, self._commands)
+            )
+        self._commands += 1
 
     def copy(self, dst: Range, src: Range) -> None:
         self._order([(src, False), (dst, True)])
         self.encoder.copy(self._operand(dst), self._operand(src), dst.nbytes)
+        self._commands += 1
 
     def fill(self, dst: Buffer, pattern: bytes) -> None:
         self._order([(dst, True)])

@@ -105,6 +105,8 @@ class LaunchNote(NamedTuple):
     """Of its arguments, in the data of its command buffer."""
     kernel: str
     shared_bytes: int
+    command: int
+    """How many dispatches and copies precede it, as a Temporary counts them."""
 
 
 class BufferNotes:

@@ -17,7 +17,7 @@ def new_executor(options: Options) -> ptx.Executor:
         return ocelot.Executor(options.engine.library)
     from baregpu.mockgpu import ptx
 
-    return ptx.Engine(seed=options.seed) if options.seed is not None else ptx.Engine()
+    return ptx.Engine(seed=options.seed)
 
 
 def new_amd_executor(options: Options, chip: str) -> rdna.Engine | remu.Executor:
@@ -27,4 +27,4 @@ def new_amd_executor(options: Options, chip: str) -> rdna.Engine | remu.Executor
         return remu.Executor(options.engine.library)
     from baregpu.mockgpu import rdna
 
-    return rdna.Engine(seed=options.seed) if options.seed is not None else rdna.Engine()
+    return rdna.Engine(seed=options.seed)

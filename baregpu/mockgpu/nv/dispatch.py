@@ -86,7 +86,7 @@ class Dispatcher:
                 self._invalidate_for(qmd)
                 if qmd.shape.has_grid and all(qmd.grid):
                     program = self._program(qmd.shape.program)
-                    self._worker.run_kernel(self._executor.run, self._launch(qmd, program))
+                    self._worker.run_kernel(self._executor.run, self._launch(qmd, program), [address])
                 for release in qmd.releases:
                     release.perform(self._worker, Path.SHADER)
             except Exception as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from baregpu.core.units import align_up
 from baregpu.host.interface import LaunchNote
@@ -60,8 +61,10 @@ class QueueSanitizer:
 
     def dispatch(self, run: Callable[[Checks], None], pointers: Iterable[int]) -> None:
         note = self._machine.launch_at(pointers)
-        known = {"kernel": note.kernel, "shared_bytes": note.shared_bytes} if note else {}
-        self._passes(lambda: run(Checks(self._shadow, self.order.begin(Path.SHADER), **known)))
+        checks = Checks(self._shadow, self.order.begin(Path.SHADER))
+        if note:
+            checks = replace(checks, kernel=note.kernel, shared_bytes=note.shared_bytes, command=note.command)
+        self._passes(lambda: run(checks))
 
     def _passes(self, action: Callable[[], None]) -> bool:
         try:

@@ -127,6 +127,9 @@ class QueueOrder(Ordering):
 
     def hear(self, view: View) -> None:
         self.view = self.view.hearing(view, same_gpu=False)
+        # Other stacks invalidate L2 before a write, which is enough as long as nothing loads its lines again.
+        if not self._order.cpu_reports_waits:
+            self.view = self.view.flushed(Flush.L2)
 
     @contextmanager
     def releasing(self, address: int, *paths: Path, flush: Flush = NO_FLUSH) -> Iterator[None]:
