@@ -111,6 +111,33 @@ COPY_LINEAR = Packet("COPY_LINEAR", 7, {"op": 1, "sub_op": 0}, {
     "dst_addr": (160, 64),
 })
 
+COPY_LINEAR_SUBWIN = Packet("COPY_LINEAR_SUBWIN", 13, {"op": 1, "sub_op": 4}, {
+    "op": (0, 8),
+    "sub_op": (8, 8),
+    "tmz": (18, 1),
+    "cpv": (19, 1),
+    "elementsize": (29, 3),
+    "src_addr": (32, 64),
+    "src_x": (96, 14),
+    "src_y": (112, 14),
+    "src_z": (128, 13),
+    "src_pitch": (141, 19),
+    "src_slice_pitch": (160, 28),
+    "dst_addr": (192, 64),
+    "dst_x": (256, 14),
+    "dst_y": (272, 14),
+    "dst_z": (288, 13),
+    "dst_pitch": (301, 19),
+    "dst_slice_pitch": (320, 28),
+    "rect_x": (352, 14),
+    "rect_y": (368, 14),
+    "rect_z": (384, 13),
+    "dst_sw": (400, 2),
+    "dst_cache_policy": (402, 3),
+    "src_sw": (408, 2),
+    "src_cache_policy": (410, 3),
+})
+
 WRITE_UNTILED = Packet("WRITE_UNTILED", 5, {"op": 2, "sub_op": 0}, {
     "op": (0, 8),
     "sub_op": (8, 8),
@@ -244,6 +271,7 @@ GCR_REQ = Packet("GCR_REQ", 5, {"op": 0x11}, {
 PACKETS = (
     NOP,
     COPY_LINEAR,
+    COPY_LINEAR_SUBWIN,
     WRITE_UNTILED,
     INDIRECT,
     FENCE,

@@ -46,6 +46,7 @@ TARGETS = {
                 {
                     "NOP": ("NOP",),
                     "COPY_LINEAR": ("COPY", "COPY_LINEAR"),
+                    "COPY_LINEAR_SUBWIN": ("COPY", "COPY_LINEAR_SUB_WIND"),
                     "WRITE_UNTILED": ("WRITE", "WRITE_LINEAR"),
                     "INDIRECT": ("INDIRECT",),
                     "FENCE": ("FENCE",),
