@@ -26,7 +26,8 @@ INTEGER = f"""{WRAPPING}; MIN(a, b); MAX(MIN(a, b), c); MAX(MIN(a, 100), 3); a <
     a ? __builtin_clzl((U)a) : 64; a ? __builtin_ctzl((U)a) : 64; __builtin_bswap64(a) >> 64 - BITS;
     __builtin_bitreverse64(a) >> 64 - BITS; (u64)(U)a << 3 | (U)b >> BITS - 3; (u128)a * b >> BITS;
     __builtin_add_overflow(a, b, &c) + (U)c; __builtin_mul_overflow(a, b, &c); (f32)a < (f32)b; (T)((f64)a / 3)"""
-PACKED_INTEGER = """a + b; a - b; a * b + c; a << (b & (T)7); a >> (b & (T)7); a.yx.xyxy.REST + b; MIN_OF(a, b); MAX_OF(a, b);
+PACKED_INTEGER = """a + b; a - b; a * b + c; a << (b & (T)7); a >> (b & (T)7); a.yx.xyxy.REST + b;
+    MIN_OF(a, b); MAX_OF(a, b);
     __builtin_elementwise_add_sat(a, b); __builtin_elementwise_sub_sat(a, b); __builtin_convertvector(a < b, T) & c"""
 FLOAT = """a + b; a - b; a * b; -a * b + c; FLOOR(a); __builtin_elementwise_ceil(a); __builtin_elementwise_trunc(a);
     __builtin_elementwise_rint(a); __builtin_elementwise_abs(a) - b; __builtin_elementwise_copysign(a, b);
