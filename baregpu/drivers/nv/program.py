@@ -19,6 +19,8 @@ PREFETCH_BYTES = 4 * KIB
 """Instruction fetch runs ahead of the last instruction, and faults if that memory is unmapped."""
 BANK_NAME = re.compile(r"\.nv\.constant(\d{1,2})(?:\.(.+))?")
 VARIABLES = (".nv.global", ".nv.global.init")
+FAILED_ASSERTION = "__assertfail"
+"""It never returns. Nothing is mapped at address 0, so a call there ends the kernel with a fault."""
 
 
 class Bits(NamedTuple):
@@ -74,7 +76,11 @@ class Program:
         sections, symbol = self.cubin.sections, relocation.symbol
         if relocation.section >= len(sections) or sections[relocation.section] not in self._starts:
             return
-        if symbol.section is None or sections[symbol.section] not in self._starts:
+        if symbol.section is not None and sections[symbol.section] in self._starts:
+            target = self.address_of(sections[symbol.section]) + symbol.value
+        elif symbol.name == FAILED_ASSERTION:
+            target = 0
+        else:
             raise CompileError(f"the cubin needs {symbol.name[:80]!r}, which only libcuda provides; run it on cuda:0")
         if relocation.kind not in RELOCATION_KINDS:
             raise CompileError(f"the cubin has a relocation of type {relocation.kind}; run it on cuda:0")
@@ -87,7 +93,7 @@ class Program:
         addend = relocation.addend
         if addend is None:
             addend = sum((word >> part.shift) % (1 << part.width) << part.first for part in parts)
-        address = self.address_of(sections[symbol.section]) + symbol.value + addend
+        address = target + addend
         for first, width, shift in parts:
             mask = (1 << width) - 1
             word = word & ~(mask << shift) | (address >> first & mask) << shift

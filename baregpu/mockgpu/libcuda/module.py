@@ -11,12 +11,15 @@ from baregpu.mockgpu.nv import cubin
 from baregpu.mockgpu.nv.card import WARP_THREADS, Card
 from baregpu.mockgpu.nv.programs import NO_PTX
 from baregpu.mockgpu.ptx import InvalidLaunch, Launch
+from baregpu.mockgpu.ptx.launch import RESERVED_SHARED_BYTES
 from baregpu.native.loader import ffi
 
 DEFAULT_SHARED_BYTES = 48 * KIB
 """A block gets more only after cuFuncSetAttribute (the programming guide)."""
 REGISTERS_PER_BLOCK = 64 * KIB
 REGISTER_GRANULE = 8
+CODE_START = 1 << 56
+"""Where a module seems to lie. Only function pointers show it."""
 
 
 class Module:
@@ -54,6 +57,7 @@ class Module:
                 self._sections[section.name] = self._memory.allocate(section.size, host=True)
                 space.write(self._sections[section.name], section.data or bytes(section.size))
             addresses[name] = self._sections[section.name] + variable.offset
+        addresses |= self.cubin.function_pointers(CODE_START)
         # Variables whose initial value is another's address.
         for entry in self.cubin.relocations:
             if entry.section.name in self._sections and entry.symbol in addresses:
@@ -67,6 +71,8 @@ class Function:
         self._module, self._kernel = module, kernel
         self.static_shared_bytes = kernel.shared_bytes - kernel.reserved_shared_bytes
         self.max_dynamic_shared_bytes = max(DEFAULT_SHARED_BYTES - self.static_shared_bytes, 0)
+        needs_scratch = not kernel.reserved_shared_bytes and "%reserved_smem" in (module.cubin.ptx or "")
+        self._shared_bytes = kernel.shared_bytes + needs_scratch * RESERVED_SHARED_BYTES
         warps = REGISTERS_PER_BLOCK // (align_up(max(kernel.registers, 1), REGISTER_GRANULE) * WARP_THREADS)
         bounds = [math.prod(block) for block in (kernel.max_block, kernel.required_block) if block]
         self.max_threads = min(module.card.chip.max_block_threads, warps * WARP_THREADS, *bounds)
@@ -82,7 +88,7 @@ class Function:
             ntid=block,
             nctaid=grid,
             parameters=self._parameters(arguments),
-            shared_bytes=kernel.shared_bytes + dynamic_shared_bytes,
+            shared_bytes=self._shared_bytes + dynamic_shared_bytes,
             reserved_shared_bytes=kernel.reserved_shared_bytes,
             dynamic_shared_bytes=dynamic_shared_bytes,
             variables=module.variables,

@@ -29,6 +29,27 @@ def expansion_of(text: str, operands: Sequence[Operand], has_local_parameters: b
     return EXPANSIONS[opcode.name](opcode, operands) if opcode.name in EXPANSIONS else None
 
 
+def used_parts(text: str, operands: Sequence[Operand], used_bytes: int) -> str | None:
+    """A widened load without its padding, which may be unwritten or beyond its buffer."""
+    opcode = parse_opcode(text)
+    if opcode.name != "ld" or len(opcode.types) != 1 or len(operands) != 2 or _parameter_space(opcode):
+        return None
+    size, scalar = TYPES[opcode.types[0]].bits // 8, _scalar(opcode)
+    base = "%r0" if opcode.modifiers & {"shared", "shared::cta", "local"} else "%l0"
+    loads = f"mov.u{32 if base == '%r0' else 64} {base}, $1;"
+    for index in range(len(members(operands[0], _vector_length(opcode)))):
+        used = [byte for byte in range(size) if used_bytes >> index * size + byte & 1]
+        if len(used) == size:
+            loads += f"{scalar} $0_{index}, [{base}+{index * size}];"
+        elif used:
+            loads += "mov.b64 %l1, 0;"
+            for byte in used:
+                loads += f"{scalar._replace(types=('u8',))} %l2, [{base}+{index * size + byte}];"
+                loads += f"bfi.b64 %l1, %l2, %l1, {8 * byte}, 8;"
+            loads += f"cvt.u{8 * size}.u64 $0_{index}, %l1;"
+    return loads
+
+
 def _with(opcode: str, count: int) -> str:
     return f"{opcode} {', '.join(f'${number}' for number in range(count))};"
 

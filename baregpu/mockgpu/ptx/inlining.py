@@ -11,7 +11,7 @@ from baregpu.mockgpu.engine.errors import InvalidLaunch
 from baregpu.mockgpu.ptx import console
 from baregpu.mockgpu.ptx.call_graph import CallGraph
 from baregpu.mockgpu.ptx.calls import FAR_BRANCH, Code, Routine, fits, new_formal, split_call, word_count
-from baregpu.mockgpu.ptx.expansions import expansion_of
+from baregpu.mockgpu.ptx.expansions import expansion_of, used_parts
 from baregpu.mockgpu.ptx.launch import MAX_LOCAL_BYTES, MAX_SHARED_BYTES
 from baregpu.mockgpu.ptx.opcode import UNIMPLEMENTED, Refused
 from baregpu.mockgpu.ptx.operands import (
@@ -33,6 +33,7 @@ MAX_ITEMS = 1 << 18  # Instructions, labels, declarations and words of parameter
 CHARACTERS_PER_ITEM = 256  # Very long operands count as several
 MAX_DEPTH = 128  # Of calls and braces together
 MAX_PARAMETER_BYTES = 32764  # The PTX ISA's limit for a kernel
+FAMILIES = ("call", "ret", "brx", "alloca")  # Those that become other instructions here
 REFUSED_FAMILIES = ("tex", "tld4", "suld", "sust", "sured")  # Their operands have a syntax of their own.
 TEMPORARIES = ".reg .pred %p<8>; .reg .b16 %h<8>; .reg .b32 %r<32>; .reg .b64 %l<8>;"
 
@@ -168,7 +169,7 @@ class Body:
             code.allocate(self.stack, size, size, alignment.number if isinstance(alignment, Literal) else 1)
             code.add(opcode.replace("alloca.local", "mov").replace("alloca", "mov"), operands[0], size)
             code.place(after)
-        elif text := expansion_of(opcode, operands, context.has_local_parameters):
+        elif (statement.used_bytes >= 0 and (text := used_parts(opcode, operands, statement.used_bytes))) or (text := expansion_of(opcode, operands, context.has_local_parameters)):
             self._add_expansion(text, guard, operands, context)
         else:
             code.add(opcode, *operands, guard=guard)

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from baregpu.mockgpu.engine.errors import InvalidLaunch
 from baregpu.mockgpu.memory import AddressSpace
+from baregpu.mockgpu.sanitizer.shadow import Checks
 
 MAX_THREADS = 1024
 MAX_BLOCK_DEPTH = 64
@@ -62,7 +63,7 @@ class Launch:
 class Executor(Protocol):
     """Runs one dispatch at a time. Give each channel its own."""
 
-    def run(self, launch: Launch, space: AddressSpace) -> None:
+    def run(self, launch: Launch, space: AddressSpace, checks: Checks | None = None) -> None:
         """Run a dispatch to its end. Raises MemoryFault, IllegalInstruction, InvalidLaunch or Stopped."""
 
     def stop(self) -> None:

@@ -27,6 +27,7 @@ from baregpu.mockgpu.ptx.operands import (
 # They change no result.
 HINTS = ("prefetch", "prefetchu", "applypriority", "discard", "nanosleep", "pmevent", "griddepcontrol", "setmaxnreg")
 MODES = {"shfl": " ".join(SHUFFLES), "vote": " ".join(VOTES), "match": "any all", "redux": " ".join(REDUCTIONS)}
+LOADS = ("ld", "ldu")
 USES_CARRY = ("addc", "subc", "madc")
 FAILED_ASSERTION = "an assertion failed"
 DEADLOCK = "the barrier can never be complete, since every warp that has not exited is waiting"
@@ -62,7 +63,7 @@ class Lowering:
                 kept = len(a.steps)
             if instruction.refusal:
                 raise Refused(instruction.refusal)
-            if opcode.name in ("ld", "ldu"):
+            if opcode.name in LOADS:
                 memory_lowering.load(a, opcode, instruction.operands, self._parameter_bytes)
             elif self._is_counted(instruction):
                 self.refusals[index] = DEADLOCK

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable
 
-from baregpu.mockgpu.ptx import comparisons, conversions, float_ops, matrices
+from baregpu.mockgpu.ptx import comparisons, conversions, float_ops, matrices, video
 from baregpu.mockgpu.ptx.integer_ops import OPERATIONS
 from baregpu.mockgpu.ptx.opcode import UNIMPLEMENTED, Opcode, Operation, Refused, parse_opcode
 
 # Opcodes with too many combinations of modifiers for a table.
 FAMILIES: dict[str, Callable[[Opcode], Operation]] = {
     **dict.fromkeys(float_ops.ARITHMETIC, float_ops.arithmetic),
+    **dict.fromkeys(video.NAMES, video.operation),
     "copysign": float_ops.copy_sign,
     "cvt": conversions.conversion,
     "mma": matrices.multiplication,

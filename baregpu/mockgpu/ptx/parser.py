@@ -17,6 +17,7 @@ MAX_QUOTED = 60  # Characters of the source in a message
 NAME = r"[A-Za-z_$%][\w$]*+"
 _NUMBER = r"(?:0[xX][0-9a-fA-F]{1,16}|[1-9]\d{0,18}|0)"
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"?', re.DOTALL)
+_USED_BYTES = re.compile(rf"used_bytes_mask ({_NUMBER})")
 _STATEMENT = re.compile(
     rf"""\s*+(?:
       (?P<open>\{{) | (?P<close>\}}) | (?P<end>\Z)
@@ -47,6 +48,7 @@ class Statement(NamedTuple):
     guard: str
     opcode: str
     operands: str
+    used_bytes: int = -1  # A bit for each byte of a load that the compiler has not merely padded it with
 
 
 class Declaration(NamedTuple):
@@ -87,9 +89,9 @@ class Module:
         self.initial_names: set[str] = set()  # Those that stand in initial values
         self._aliases: dict[str, str] = {}
         self._open: list[Block] = []
-        self._line = 1
+        self._line, self._used_bytes = 1, -1
         # A cubin's copy of its PTX ends each line with a NUL.
-        text = _COMMENT_OR_STRING.sub(lambda found: " " + "\n" * found[0].count("\n"), text.replace("\0", "\n"))
+        text = _COMMENT_OR_STRING.sub(_blanked, text.replace("\0", "\n"))
         position = counted = 0
         for _ in range(MAX_STATEMENTS):
             found = _STATEMENT.match(text, position)
@@ -111,6 +113,8 @@ class Module:
     def _add(self, found: re.Match[str]) -> None:
         kind = found.lastgroup
         if kind == "ignored":
+            if mask := _USED_BYTES.search(found[kind]):
+                self._used_bytes = int(mask[1], 0)
             return
         if not self._open:
             if kind == "function":
@@ -125,7 +129,9 @@ class Module:
             return
         block = self._open[-1]
         if kind == "instruction":
-            block.items.append(Statement(self._line, found["guard"] or "", found["opcode"], found["operands"]))
+            parts = (found["guard"] or "", found["opcode"], found["operands"])
+            block.items.append(Statement(self._line, *parts, self._used_bytes))
+            self._used_bytes = -1
         elif kind == "label":
             block.items.append(found[kind])
         elif kind == "declaration":
@@ -180,6 +186,11 @@ class Module:
 
     def _refuse(self, problem: str) -> NoReturn:
         raise InvalidLaunch(f"line {self._line} of the PTX: {problem}")
+
+
+def _blanked(found: re.Match[str]) -> str:
+    """A comment or a string, of which only one pragma matters."""
+    return found[0][1:-1] if _USED_BYTES.fullmatch(found[0][1:-1]) else " " + "\n" * found[0].count("\n")
 
 
 def _element_bits(word: str) -> int:

@@ -3,7 +3,7 @@
 tests/conformance/test_ptx_instructions.py runs them, on the mock or on a real GPU.
 """
 
-from tests.mockgpu.ptx import float_cases, integer_cases, program_cases
+from tests.mockgpu.ptx import float_cases, integer_cases, packed_cases, program_cases
 
 GROUPS = {
     "integers": integer_cases.arithmetic,
@@ -13,6 +13,8 @@ GROUPS = {
     "approximations": float_cases.approximations,
     "comparisons": float_cases.comparisons,
     "conversions": float_cases.conversions,
+    "small floats": packed_cases.small_floats,
+    "packed": packed_cases.packed,
     "memory": program_cases.memory,
     "atomics": program_cases.atomics,
     "lanes": program_cases.lanes,

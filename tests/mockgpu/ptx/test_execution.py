@@ -139,6 +139,7 @@ def test_inactive_lanes_neither_fault_nor_write(machine):
         ("add.ftz.f64 %l0, %l0, %l0;", "does not implement"),
         ("shfl.bfly.b32 %r0, %r0, 1, 31;", "does not implement"),
         ("bar.sync 1, 33;", "no multiple of 32"),
+        ("mov.u32 %r0, 1 / 0;", "cannot read the number"),
         ("add.u32 %r0, %r0;", "number of operands"),
         ("add.u64 %r0, %l0, %l0;", "32 bits cannot be an operand of 64"),
         ("mov.pred %p0, %laneid;", "no predicate"),
@@ -243,3 +244,10 @@ def test_a_kernel_that_was_translated_before_is_not_parsed_again(machine, monkey
     assert machine.run("mov.u32 %r0, 1234;", 1) == [1234]
     monkeypatch.setattr(kernel, "_module_of", None)
     assert Machine().run("mov.u32 %r0, 1234;", 1) == [1234]
+
+
+def test_the_padding_of_a_widened_load_is_not_read(machine):
+    machine.map(2 * OUT, 3)[:] = [1, 20, 0x7000300]
+    body = f"""mov.u64 %l0, {2 * OUT}; .pragma "used_bytes_mask 0x3ff"; ld.global.v4.b32 {{%r0, %r1, %r2, %r3}}, [%l0];
+        add.u32 %r0, %r0, %r1; add.u32 %r0, %r0, %r2;"""
+    assert machine.run(body, 1) == [0x315]

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from baregpu.mockgpu.engine.program import handler_ir
-from baregpu.mockgpu.ptx import IllegalInstruction, InvalidLaunch, inlining, parser
+from baregpu.mockgpu.ptx import IllegalInstruction, InvalidLaunch, inlining, parser, support
 from baregpu.mockgpu.ptx.handlers import PTX
 from baregpu.mockgpu.ptx.kernel import Translation
 from tests.mockgpu.ptx import frame
@@ -54,6 +54,14 @@ def test_comments_and_debugging_directives_leave_the_lines_as_they_are(machine, 
         ("mov.f32 %r0, 0d3FF8000000000000;", 0x3FC00000),
         ("add.f32 %r0, 2.5e-1, .25;", 0x3F000000),
         (".shared .b32 words[4]; mov.u32 %r0, words[3];", 12),
+        (".shared .b32 words[4]; mov.u32 %r0, words+(1<<2)*3;", 12),
+        ("add.u32 %r0, (1 + 2) * 3 | 16, (4);", 29),
+        ("mov.s32 %r0, -7 / 2 + (-1 < 1U) + (-8 >> 1) + !0;", 2**32 - 6),
+        ("mov.u32 %r0, WARP_SZ > 16 && 1 ? ~0 >> 60 : (.u64)5;", 15),
+        ("mov.f32 %r0, 1.5 * 2.0 - 2.0;", 0x3F800000),
+        (".reg .v2 .b32 v, w<2>; mov.v2.b32 v, {3, 4}; mov.v2.b32 w1, {v.y, v.x}; mad.lo.u32 %r0, w1.x, 10, w1.g;", 43),
+        (".reg .v4 .b32 v; ld.param.v4.b32 v, [extra]; st.global.v4.b32 [%out], v; mov.b32 %r0, v.w;", 13),
+        (".reg .b128 q; mov.b128 q, {5, 6}; st.global.b128 [%out], q; ld.global.b32 %r0, [%out+8];", 6),
     ],
 )
 def test_literals(machine, statement, bits):
@@ -122,3 +130,11 @@ def test_damaged_kernels_are_translated_or_refused_and_nothing_else():
             handlers |= {(step.handler, len(step.fields) + (step.target is not None)) for step in steps}
     assert refusals > 100
     assert all(handler_ir(PTX, *handler) for handler in handlers)
+
+
+def test_the_table_of_instructions_tells_what_is_refused():
+    table = support.instructions()
+    assert {table[name][0] for name in ("add", "call", "cp.async", "ldmatrix")} == {"exact"}
+    assert {table[name][0] for name in ("ex2.approx", "div.full", "mma")} == {"approximate"}
+    for name in (name for name, (status, _) in table.items() if status == "unsupported"):
+        assert Translation(module(f"{name} %r0, [%l0];"), "kernel", 0).refusals, name

@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from baregpu.autogen import nv_status
+from baregpu.core.errors import OutOfMemory
 from baregpu.core.units import GIB, MIB, GpuAddress
 from baregpu.drivers.nv.rm.client import Client
 from baregpu.drivers.nv.rm.files import UVM_NODE, ioctl, open_node
@@ -17,6 +18,8 @@ from baregpu.host.interface import DeviceFile, Host
 
 CONTEXT_AREA = Run(32 * GIB, 32 * GIB)
 """Where nvidia-uvm puts the buffers of every channel's context. Nothing lies below, so small numbers fault."""
+STAGGER_BYTES = 56 * GIB
+"""Cards start this far apart, so that an address of one faults on another. Eight large ones cannot share 40 bits."""
 HUGE_PAGE_BYTES = 2 * MIB
 GUARD_BYTES = HUGE_PAGE_BYTES
 """Left unmapped after each range, so that running off its end faults."""
@@ -29,6 +32,8 @@ class AddressSpace:
         abi = self._abi = client.abi
         self._lock = threading.Lock()
         self._addresses = RangeAllocator(CONTEXT_AREA.end, ADDRESS_LIMIT - CONTEXT_AREA.end)
+        skipped = gpu.instance * STAGGER_BYTES % (ADDRESS_LIMIT - CONTEXT_AREA.end)
+        self._skipped = self._addresses.reserve(CONTEXT_AREA.end, skipped) if skipped else None
         self._uuid = abi.NvProcessorUuid.from_buffer_copy(gpu.uuid())
         self._owner = {"rmCtrlFd": client.control_file.fd, "hClient": client.client}
         self._file, keeper = (undo.enter_context(contextlib.closing(open_node(host, UVM_NODE))) for _ in range(2))
@@ -54,7 +59,7 @@ class AddressSpace:
             gpuCachingType=abi.UvmGpuCachingTypeDefault if cached else abi.UvmGpuCachingTypeForceUncached,
         )
         with self._lock, contextlib.ExitStack() as undo:
-            run = self._addresses.allocate(size + GUARD_BYTES, HUGE_PAGE_BYTES)
+            run = self._allocate(size + GUARD_BYTES)
             undo.callback(self._addresses.free, run)
             # First, since Ctrl-C is raised as the call returns. A range left behind would fail every later `map`.
             undo.callback(self._free_range_if_any, run.address, size)
@@ -85,6 +90,16 @@ class AddressSpace:
         """This also takes the channel off its engine."""
         gpu = {"gpuUuid": self._uuid} if hasattr(self._abi.UVM_UNREGISTER_CHANNEL_PARAMS, "gpuUuid") else {}
         self._call("UNREGISTER_CHANNEL", hClient=self._owner["hClient"], hChannel=channel, **gpu)
+
+    def _allocate(self, size: int) -> Run:
+        try:
+            return self._addresses.allocate(size, HUGE_PAGE_BYTES)
+        except OutOfMemory:
+            if self._skipped is None:
+                raise
+        skipped, self._skipped = self._skipped, None
+        self._addresses.free(skipped)
+        return self._addresses.allocate(size, HUGE_PAGE_BYTES)
 
     def _free_range_if_any(self, address: int, size: int) -> None:
         with contextlib.suppress(RmError):

@@ -19,7 +19,7 @@ REACHES_HOST = 0x20
 
 class Gpu:
     def __init__(self, rm: Rm, instance: int) -> None:
-        abi, self.rm = rm.abi, rm
+        abi, self.rm, self.instance = rm.abi, rm, instance
         self.device = rm.alloc(
             rm.client,
             abi.NV01_DEVICE_0,
