@@ -165,3 +165,17 @@ assert not done()
 data.words[0] = 1
 eventually(done)
 """)
+
+
+def test_what_libdrm_and_hip_ask_at_the_start(client):
+    name = ctypes.create_string_buffer(b"--------")
+    version = drm.drm_version_t(name=ctypes.addressof(name), name_len=3)
+    client.render.ioctl(drm.DRM_IOCTL_VERSION, version)
+    assert (version.version_major, version.name_len, name.value) == (3, len("amdgpu"), b"amd-----")
+    with client.refused("EFAULT", "only GB_ADDR_CONFIG"):
+        drm_info(client, drm.AMDGPU_INFO_READ_MMR_REG, ctypes.c_uint32())
+
+    table = (ctypes.c_uint32 * 40)(*[1] * 40)
+    room = {"tile_config_ptr": ctypes.addressof(table), "num_tile_configs": len(table)}
+    assert client.call("GET_TILE_CONFIG", gpu_id=client.gpu_id, **room).num_tile_configs == 32
+    assert list(table) == [0] * 32 + [1] * 8

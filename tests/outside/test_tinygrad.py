@@ -19,10 +19,10 @@ EXPLANATIONS = tomllib.loads(Path(__file__).with_name("boot_differences.toml").r
 each_chip = pytest.mark.parametrize("chip", CHIPS)
 
 
-@pytest.mark.parametrize("chip", [*CHIPS, "gfx942"])
-def test_its_kfd_driver_computes_and_trains(chip):
+@pytest.mark.parametrize(("chip", "options"), [*((chip, "") for chip in (*CHIPS, "gfx942")), ("gfx1100", "sanitize")])
+def test_its_kfd_driver_computes_and_trains(chip, options):
     """Unmodified, under `mock run`."""
-    assert run_peer(chip, "", [*RESULT_CHECKS, "train"]) == []
+    assert run_peer(chip, options, [*RESULT_CHECKS, "train"]) == []
 
 
 @each_chip

@@ -11,6 +11,7 @@ from functools import partial
 
 from baregpu.autogen import sdma_v6 as sdma
 from baregpu.core.registers import WORD_BYTES
+from baregpu.mockgpu.amd import sdma_window
 from baregpu.mockgpu.amd.card import clock_counter
 from baregpu.mockgpu.amd.mmio import HostDataPath
 from baregpu.mockgpu.amd.packets import ALWAYS, Fields, IllegalPacket, Words, comparison, constant_name
@@ -41,8 +42,10 @@ class SdmaProcessor(Processor):
         self._compresses = wiring.card.sdma_version[0] >= COMPRESSING_VERSION
         self._mmio = HostDataPath()
         timestamp = sdma.TIMESTAMP_GET.words, self._timestamp
+        window = partial(sdma_window.copy_window, self.copy, wiring.card.sdma_version[0])
         self._packets: dict[tuple[int, int], tuple[int, Handler]] = {
             (sdma.SDMA_OP_COPY, sdma.SDMA_SUBOP_COPY_LINEAR): (sdma.COPY_LINEAR.words, self._copy_linear),
+            sdma_window.OPCODE: (sdma_window.WORDS, window),
             (sdma.SDMA_OP_WRITE, sdma.SDMA_SUBOP_WRITE_LINEAR): (LENGTH_IN_BODY, self._write),
             (sdma.SDMA_OP_COND_EXE, 0): (LENGTH_IN_BODY, self.skip),
             (sdma.SDMA_OP_INDIRECT, 0): (sdma.INDIRECT.words, self._indirect),

@@ -32,6 +32,24 @@ def test_coreutils_see_each_vendors_nodes():
     assert "Permission denied" in result.stderr
 
 
+RACE = """
+from baregpu.host.linux import LinuxHost
+from tests.mockgpu.client import SDMA, Client, Queue, sdma_copy
+client = Client(LinuxHost())
+queue, first, second, third = Queue(client, SDMA), client.buffer(), client.buffer(), client.buffer()
+queue.run(sdma_copy(second.address, first.address, 64), sdma_copy(third.address, second.address, 64))
+print("went on")
+"""
+
+
+def test_a_finding_in_any_process_fails_the_command():
+    """The second copy reads what the first writes, and nothing lies between them."""
+    result = mock_run("sh", "-c", '"$@"; exit 0', "sh", sys.executable, "-c", RACE, options="sanitize")
+    report, summary = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (1, "went on\n")
+    assert "SDMA queue 0" in report and "the sanitizer found errors" in summary
+
+
 PROGRAM = """
 import os, baregpu as bg
 for name in {devices}:

@@ -20,6 +20,7 @@ int hipLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
 int hipGetDeviceCount(int *count), hipGetLastError(), hipDeviceSynchronize();
 int hipMalloc(void *result, size_t size), hipHostMalloc(void *result, size_t size, unsigned flags), hipFree(void *);
 int hipMemcpy(void *to, const void *from, size_t size, int kind), hipMemset(void *to, int byte, size_t size);
+int hipMemcpy2D(void *to, size_t pitch, const void *from, size_t from_pitch, size_t width, size_t height, int kind);
 int hipMemcpyAsync(void *to, const void *from, size_t size, int kind, hipStream_t stream);
 int hipStreamCreate(hipStream_t *), hipStreamSynchronize(hipStream_t), hipStreamWaitEvent(hipStream_t, hipEvent_t, int);
 int hipEventCreate(hipEvent_t *), hipEventRecord(hipEvent_t, hipStream_t);
@@ -86,6 +87,10 @@ int main() {
   CHECK(hipMemcpy(host, y, bytes, hipMemcpyDeviceToHost));
 
   for (int i = 0; i < COUNT; i++) wrong += host[i] != 3 * (i % 100);
+
+  float box[3][5] = {};  // Its first four columns come from rows of 110 values.
+  CHECK(hipMemcpy2D(box, sizeof box[0], x + 1, 110 * sizeof *x, 4 * sizeof *x, 3, hipMemcpyDeviceToHost));
+  for (int i = 0; i < 15; i++) wrong += box[i / 5][i % 5] != (i % 5 < 4 ? 1 + i / 5 * 10 + i % 5 : 0);
   printf("%d devices, %d wrong, total %u\n", devices, wrong, *answer);
   CHECK(hipFree(x));
   CHECK(hipFree(y));
