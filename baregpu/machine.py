@@ -65,12 +65,17 @@ def probe(family: str) -> list[Candidate]:
     if family not in DRIVERS:
         return []
     candidates: list[Candidate] = importlib.import_module(DRIVERS[family]).probe(host())
-    if family == "amd" and settings.mock_machine():
-        from baregpu.mockgpu.spec import ENGINE_CHIPS, parse_options
+    return [_for_emulator(each) if _runs_on_remu(each.chip) else each for each in candidates]
 
-        if engine := parse_options(settings.mock_options()).engine:
-            return [_for_emulator(each) if each.chip in ENGINE_CHIPS[engine.name] else each for each in candidates]
-    return candidates
+
+def _runs_on_remu(chip: str) -> bool:
+    if isinstance(mock := host(), LinuxHost):
+        return False
+    from baregpu.mockgpu.host import MockHost
+    from baregpu.mockgpu.spec import ENGINE_CHIPS
+
+    engine = mock.memory_watch.options.engine if isinstance(mock, MockHost) else None
+    return engine is not None and engine.name == "remu" and chip in ENGINE_CHIPS["remu"]
 
 
 def _for_emulator(candidate: Candidate) -> Candidate:

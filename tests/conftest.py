@@ -16,6 +16,11 @@ if "BAREGPU_CACHE" not in os.environ:
     os.environ["BAREGPU_CACHE"] = _cache.name
 
 
+def pytest_configure(config):
+    if options := config.getoption("mockgpu_options", None):
+        os.environ["MOCKGPU_OPTIONS"] = options
+
+
 @pytest.fixture(params=DEVICES, ids=DEVICES.get)
 def device(request):
     """Each device of the test process in turn, opened."""

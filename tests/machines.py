@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 
-AMD_CARDS = ["gfx1100", "gfx1201", "gfx1100:pci", "gfx1201:pci"]
+AMD_CARDS = ["gfx1100", "gfx1201", "gfx1100:pci", "gfx1201:pci", "gfx942"]
 NVIDIA_CARDS = ["sm_90", "sm_86", "sm_89", "sm_120"]
 MOCK_MACHINE = ",".join(AMD_CARDS + NVIDIA_CARDS)
 DEVICES = {

@@ -22,6 +22,7 @@ WORD = struct.Struct("<I")
 MAX_CODE_BYTES = 1 << 17  # What one s_branch spans
 LAST_ID_SGPR = 15  # remu's workgroup ids end here.
 SPARE_SGPR = 100
+ZERO = 128  # As an operand
 
 # RDNA3's ISA manual, chapter 16.
 S_MOV_B32, S_ADD_U32, S_BRANCH, S_ENDPGM, S_BARRIER = 0xBE800000, 0x80000000, 0xBFA00000, 0xBFB00000, 0xBFBD0000
@@ -133,8 +134,8 @@ def _call(launch: Launch, body: bytes) -> tuple[bytes, list[int]]:
         words += (S_MOV_B32 | number << 16 | LITERAL, value)
     enabled = [axis for axis in range(3) if launch.group_id_enabled[axis]]
     for number, axis in enumerate(enabled, len(launch.user_sgprs)):
-        # remu's registers start as zeros, which is the id on an axis that it does not number.
-        words += (S_ADD_U32 | number << 16 | LITERAL << 8 | SPARE_SGPR + axis, launch.start[axis])
+        source = SPARE_SGPR + axis if axis in numbered else ZERO
+        words += (S_ADD_U32 | number << 16 | LITERAL << 8 | source, launch.start[axis])
     return b"".join(map(WORD.pack, words)) + body, [*(counts[axis] for axis in axes), *launch.block]
 
 

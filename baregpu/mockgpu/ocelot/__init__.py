@@ -1,4 +1,4 @@
-"""Runs dispatches on a user's gpuocelot, in place of our own engine. docs/ocelot.md describes it."""
+"""Runs dispatches on a user's gpuocelot, in place of our own engine. docs/emulators.md describes it."""
 
 from baregpu.mockgpu.ocelot.executor import Executor
 
