@@ -85,3 +85,16 @@ def test_mfma_modifiers():
     p.check(p.a @ p.b[[1] * 4] + p.c, "blgp:5", files="va")
     p = Product(TARGETS[-1], "v_mfma_f64_16x16x4_f64")
     p.check(-p.a @ p.b - 2, "neg:[1,0,1]", addend="2.0")
+
+
+@pytest.mark.parametrize("target", [TARGETS[0], TARGETS[-1]], ids=str)
+def test_signs_in_a_dot_product_and_a_packed_sum(target):
+    a, b = np.random.default_rng(0).integers(-9, 9, (2, 64, 2)).astype(np.float16)
+    text = """KERNEL test(u32 *a, u32 *b, f32 *c) {
+        asm("v_dot2_f32_f16 %0, %1, %2, %0 neg_lo:[1,0,1] neg_hi:[1,1,0]"
+            : "+v"(c[THREAD]) : "v"(a[THREAD]), "v"(b[THREAD]));
+        asm("v_pk_fmac_f16 %0, %0, %1" : "+v"(a[THREAD]) : "v"(b[THREAD])); }"""
+    with own_device(target[0]) as device:
+        launch(device, image_of(target, text), "test", sums := a.copy(), b, dots := np.ones(64, np.float32))
+    np.testing.assert_array_equal(dots, (a * b) @ [-1, 1] - 1)
+    np.testing.assert_array_equal(sums, a * b + a)

@@ -24,6 +24,7 @@ WORDS = {
 CASES = {
     "vector_load": ("vector20; |vm0; use", "v20", "vm0"),
     "one_too_many": ("vector20; vector21; vm2|vm1; use", "v20", "vm1"),
+    "full_counter": ("vector20; .rept 9|.rept 64; vector21; .endr; use", "v20", "vm9"),
     "wrong_counter": ("vector20; ds0|vm0; use", "v20", "vm0"),
     "overwritten": ("vector20; |vm0; v_mov_b32 v20, 0", "v20", "vm0"),
     "last_of_a_range": ("global_load_dwordx2 v[20:21], %0, off; |vm0; v_mov_b32 v22, v21", "v21", "vm0"),

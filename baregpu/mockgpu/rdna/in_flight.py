@@ -13,7 +13,7 @@ from baregpu.mockgpu.engine.steps import StepBuilder
 from baregpu.mockgpu.rdna import layout
 
 ROWS = 32  # A load that finds none free is not checked.
-MAX_LATER = 64  # More than any wait can leave outstanding
+MAX_LATER = 64  # No counter goes this high, so a load with as many behind it has arrived.
 # Each column is a vector. A row is free if its queue is 0.
 _COLUMNS = {"queue": U16, "later": U16, "first": U16, "end": U16, "origin": U64, "lanes": U64}
 assert ROWS * sum(column.bits // 8 for column in _COLUMNS.values()) == layout.IN_FLIGHT_BYTES
@@ -52,8 +52,8 @@ class _Table:
         self["queue"] = self.s.constant(0, U16, ROWS)
 
     def follow(self) -> None:
-        later = self["later"]
-        self["later"] = later + (self._in(self._field()) & (later < MAX_LATER)).to(U16)
+        later = self["later"] + self._in(self._field()).to(U16)
+        self["later"], self["queue"] = later, where(later < MAX_LATER, self["queue"], 0)
 
     def wait(self) -> None:
         self["queue"] = where(self._in(self._field()) & (self["later"] >= self._field()), 0, self["queue"])

@@ -22,7 +22,7 @@ from baregpu.mockgpu.rdna.registers import Settings
 from baregpu.mockgpu.rdna.wait_counters import ALL_QUEUES, COUNTERS, IN_ORDER, LDS_QUEUES, Effect, Halves, effect_of
 
 CLEAR = Step("in_flight clear")
-_COMPUTED_JUMPS = ("s_setpc_b64", "s_swappc_b64", "s_call_b64", "s_setreg_b32")  # The last goes on in another mode.
+MAX_OUTSTANDING = 256  # At one instruction. Further loads are not checked, which keeps the analysis linear.
 
 
 class _Node(NamedTuple):
@@ -91,7 +91,7 @@ def _node(code: Code, fetched: Fetched, settings: Settings) -> _Node:
         return _Node(Effect(), ())
     labels = [label for label in (fetched.following, fetched.target) if label is not None]
     inside = [label for label in labels if label in code.instructions]
-    leaves = inside != labels or instruction.name in _COMPUTED_JUMPS
+    leaves = inside != labels or fetched.leaves or instruction.name == "s_call_b64"
     return _Node(effect_of(COUNTERS[code.isa.name], instruction), inside, leaves)
 
 
@@ -131,8 +131,11 @@ def _after(label: int, effect: Effect, outstanding: _Outstanding) -> _Outstandin
     for queues, limit in effect.waits:
         outstanding = {x: later for x, later in outstanding.items() if not x.queue & queues.value or later < limit}
     if follows := effect.follows.value:
-        outstanding = {x: min(later + bool(x.queue & follows), MAX_LATER) for x, later in outstanding.items()}
-    return outstanding | dict.fromkeys(_loads(label, effect), 0) if effect.loads else outstanding
+        aged = ((x, later + bool(x.queue & follows)) for x, later in outstanding.items())
+        outstanding = {x: later for x, later in aged if later < MAX_LATER}
+    if effect.loads and len(outstanding) < MAX_OUTSTANDING:
+        return outstanding | dict.fromkeys(_loads(label, effect), 0)
+    return outstanding
 
 
 def _check(effect: Effect, outstanding: Sequence[_Load]) -> Iterator[Step]:

@@ -1,11 +1,18 @@
 """Where matrices lie, and one product on each chip. tests/outside has every opcode and modifier."""
 
+import io
+
 import numpy as np
 import pytest
+from elftools.elf.elffile import ELFFile
 
+from baregpu.mockgpu.engine.program import EFFORT, handler_ir
+from baregpu.mockgpu.rdna.handlers import INSTRUCTION_SETS
 from baregpu.mockgpu.rdna.matrix_ops import MATRIX_OPCODES, width
+from baregpu.native import llvm
 from tests.mockgpu.rdna.harness import from_ir, load, store
 from tests.mockgpu.rdna.matrices import factor_registers, result_of, result_registers
+from tests.mockgpu.rdna.test_hosts import HOSTS
 
 # What AMD's matrix instruction calculator answers, for each shape. After the wave size and the opcode come a block;
 # a k, with the bit and the lane of A[1][k]; and an i, with the bit and the lane of D[i][1].
@@ -70,3 +77,15 @@ def test_a_product(machine, name, intrinsic, factor, result, options):
     sums = result_registers(opcode, lanes, c)
     machine.run(from_ir("a,b,c", body + store("d", "%c", result)), *factors, sums, threads=lanes)
     np.testing.assert_array_equal(result_of(opcode, lanes, sums), a @ b.mT + c)
+
+
+@pytest.mark.parametrize("host", HOSTS, ids=lambda host: host.triple.split("-")[0])
+def test_handlers_need_no_library_on_other_hosts(host):
+    names = ("RDNA3 v_wmma_f16_16x16x16_f16", "RDNA4 v_wmma_bf16_16x16x16_bf16", "CDNA3 v_mfma_f32_32x32x1_2b_f32")
+    handlers = [(f"matrix {name} {addend}", 4) for name, addend in zip(names, "vkk", strict=True)]
+    text = "".join(
+        handler_ir(INSTRUCTION_SETS[64], *handler).replace("@handler", f"@handler{number}")
+        for number, handler in enumerate(handlers)
+    )
+    symbols = ELFFile(io.BytesIO(llvm.compile_cached(text, host, EFFORT))).get_section_by_name(".symtab")
+    assert {symbol.name for symbol in symbols.iter_symbols() if symbol["st_shndx"] == "SHN_UNDEF"} <= {"", "memcpy"}

@@ -80,11 +80,19 @@ def test_cube_faces_and_normalized_integers(machine):
         call("cubetc"): np.choose(face, [-y, -y, z, -z, -y, -y]),
         call("cubema"): 2 * major,
     }
+    bytes_ = np.clip(np.rint(x * 200), 0, 255).astype(np.uint32)
+    cases[f"%$x = fmul T %a, 200.0; {call('cvt.pk.u8.f32', 'T %$x, i32 1, i32 -1', 'i32')}"] = bytes_ << 8 | 0xFFFF00FF
     for kind, low, dtype in (("i", -1, np.int16), ("u", 0, np.uint16)):
         text = f"%$r = {call(f'cvt.pknorm.{kind}16', 'T %a, T %b', '<2 x i16>')}; bitcast <2 x i16> %$r to i32"
         pairs = np.rint(np.clip(np.stack([x, y], 1).astype(float), low, 1) * np.iinfo(dtype).max)
         cases[text] = pairs.astype(dtype).view(np.uint32)[:, 0]
     check(machine, inputs, cases)
+
+
+@only_on("gfx1100")
+def test_zero_wins_in_the_legacy_multiply_add(machine):
+    a, b = np.array([[0, np.inf, np.nan, 3], [np.inf, 0, 0, 5]], np.float32).repeat(16, 1)
+    check(machine, [a, b, np.ones_like(a)], {call("fma.legacy"): np.where(a == 3, 16, 1).astype(np.float32)})
 
 
 def test_three_segments_of_two_over_pi_reduce_any_angle(machine):
