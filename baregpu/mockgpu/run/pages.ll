@@ -8,11 +8,9 @@
 @previous_action = internal global %sigaction zeroinitializer
 @retries_left = internal global i32 0
 @fork_pipe = internal global [2 x i32] zeroinitializer
-@zeros = internal global [4096 x i8] zeroinitializer
 
 declare i32 @sigaction(i32, ptr, ptr)
 declare i32 @raise(i32)
-declare i32 @memcmp(ptr, ptr, i64)
 
 define internal void @take_lock() {
 entry:
@@ -82,7 +80,7 @@ done:
   ret void
 }
 
-; The copy starts as zeros, and pages that nobody has written stay free.
+; The copy starts as zeros, and pages that nobody has written stay free. AddressSanitizer would object to memcpy.
 define internal void @copy_pages(i64 %to_address, i64 %from_address, i64 %size) {
 entry:
   %to = inttoptr i64 %to_address to ptr
@@ -91,15 +89,16 @@ entry:
 look:
   %offset = phi i64 [0, %entry], [%following, %next]
   %source = getelementptr i8, ptr %from, i64 %offset
-  %order = call i32 @memcmp(ptr %source, ptr @zeros, i64 4096)
-  %blank = icmp eq i32 %order, 0
+  %words = load volatile <8 x i64>, ptr %source
+  %bits = call i64 @llvm.vector.reduce.or.v8i64(<8 x i64> %words)
+  %blank = icmp eq i64 %bits, 0
   br i1 %blank, label %next, label %copy
 copy:
   %destination = getelementptr i8, ptr %to, i64 %offset
-  call ptr @memmove(ptr %destination, ptr %source, i64 4096)
+  store <8 x i64> %words, ptr %destination
   br label %next
 next:
-  %following = add i64 %offset, 4096
+  %following = add i64 %offset, 64
   %more = icmp ult i64 %following, %size
   br i1 %more, label %look, label %done
 done:
