@@ -17,6 +17,7 @@ from baregpu.mockgpu.memory import READ_WRITE, Access
 
 WORD_BYTES = 4
 QUAD = 4  # Words in the 128 bits that every host can load and shuffle as one
+TILE_LANES = 16  # Loads match patterns in each run of this many lanes, because tiles are often that wide.
 MAX_OFFSET = 0xFFFFFFFF
 # Waves run one after another, so a matrix is streamed in order only at a scale beyond one wave's rows.
 PREFETCH_DISTANCE = 64 << 10
@@ -49,18 +50,19 @@ def load(s: StepBuilder, addresses: Addresses, size: int) -> list[Value]:
 
     _check(s, addresses, Use.COHERENT_LOAD if addresses.coherent else Use.LOAD, size)
     host, offsets = _window(s, addresses, size, Access.READ, slow)
-    # Patterns are matched in each half of the wave, because tiles are often half a wave wide.
-    half = s.lanes // 2
-    starts = [host + offsets.lane(lane).to(U64) for lane in (0, half)]
-    leaders = offsets.shuffle([lane // half * half for lane in range(s.lanes)])
+    starts = [host + offsets.lane(lane).to(U64) for lane in range(0, s.lanes, TILE_LANES)]
+    leaders = offsets.shuffle([lane // TILE_LANES * TILE_LANES for lane in range(s.lanes)])
     with s.when(_all(offsets.eq(leaders))):
         finish(
-            [concatenate([s.load(at + WORD_BYTES * n, element).spread(half) for at in starts]) for n in range(count)]
+            [
+                concatenate([s.load(at + WORD_BYTES * n, element).spread(TILE_LANES) for at in starts])
+                for n in range(count)
+            ]
         )
-    with s.when(_all(offsets.eq(leaders + (s.lane_ids() & half - 1) * size) & (offsets >= leaders))):
+    with s.when(_all(offsets.eq(leaders + (s.lane_ids() & TILE_LANES - 1) * size) & (offsets >= leaders))):
         if addresses.space == Space.GLOBAL:
             _prefetch(s, starts[0] + PREFETCH_DISTANCE, size * s.lanes)
-        packed = concatenate([s.load(at, element, count * half) for at in starts])
+        packed = concatenate([s.load(at, element, count * TILE_LANES) for at in starts])
         finish([packed.shuffle(range(n, packed.lanes, count)) for n in range(count)])
     source, source_offsets = Variable(host), Variable(offsets)
     s.jump(gathering)
@@ -113,7 +115,7 @@ def atomic(s: StepBuilder, addresses: Addresses, update: Callable[..., Value], o
     element = operands[0].type
     word, size = Type("u", element.bits), element.bits // 8
     s.field_address()
-    _check(s, addresses, Use.ATOMIC, size)
+    _check(s, addresses, Use.COMPARE_AND_SWAP if len(operands) == 2 else Use.ATOMIC, size)
     _transfer(s, addresses.space, addresses.whole(), READ_WRITE, s.mask, size)
     with s.each_bit(s.mask) as lane:
         pointer = s.pointer(s.load(s.worker.at("addresses") + lane * 8))

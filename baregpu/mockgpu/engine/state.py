@@ -48,6 +48,7 @@ class Use(enum.IntEnum):
     STORE = 3
     COHERENT_STORE = 4
     ATOMIC = 5
+    COMPARE_AND_SWAP = 6
 
 
 class Event(enum.IntEnum):

@@ -26,6 +26,7 @@ from baregpu.mockgpu.sanitizer.state import (
 
 PAGES_PER_CHUNK = 1 << CHUNK_SHIFT - PAGE_SHIFT
 CHUNK_RECORD_BYTES = PAGES_PER_CHUNK * ctypes.sizeof(Page)
+BLOCK_CELLS = 4  # Checked as one vector, so no array is shorter
 SPINS_BEFORE_YIELD = 256
 _LIBC = {"calloc": 2, "free": 1, "mmap": 6, "munmap": 2, "memcmp": 3, "sched_yield": 0}
 
@@ -89,7 +90,7 @@ class Routine(Builder):
             self.emit(f"store atomic i64 0, {self.pointer(page.at('lock'))} release, align 8")
 
     def allocate(self, size: Value) -> Value:
-        memory = self.libc("calloc", size, 1)
+        memory = self.libc("calloc", maximum(size, BLOCK_CELLS * CELL_BYTES), 1)
         self.trap_if(memory.eq(0))
         return memory
 
@@ -126,11 +127,17 @@ class Side:
     def array_bytes(self) -> Value:
         return self.b.constant(CELL_BYTES) << self.page[self.depth]
 
+    def ends(self, offset: Value, size: Value) -> tuple[Value, Value]:
+        """The first and the last cell that a range touches."""
+        shift = PAGE_SHIFT - self.page[self.depth]
+        return offset >> shift, offset + size - 1 >> shift
+
     @contextmanager
     def each_cell(self, offset: Value, size: Value) -> Iterator[tuple[Value, Value, Value]]:
         """Each cell's offset in an array, and the part of the range that it covers, counted from the range's start."""
         shift, end = PAGE_SHIFT - self.page[self.depth], offset + size
-        with self.b.between(offset >> shift, (end - 1 >> shift) + 1) as index:
+        first, last = self.ends(offset, size)
+        with self.b.between(first, last + 1) as index:
             yield (
                 index * CELL_BYTES,
                 maximum(index << shift, offset) - offset,

@@ -4,45 +4,44 @@ import itertools
 
 from baregpu.mockgpu.engine.ir import BIT, U32, U64, Value, Variable, where
 from baregpu.mockgpu.engine.state import Fields
+from baregpu.mockgpu.sanitizer.blocks import Estimates, each_block
 from baregpu.mockgpu.sanitizer.cells import Cell, Routine, Side
 from baregpu.mockgpu.sanitizer.state import (
     CELL_BYTES,
     CLOCK,
     KIND,
     LANE,
-    LAST_PAGE,
     ONE_LANE,
     PAGE_BYTES,
     REMEMBERED_OPERATIONS,
     SERIAL,
     SLOPE,
     SOURCE_BITS,
-    VAGUE,
     WAVE,
     Distance,
     Kind,
-    Page,
     Problem,
     Report,
 )
 
-# The depths from which a page that one operation covered gives up its instructions and threads, to save memory.
-COSTLY_DEPTHS = {"writers": 9, "readers": 7}
-_COMPATIBLE = [
-    *itertools.product((Kind.ATOMIC, Kind.POLL), (Kind.ATOMIC, Kind.POLL, Kind.MAYBE_UNLOCK)),
-    (Kind.POLL, Kind.MAYBE_FLAG),
-]
 _KINDS = 1 << KIND.width
-_COMPATIBLE_BITS = sum({1 << a * _KINDS + b for pair in _COMPATIBLE for a, b in (pair, pair[::-1])})
+_ATOMICS = (Kind.ATOMIC, Kind.COMPARE_AND_SWAP, Kind.POLL)
+_COMPATIBLE = [*itertools.product(_ATOMICS, (*_ATOMICS, Kind.MAYBE_UNLOCK)), (Kind.POLL, Kind.MAYBE_FLAG)]
+# Compilers start a loop of compare-and-swap with a plain load, whose value is only a guess.
+_COMPATIBLE_IN_DISPATCH = [*_COMPATIBLE, (Kind.LOAD, Kind.COMPARE_AND_SWAP)]
+
+
+def _pair_bits(pairs: list[tuple[Kind, Kind]]) -> int:
+    return sum({1 << a * _KINDS + b for pair in pairs for a, b in (pair, pair[::-1])})
 
 
 def conflicts_ir() -> str:
-    """`read_global`, `write_shared` and so on, each of `(address, host, size, stamp, data)`, and `tidy`.
+    """`read_global`, `write_shared` and so on, each of `(address, host, size, stamp, data)`.
 
-    The four return whether they have filled in `Watcher.found`. A write stores `data`, unless that is null.
+    They return whether they have filled in `Watcher.found`. A write stores `data`, unless that is null.
     """
     checks = (_Check(shared, writes) for shared in (False, True) for writes in (False, True))
-    return "".join(check.function(check.name) for check in checks) + _tidy()
+    return "".join(check.function(check.name) for check in checks)
 
 
 def lane_at(stamp: Value, address: Value) -> Value:
@@ -65,7 +64,7 @@ def report(
     return fields
 
 
-def _is_pending(b: Routine, serial: Value, table: Value) -> Value:
+def is_pending(b: Routine, serial: Value, table: Value) -> Value:
     """Whether another operation is not among those that the table puts first."""
     watcher, pending = b.watcher, Variable(b.constant(0, BIT))
     is_recent = (watcher["serial"] - serial).signed < REMEMBERED_OPERATIONS // 2
@@ -114,22 +113,44 @@ class _Check(Routine):
     def _compare(self, side: Side, field: str) -> None:
         cells, after_write = side.page[field], side.name == "writers"
         table = self.watcher["finished" if self.writes else "sees"]
-        with self.when(cells.ne(0)), side.each_cell(self.offset, self.size) as (place, start, end):
+        wants_writer, doubtful, done = not self.writes and field == "writers", self.new_name(), self.new_name()
+        self.jump_if(cells.eq(0), done)
+        first, last = side.ends(self.offset, self.size)
+        with self.when(first.ne(last)):
+            estimates = self._estimates(cells + first * CELL_BYTES, table)
+            with each_block(self, first, last) as block:
+                some = block.load(cells)
+                doubts = estimates.distances(some).ne(Distance.ORDERED)
+                doubts = doubts | ~is_written(self, some, self.shared) if wants_writer else doubts
+                self.jump_if(block.any(doubts), doubtful, rarely=True)
+            self.jump(done)
+        self.place(doubtful)
+        with side.each_cell(self.offset, self.size) as (place, start, end):
             cell, fine = Cell.load(cells + place), self.new_name()
-            if not self.writes and field == "writers":
+            if wants_writer:
                 with self.when(~is_written(self, cell, self.shared)):
                     self.saw_unwritten.set(1)
                     self.jump(fine)
             with self.when(self._distance(cell, start, end, table, after_write).ne(Distance.ORDERED), rarely=True):
                 pair = KIND.of(cell.stamp) * _KINDS + KIND.of(self.stamp)
-                self.jump_if((self.constant(_COMPATIBLE_BITS) >> pair & 1).ne(0), fine)
+                is_own = SERIAL.of(cell.owner).eq(SERIAL.of(self.owner))
+                compatible = where(is_own, _pair_bits(_COMPATIBLE_IN_DISPATCH), self.constant(_pair_bits(_COMPATIBLE)))
+                self.jump_if((compatible >> pair & 1).ne(0), fine)
                 if self.writes and after_write:
                     # Threads that store what is there already agree, whichever comes first.
-                    with self.when(self.data.ne(0) & SERIAL.of(cell.owner).eq(SERIAL.of(self.owner))):
+                    with self.when(self.data.ne(0) & is_own):
                         difference = self.libc("memcmp", self.host + start, self.data + start, end - start)
                         self.jump_if(difference.to(U32).eq(0), fine)
                 self._fail(Problem.AFTER_WRITE if after_write else Problem.AFTER_READ, cell, start, end)
             self.place(fine)
+        self.place(done)
+
+    def _estimates(self, first_cell: Value, table: Value) -> Estimates:
+        settled = None
+        if not self.shared:
+            serial = SERIAL.of(self.load(first_cell))
+            settled = where(is_pending(self, serial, table), 0, serial)
+        return Estimates(Cell(self.owner, self.stamp), self.passed, self.synced, settled)
 
     def _fail(self, problem: Problem, cell: Cell, start: Value, end: Value) -> None:
         first = self.address + start
@@ -142,6 +163,13 @@ class _Check(Routine):
     def _record(self, side: Side) -> None:
         side.fit(self.offset, self.size, self.shared)
         cells, table, wrote = side.page[side.name], self.watcher["finished"], side.name == "writers"
+        (first, final), unsettled, done = side.ends(self.offset, self.size), self.new_name(), self.new_name()
+        with self.when(first.ne(final)):
+            estimates = self._estimates(cells + first * CELL_BYTES, table)
+            with each_block(self, first, final) as block:
+                estimates.record(side, block, self.shared, unsettled)
+            self.jump(done)
+        self.place(unsettled)
         with side.each_cell(self.offset, self.size) as (place, start, end):
             last = Cell.load(cells + place)
             distance = self._distance(last, start, end, table, wrote)
@@ -150,6 +178,7 @@ class _Check(Routine):
                 with self.when(distance > self._distance(Cell.load(other), start, end, table, wrote)):
                     last.store(other)
             Cell(self.owner, self.stamp).store(cells + place)
+        self.place(done)
 
     def _store(self) -> None:
         """A flag is stored in one piece and only once, which memcpy does not promise."""
@@ -184,7 +213,7 @@ class _Check(Routine):
             with self.when(serial.eq(SERIAL.of(self.owner))):
                 distance.set(Distance.GROUPS)
                 self.jump(unordered)
-            distance.set(_is_pending(self, serial, table).to(U64) * Distance.OPERATIONS)
+            distance.set(is_pending(self, serial, table).to(U64) * Distance.OPERATIONS)
         self.jump(known)
         self.place(unordered)
         with self.when(self.watcher["acquired"].ne(0), rarely=True):
@@ -199,37 +228,3 @@ class _Check(Routine):
         if self.writes:
             return is_distant & (kind < Kind.MAYBE_UNLOCK)
         return is_distant | kind.eq(Kind.ATOMIC) & (not self.shared)
-
-
-def _tidy() -> str:
-    """After an operation, drops the detail that only its own threads needed."""
-    b = Routine(0)
-    with b.loop() as done:
-        b.jump_if(b.watcher["untidy"].eq(LAST_PAGE), done)
-        page = Fields(b.watcher["untidy"], Page)
-        with b.locked(page):
-            b.watcher["untidy"], page["untidy"] = page["untidy"], 0
-            for name in COSTLY_DEPTHS:
-                _tidy_side(b, Side(b, page, name))
-    b.leave(0)
-    return b.function("tidy")
-
-
-def _tidy_side(b: Routine, side: Side) -> None:
-    page, own, kept = side.page, b.watcher["serial"], b.new_name()
-    cells, others, count = page[side.name], page[side.others], b.constant(1) << page[side.depth]
-    with b.when(others.ne(0)):
-        with b.count(count) as index:
-            last, other = (SERIAL.of(b.load(array + index * CELL_BYTES)) for array in (cells, others))
-            with b.when(other.ne(0) & other.ne(last)):
-                b.jump_if(other.eq(own) | _is_pending(b, other, b.watcher["finished"]), kept)
-        side.drop(side.others)
-    b.jump_if(page[side.depth] < COSTLY_DEPTHS[side.name], kept)
-    first = Cell.load(cells)
-    with b.count(count) as index:
-        cell = Cell.load(cells + index * CELL_BYTES)
-        b.jump_if(SERIAL.of(cell.owner).ne(own) | KIND.of(cell.stamp ^ first.stamp).ne(0), kept)
-    side.clear()
-    page[side.name] = b.allocate(b.constant(CELL_BYTES))
-    Cell(first.owner, first.stamp | VAGUE.at(1)).store(page[side.name])
-    b.place(kept)

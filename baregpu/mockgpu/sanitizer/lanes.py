@@ -10,12 +10,33 @@ from baregpu.mockgpu.memory import READ_WRITE, Access
 from baregpu.mockgpu.sanitizer.cells import Routine
 from baregpu.mockgpu.sanitizer.clocks import Hook
 from baregpu.mockgpu.sanitizer.conflicts import lane_at, report
-from baregpu.mockgpu.sanitizer.state import KIND, LANE, ONE_LANE, SLOPE, Contents, Kind, Problem, Report, Row
+from baregpu.mockgpu.sanitizer.shortcuts import Repetition, store_shared_word
+from baregpu.mockgpu.sanitizer.state import (
+    END_OF_TIME,
+    KIND,
+    LANE,
+    ONE_LANE,
+    SLOPE,
+    Contents,
+    Kind,
+    Problem,
+    Report,
+    Row,
+)
 from baregpu.mockgpu.sanitizer.unwritten import WORD_BYTES
 
 MAX_FLAG_BYTES = 8
 ROW_BYTES = ctypes.sizeof(Row)
 HALF = MAX_LANES // 2
+KINDS = {
+    Use.LOAD: Kind.LOAD,
+    Use.UNIFORM_LOAD: Kind.LOAD,
+    Use.COHERENT_LOAD: Kind.POLL,
+    Use.STORE: Kind.PLAIN,
+    Use.COHERENT_STORE: Kind.ATOMIC,
+    Use.ATOMIC: Kind.ATOMIC,
+    Use.COMPARE_AND_SWAP: Kind.COMPARE_AND_SWAP,
+}
 
 
 def lanes_ir() -> str:
@@ -65,7 +86,7 @@ class _Access(Hook):
         super().__init__(4)
         self.space, self.use, self.mask, self.size = self.given
         watcher, use = self.watcher, self.use
-        self.writes, self.is_atomic = use >= Use.STORE, use.eq(Use.ATOMIC)
+        self.writes, self.is_atomic = use >= Use.STORE, use >= Use.ATOMIC
         self.lockstep = watcher["lockstep"].ne(0)
         self.worker["unmoved"] = watcher["polled_count"] = 0
         with self.when(self.mask.eq(0)):
@@ -96,9 +117,10 @@ class _Access(Hook):
         """The lanes whose addresses follow those of the lanes before them, and the lanes that repeat them."""
         follows, repeats = Variable(self.constant(0)), Variable(self.constant(0))
         for first in (0, HALF):
-            with self.when(self.mask >> first > 1 - (first > 0)):
+            with self.when(self.mask >> first > (first == 0)):
                 place = self.worker.at("addresses") + first * 8
-                strides = self.load(place, U64, HALF) - self.load(place - 8, U64, HALF)
+                addresses, before = self.load(place, U64, HALF), self.load(place - 8).spread(HALF)
+                strides = addresses - addresses.shuffle([HALF, *range(HALF - 1)], before)
                 follows.set(follows.get() | strides.eq(self.size).to_mask().to(U64) << first)
                 repeats.set(repeats.get() | strides.eq(0).to_mask().to(U64) << first)
         pairs = self.mask & self.mask << 1
@@ -106,9 +128,7 @@ class _Access(Hook):
 
     def _kind(self, repeats: Value) -> Value:
         clocks, is_global = self.clocks, self.space.ne(Space.SHARED)
-        kind = Variable(
-            where(self.use >= Use.COHERENT_STORE, Kind.ATOMIC, self.use.eq(Use.COHERENT_LOAD).to(U64) * Kind.POLL)
-        )
+        kind = Variable(self.constant(sum(kind << 8 * use for use, kind in KINDS.items())) >> self.use * 8 & 0xFF)
         with self.when(self.lockstep & self.use.eq(Use.STORE) & (self.size <= MAX_FLAG_BYTES)):
             distinct = self.mask & ~repeats
             is_single = (distinct & distinct - 1).eq(0)
@@ -122,7 +142,7 @@ class _Access(Hook):
         watcher, clocks, use = self.watcher, self.clocks, self.use
         with self.when(self.lockstep & self.writes):  # Only this instruction's own lanes can collide.
             clocks["synced"] = self.tick()
-        watcher["synced"] = where(self.lockstep & ~self.writes, -1, clocks["synced"])
+        watcher["synced"] = where(self.lockstep & ~self.writes, END_OF_TIME, clocks["synced"])
         watcher["passed"], watcher["acquired"] = clocks["passed"], clocks["acquired"]
         is_uniform = use.eq(Use.UNIFORM_LOAD)
         uncached = where(is_uniform, watcher["visible_uniformly"], watcher["finished"])
@@ -171,22 +191,31 @@ class _Access(Hook):
                 outside = where(is_below, offset, maximum(offset, limit))
                 report(self, "found", Problem.OUTSIDE_SHARED, outside, stamp, True, self.writes.to(U64))
                 self.leave(Status.CAUGHT)
-            self._check("shared", offset, self.worker["shared"] + offset, size, stamp, data)
+            host = self.worker["shared"] + offset
+            with self.when(data.ne(0) & size.eq(WORD_BYTES) & (offset & WORD_BYTES - 1).eq(0)):
+                store_shared_word(self, offset, host, stamp, data, done)
+            repetition = Repetition(self, offset, size, stamp, self.use, shared=True)
+            self.jump_if(repetition.is_needless, done)
+            self._check("shared", offset, host, size, stamp, data)
+            repetition.note()
             self.jump(done)
         with self.when(is_generic & (address - dispatch["private_window"] < dispatch["window_bytes"])):
             self.worker["unmoved"] |= members
             self.jump(done)
+        repetition = Repetition(self, address, size, stamp, self.use, shared=False)
+        self.jump_if(repetition.is_needless, done)
         with self.when(self.invoke("enter_buffer", address, size, stamp, self.writes.to(U64)).ne(0), rarely=True):
             self.leave(Status.CAUGHT)
         progress = Variable(size.like(0))
-        with self.loop():
+        with self.loop() as checked:
             start = progress.get()
             row = self._mapping(address + start, stamp)
             host, length = row.host_address + (address + start - row.start), row.end - (address + start)
             length = minimum(length, size - start)
             self._check("global", address + start, host, length, stamp, where(data.eq(0), 0, data + start))
             progress.set(start + length)
-            self.jump_if(progress.get().eq(size), done)
+            self.jump_if(progress.get().eq(size), checked)
+        repetition.note()
         self.place(done)
 
     def _check(self, space: str, *arguments: Value) -> None:

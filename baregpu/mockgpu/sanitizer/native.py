@@ -9,6 +9,7 @@ from baregpu.mockgpu.sanitizer.cells import cells_ir
 from baregpu.mockgpu.sanitizer.clocks import clocks_ir
 from baregpu.mockgpu.sanitizer.conflicts import conflicts_ir
 from baregpu.mockgpu.sanitizer.lanes import lanes_ir
+from baregpu.mockgpu.sanitizer.tidy import tidy_ir
 from baregpu.mockgpu.sanitizer.unwritten import unwritten_ir
 from baregpu.native import llvm
 
@@ -39,7 +40,7 @@ class Native(NamedTuple):
 
 
 def sanitizer_ir() -> str:
-    return cells_ir() + conflicts_ir() + unwritten_ir() + clocks_ir() + lanes_ir()
+    return cells_ir() + conflicts_ir() + unwritten_ir() + clocks_ir() + lanes_ir() + tidy_ir()
 
 
 @functools.cache

@@ -24,6 +24,7 @@ from baregpu.mockgpu.sanitizer.operation import Operation
 from baregpu.mockgpu.sanitizer.state import (
     CHUNK_SHIFT,
     CHUNKS,
+    END_OF_TIME,
     KIND,
     LAST_PAGE,
     ONE_LANE,
@@ -150,7 +151,7 @@ class Visit:
     def new_watcher(self) -> Watcher:
         watcher = Watcher(*self._fields, untidy=LAST_PAGE)
         watcher.owner, watcher.sees = SERIAL.at(watcher.serial), watcher.visible
-        watcher.synced = -1  # Until a wave says otherwise, an operation does not race with itself.
+        watcher.synced = END_OF_TIME  # Until a wave says otherwise, an operation does not race with itself.
         self.watchers.append(watcher)
         return watcher
 

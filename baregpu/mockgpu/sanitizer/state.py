@@ -19,6 +19,7 @@ SOURCE_BITS = 10
 LOCATION_SLOTS = 1 << 12
 RELEASE_SLOTS = 1 << 13
 OWN_BARRIERS = 16
+RECENT_READS_BITS = 9
 LAST_PAGE = 1  # Ends the list of untidy pages
 
 Word = TypeVar("Word", int, Value)
@@ -41,18 +42,21 @@ GROUP, SERIAL = Bits(0, 32), Bits(32, 32)
 # side share a stamp, and a cell of any size splits into equal ones.
 LANE, VAGUE, SLOPE, KIND, WAVE = Bits(0, 6), Bits(6, 1), Bits(7, 3), Bits(10, 3), Bits(13, 5)
 STEP, CLOCK = Bits(18, 22), Bits(40, 24)
+END_OF_TIME = 1 << CLOCK.width
 ONE_LANE = 7  # The slope of an access by a single lane
 STEP_ALIGNMENT_SHIFT = 3
 
 
 class Kind(enum.IntEnum):
     PLAIN = 0
-    UNWRITTEN = 1  # A copy brought these bytes from where nothing had written.
+    LOAD = 1  # A kernel's plain load
+    UNWRITTEN = 2  # A copy brought these bytes from where nothing had written.
     # AMD's atomic stores can be encoded as plain ones.
-    MAYBE_FLAG = 2  # Small enough to be polled
-    MAYBE_UNLOCK = 3  # And its wave has fenced or used an atomic
-    ATOMIC = 4
-    POLL = 5  # A volatile or atomic load
+    MAYBE_FLAG = 3  # Small enough to be polled
+    MAYBE_UNLOCK = 4  # And its wave has fenced or used an atomic
+    ATOMIC = 5
+    COMPARE_AND_SWAP = 6
+    POLL = 7  # A volatile or atomic load
 
 
 class Distance(enum.IntEnum):
@@ -128,6 +132,10 @@ class Handovers(ctypes.Structure):
     ]
 
 
+class RecentRead(ctypes.Structure):
+    _fields_ = words("address shape period reader")
+
+
 class Watcher(ctypes.Structure):
     """One for each thread that makes accesses."""
 
@@ -148,4 +156,5 @@ class Watcher(ctypes.Structure):
         ("waves", WaveClocks * MAX_WAVES),
         ("polled", ctypes.c_uint64 * MAX_LANES),
         ("shared_pages", Page * MAX_SHARED_PAGES),
+        ("recent_reads", RecentRead * (1 << RECENT_READS_BITS)),
     ]

@@ -132,6 +132,14 @@ def test_lanes_race_only_where_the_hardware_may_part_them(rig):
         rig.run(body.replace("MEND", ""), rig.alloc())
 
 
+def test_a_loop_of_compare_and_swap_may_start_from_a_plain_load(rig):
+    body = "%x = uitofp i32 %i to float\n%old = atomicrmw fmax ptr addrspace(1) %a, float %x DEVICE monotonic"
+    for a, b in in_every_order(rig):
+        rig.run(body, a, groups=4)
+        assert a.words.view("f4")[0] == 511
+        rig.finding("race", UNIFORM_COPY, a, b, operation=rig.operation(finished=(0, ALL, 0)))
+
+
 def test_a_lock_orders_what_it_guards(rig):
     take = "%pair = cmpxchg ptr addrspace(1) %b, i32 0, i32 1 DEVICE acquire acquire\n"
     take = spin("take", take + "%done = extractvalue {i32, i1} %pair, 1")
