@@ -4,6 +4,8 @@ import ctypes
 import errno
 import mmap
 import os
+import weakref
+from typing import Protocol
 
 from baregpu.core.units import GIB, MIB, CpuAddress
 from baregpu.host.memory import MAP_NORESERVE, PAGE_BYTES, PROT_READ_WRITE, Mapping, map_anonymous, map_pages
@@ -25,6 +27,20 @@ LEAST_GARBAGE_BYTES = 4096
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mremap.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)
 _libc.mremap.restype = ctypes.c_ssize_t
+
+
+class Rememberer(Protocol):
+    def forget(self, host_address: int, size: int) -> None: ...
+
+
+rememberers: weakref.WeakSet[Rememberer] = weakref.WeakSet()
+"""Sanitizers, which know memory by its host address."""
+
+
+def forget(host_address: int, size: int) -> None:
+    """The memory is about to go, and whatever comes there next must not inherit its history."""
+    for each in list(rememberers) if size else ():
+        each.forget(host_address, size)
 
 
 class SharedFile(Mapping):
@@ -85,6 +101,7 @@ class Pages:
 
     def release(self) -> None:
         """Drop the device's mapping. The pages go when the CPU's mappings have gone too."""
+        forget(self.address, self._mapping.size)
         self._mapping.unmap()
         if self._fd >= 0:
             os.close(self._fd)

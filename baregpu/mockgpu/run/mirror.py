@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from baregpu.core.units import MIB
 from baregpu.host.memory import PAGE_BYTES, PROT_READ_WRITE, Mapping, map_pages
 from baregpu.mockgpu.diagnostics import Refusal
+from baregpu.mockgpu.pages import forget
 from baregpu.mockgpu.run.client import ClientThread
 from baregpu.mockgpu.run.protocol import Order
 from baregpu.mockgpu.user_memory import Region, check_pinnable, read_regions
@@ -107,6 +108,7 @@ class _Pin(Mapping):
 
     def unmap(self) -> None:
         if self.size:
+            forget(self.address, self.size)
             self._released.append(self._span)
         super().unmap()
 
