@@ -26,9 +26,6 @@ class Build(NamedTuple):
         return f"{self.chip}-wave{self.wave}-{self.dialect}{self.level}"
 
 
-EVERY_BUILD = [
-    Build(*target, dialect, f"-O{level}") for target in TARGETS for dialect in ("opencl", "hip") for level in range(4)
-]
 BUILDS = [
     *(Build("gfx1100", 32, "hip", "-O0"), Build("gfx1100", 32, "opencl", "-O3"), Build("gfx1100", 64, "hip", "-O1")),
     *(Build("gfx1201", 32, "hip", "-O2"), Build("gfx1201", 64, "opencl", "-O0")),

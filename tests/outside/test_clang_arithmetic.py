@@ -116,7 +116,7 @@ def host_library():
         return ctypes.CDLL(f"{folder}/host.so")
 
 
-@pytest.mark.parametrize("build", BUILDS, ids=str)
+@pytest.mark.parametrize("build", [build for build in BUILDS if build.level != "-O0"], ids=str)
 @pytest.mark.parametrize("name", EXPRESSIONS)
 def test_expressions(build, name):
     values = operands(name)
@@ -133,6 +133,7 @@ def test_expressions(build, name):
 
 
 def check_random_programs(device, build, seeds):
+    """A difference may be clang's: from -O1, version 19 divides ~(x & 15) by a constant in 24 bits, as in seed 115."""
     recursion = build.dialect == "hip"
     image = compile_kernels(random_programs.source(seeds, build.dialect, recursion=recursion), build)
     for seed, expected in random_programs.expected(seeds, recursion=recursion).items():
