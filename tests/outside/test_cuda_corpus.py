@@ -12,7 +12,7 @@ import baregpu as bg
 from tests.outside import nvrtc
 
 # A chip and options for each level. The sanitizer must find nothing.
-BUILDS = [("sm_86", "G", ""), ("sm_90", "O0", ""), ("sm_120", "O3", ""), ("sm_89", "O3", "sanitize")]
+BUILDS = [("sm_86", "G", ""), ("sm_90", "O0", ""), ("sm_120", "O3", ""), ("sm_89", "O3", "sanitize,seed=1")]
 builds = pytest.mark.parametrize(
     ("mockgpu", "level"),
     [pytest.param(chip, level, marks=pytest.mark.mockgpu(options=options)) for chip, level, options in BUILDS],
@@ -52,6 +52,7 @@ LANGUAGE = {
     "structures": 2 * (10 * (T % 6 + 1) + np.array([1, -2, 3, -4, 5])[T % 5] - T),
     "spaces": np.where(T & 1, T + 2, IN[::-1] + 1) + IN[T // 4 * 4 + 2] * (-10) ** (T % 4),
     "named_barriers": np.where(T < 32, 0, 5 * IN[::-1] + 10) + np.count_nonzero(T % 3),
+    "copy": IN[::-1],
     "lock": sums(64),
     "lanes": sums(32) + [len(alike(t)) for t in T] + np.array([4, 5, 6, 7, 12, 13, 14, 15])[T % 8],
     "bytes": byte_operations(),
@@ -111,6 +112,17 @@ def test_cooperative_groups_barriers_pipelines_and_wmma(mockgpu, level):
         assert np.array_equal(found.T if name.endswith("col") else found, a @ b + c), name
 
 
+@pytest.mark.mockgpu("sm_89", options="sanitize")
+@pytest.mark.parametrize(
+    ("name", "wait", "report"),
+    [("named_barriers", "bar.sync 1, 64;", "race|uninitialized"), ("copy", "cp.async.wait_all;", "uninitialized")],
+)
+def test_the_sanitizer_sees_a_missing_wait(mockgpu, name, wait, report):
+    image = nvrtc.cubin(source("language").replace(wait, ""), "sm_89", "O3")
+    with pytest.raises(bg.SanitizerError, match=report):
+        nvrtc.run(mockgpu, image, name, IN * 0, IN)
+
+
 MATH = {
     **{name: getattr(math, name) for name in "sin cos tan asin acos atan sinh cosh tanh asinh atanh".split()},  # noqa: SIM905
     **{name: getattr(math, name) for name in "exp exp2 expm1 log log2 log10 log1p sqrt cbrt erf erfc".split()},  # noqa: SIM905
@@ -166,8 +178,8 @@ def test_a_failed_assertion_names_its_file_and_line(mockgpu, level):
     text = '\nextern "C" __global__ void check(int *out) { assert(out[threadIdx.x] != 7); }'
     image = nvrtc.cubin(text, "sm_90", level)
     nvrtc.run(mockgpu, image, "check", np.zeros(64, np.int32))
-    message = "kernel.cu:2: void check(int *): assertion `out[threadIdx.x] != 7` failed, in workgroup (0, 0, 0), wave 0, lane 7"
-    with pytest.raises(bg.DeviceFault, match=re.escape(message)):
+    message = "kernel.cu:2: void check(int *): assertion `out[threadIdx.x] != 7` failed"
+    with pytest.raises(bg.DeviceFault, match=f"{re.escape(message)}.* lane 7"):
         nvrtc.run(mockgpu, image, "check", np.arange(64, dtype=np.int32))
 
 

@@ -58,6 +58,16 @@ class Code(list[Instruction]):
             self.add("bra", after)
         return after
 
+    def branch_by_index(self, guard: Operand | None, operands: Sequence[Operand]) -> None:
+        if len(operands) != 2 or not isinstance(targets := operands[1], Group):
+            raise Refused("it needs an index and a list of targets")
+        after, matches = self.skip_unless(guard), Register(1)
+        for number, target in enumerate(targets.members):
+            self.add("setp.eq.u32", matches, operands[0], Literal(number))
+            self.add("bra", target, guard=matches)
+        self.add("brx.idx", refusal="the index lies beyond its targets")
+        self.place(after)
+
     def assign(self, formals: Sequence[Declaration], targets: Sequence[Operand], sources: Sequence[Operand]) -> None:
         for formal, target, source in zip(formals, targets, sources, strict=True):
             type_name = "pred" if formal.bits == 1 else f"b{formal.bits}"

@@ -14,9 +14,11 @@ from baregpu.mockgpu.ptx.operands import Address, Group, Operand, Variable, exac
 CACHE_HINT = "L2::cache_hint"
 
 
-def expansion_of(text: str, operands: Sequence[Operand], has_local_parameters: bool) -> str | None:
+def expansion_of(text: str, operands: Sequence[Operand], used_bytes: int, has_local_parameters: bool) -> str | None:
     """None for an instruction that is lowered as it stands."""
     opcode = parse_opcode(text)
+    if used_bytes >= 0 and (loads := _used_parts(opcode, operands, used_bytes)):
+        return loads
     if CACHE_HINT in opcode.modifiers:
         return _with(text.replace(f".{CACHE_HINT}", ""), len(operands) - 1)
     if opcode.name in ("ld", "st", "cvta") and (space := _parameter_space(opcode)):
@@ -29,9 +31,8 @@ def expansion_of(text: str, operands: Sequence[Operand], has_local_parameters: b
     return EXPANSIONS[opcode.name](opcode, operands) if opcode.name in EXPANSIONS else None
 
 
-def used_parts(text: str, operands: Sequence[Operand], used_bytes: int) -> str | None:
+def _used_parts(opcode: Opcode, operands: Sequence[Operand], used_bytes: int) -> str | None:
     """A widened load without its padding, which may be unwritten or beyond its buffer."""
-    opcode = parse_opcode(text)
     if opcode.name != "ld" or len(opcode.types) != 1 or len(operands) != 2 or _parameter_space(opcode):
         return None
     size, scalar = TYPES[opcode.types[0]].bits // 8, _scalar(opcode)

@@ -10,7 +10,7 @@ from baregpu.mockgpu.ptx.layout import LANES
 from baregpu.mockgpu.ptx.opcode import Refused
 from baregpu.mockgpu.ptx.parser import MAX_QUOTED
 
-MAX_TOKENS = 256
+MAX_TOKENS = 100
 MODULUS = 1 << 64
 
 _INTEGER = re.compile(r"(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9]\d{0,19})(U?)", re.ASCII)

@@ -11,7 +11,7 @@ from baregpu.mockgpu.engine.errors import InvalidLaunch
 from baregpu.mockgpu.ptx import console
 from baregpu.mockgpu.ptx.call_graph import CallGraph
 from baregpu.mockgpu.ptx.calls import FAR_BRANCH, Code, Routine, fits, new_formal, split_call, word_count
-from baregpu.mockgpu.ptx.expansions import expansion_of, used_parts
+from baregpu.mockgpu.ptx.expansions import expansion_of
 from baregpu.mockgpu.ptx.launch import MAX_LOCAL_BYTES, MAX_SHARED_BYTES
 from baregpu.mockgpu.ptx.opcode import UNIMPLEMENTED, Refused
 from baregpu.mockgpu.ptx.operands import (
@@ -22,6 +22,7 @@ from baregpu.mockgpu.ptx.operands import (
     Register,
     Special,
     Variable,
+    members,
     read_group,
     read_operand,
     split_operands,
@@ -162,14 +163,15 @@ class Body:
         elif name == "ret":
             code.add("exit", guard=guard)
         elif name == "brx":
-            self._branch_by_index(guard, operands)
+            self._count(2 * sum(len(members(operand)) for operand in operands))
+            code.branch_by_index(guard, operands)
         elif name == "alloca" and len(operands) in (2, 3):
             after, size, alignment = code.skip_unless(guard), Register(64), [*operands, Literal(1)][2]
             code.add(f"cvt.u64.{'u32' if opcode.endswith('32') else 'u64'}", size, operands[1])
             code.allocate(self.stack, size, size, alignment.number if isinstance(alignment, Literal) else 1)
             code.add(opcode.replace("alloca.local", "mov").replace("alloca", "mov"), operands[0], size)
             code.place(after)
-        elif (statement.used_bytes >= 0 and (text := used_parts(opcode, operands, statement.used_bytes))) or (text := expansion_of(opcode, operands, context.has_local_parameters)):
+        elif text := expansion_of(opcode, operands, statement.used_bytes, context.has_local_parameters):
             self._add_expansion(text, guard, operands, context)
         else:
             code.add(opcode, *operands, guard=guard)
@@ -184,18 +186,6 @@ class Body:
         after = self._code.skip_unless(guard)
         self._expand(_parsed(text), scope, _Context(context.depth + 1, is_expansion=True))
         self._code.place(after)
-
-    def _branch_by_index(self, guard: Operand | None, operands: Sequence[Operand]) -> None:
-        if len(operands) != 2 or not isinstance(targets := operands[1], Group):
-            raise Refused("it needs an index and a list of targets")
-        self._count(2 * len(targets.members))
-        code = self._code
-        after, matches = code.skip_unless(guard), Register(1)
-        for number, target in enumerate(targets.members):
-            code.add("setp.eq.u32", matches, operands[0], Literal(number))
-            code.add("bra", target, guard=matches)
-        code.add("brx.idx", refusal="the index lies beyond its targets")
-        code.place(after)
 
     def _add_call(self, guard: Operand | None, texts: list[str], scope: Scope, context: _Context) -> None:
         result_text, name, argument_text = split_call(texts)

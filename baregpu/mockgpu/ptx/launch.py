@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from baregpu.mockgpu.engine.errors import InvalidLaunch
 from baregpu.mockgpu.memory import AddressSpace
-from baregpu.mockgpu.sanitizer.shadow import Checks
+
+if TYPE_CHECKING:
+    from baregpu.mockgpu.sanitizer.shadow import Checks
 
 MAX_THREADS = 1024
 MAX_BLOCK_DEPTH = 64

@@ -35,7 +35,7 @@ NOTES = {
 
 def instructions() -> dict[str, tuple[str, str]]:
     """For each name, whether it is exact, approximate or unsupported, and a note."""
-    running = {opcode.name for opcode in OPERATIONS}.union(
+    running = {"bra", *(opcode.name for opcode in OPERATIONS)}.union(
         operations.FAMILIES, expansions.EXPANSIONS, inlining.FAMILIES, lowering.FAMILIES, lowering.LOADS, lowering.HINTS
     )
     table = dict.fromkeys(REFUSED_FORMS.split(), ("unsupported", ""))

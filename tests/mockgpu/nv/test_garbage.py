@@ -79,7 +79,8 @@ def test_a_damaged_cubin_runs_or_is_refused(mockgpu):
 
 
 def test_ptx_that_is_cut_or_spliced_is_translated_or_refused():
-    body = f"""mov.u64 %l0, twice; {THROUGH} call (%r0), down, (%t); alloca.u64 %l1, 8, 16; bar.red.or.pred %p0, 1, 64, %p1;
+    body = f"""mov.u64 %l0, twice; {THROUGH} call (%r0), down, (%t); alloca.u64 %l1, 8, 16;
+        bar.red.or.pred %p0, 1, 64, %p1;
         cp.async.ca.shared.global [%r0], [%l0], 8, %r1; cp.async.wait_group 1; mbarrier.arrive.shared.b64 %l0, [%r0], 2;
         ldmatrix.sync.aligned.m8n8.x2.shared.b16 {{%r0, %r1}}, [%r2]; mov.u32 %r0, (1 << 4) / 2;
         wmma.load.a.sync.aligned.col.m16n16k16.s8 {{%r0, %r1}}, [%l0], 16;

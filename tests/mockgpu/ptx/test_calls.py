@@ -51,7 +51,8 @@ def test_calls_that_would_double_at_each_level_are_not_all_inlined(machine):
 
 
 def test_the_stack_is_aligned_and_can_be_restored(machine):
-    body = """stacksave.u64 %l0; alloca.u64 %l1, 5; alloca.u64 %l2, 8, 64; st.local.b32 [%l2], %t; ld.local.b32 %r0, [%l2];
+    body = """stacksave.u64 %l0; alloca.u64 %l1, 5; alloca.u64 %l2, 8, 64; st.local.b32 [%l2], %t;
+        ld.local.b32 %r0, [%l2];
         stackrestore.u64 %l0; alloca.u64 %l3, 4; sub.u64 %l3, %l3, %l1; and.b64 %l2, %l2, 63; add.u64 %l3, %l3, %l2;
         cvt.u32.u64 %r1, %l3; add.u32 %r0, %r0, %r1;"""
     assert machine.run(body) == list(range(32))

@@ -134,7 +134,7 @@ def test_damaged_kernels_are_translated_or_refused_and_nothing_else():
 
 def test_the_table_of_instructions_tells_what_is_refused():
     table = support.instructions()
-    assert {table[name][0] for name in ("add", "call", "cp.async", "ldmatrix")} == {"exact"}
+    assert {table[name][0] for name in ("add", "bra", "call", "cp.async", "ldmatrix")} == {"exact"}
     assert {table[name][0] for name in ("ex2.approx", "div.full", "mma")} == {"approximate"}
     for name in (name for name, (status, _) in table.items() if status == "unsupported"):
         assert Translation(module(f"{name} %r0, [%l0];"), "kernel", 0).refusals, name

@@ -89,8 +89,8 @@ def test_each_thread_waits_for_its_own_copies(machine, source):
 
 def test_a_short_source_is_filled_with_zeros_and_not_read_beyond(machine, source):
     machine.map(2 * SOURCE, 4)[:] = 0x04030201
-    body = f"""setp.eq.u32 %p0, %t, 0; selp.b64 %l0, 0, {2 * SOURCE}, %p0; cp.async.cg.shared.global [%r7], [%l0], 16, %t;
-        cp.async.wait_all; ld.shared.b32 %r0, [%r7+8];"""
+    body = f"""setp.eq.u32 %p0, %t, 0; selp.b64 %l0, 0, {2 * SOURCE}, %p0;
+        cp.async.cg.shared.global [%r7], [%l0], 16, %t; cp.async.wait_all; ld.shared.b32 %r0, [%r7+8];"""
     assert run(machine, source + body, 17) == [0] * 9 + [1, 0x201, 0x30201] + [0x4030201] * 5
 
 

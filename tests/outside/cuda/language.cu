@@ -90,6 +90,14 @@ KERNEL(named_barriers) {
     out[T] = sum + __syncthreads_count(T % 3) * __syncthreads_or(T == 5);
 }
 
+KERNEL(copy) {
+    __shared__ int words[64];
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"l"(__cvta_generic_to_shared(words + T)), "l"(in + T));
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+    out[T] = words[63 - T];
+}
+
 KERNEL(lock) {
     __shared__ int held, total;
     if (!T) held = total = 0;
@@ -103,7 +111,7 @@ KERNEL(lock) {
     out[T] = total;
 }
 
-CALLED int warp_sum(int x, int distance) { return distance ? warp_sum(x + __shfl_xor_sync(~0, x, distance), distance / 2) : x; }
+CALLED int warp_sum(int x, int step) { return step ? warp_sum(x + __shfl_xor_sync(~0, x, step), step / 2) : x; }
 KERNEL(lanes) {
     int x = T % 5 ? in[T] : fibonacci(T % 4) * 0 + in[T];
     out[T] = warp_sum(x, 16) + __popc(__match_any_sync(~0, T % 3)) + __fns(0xF0F0, 0, 1 + T % 8);
