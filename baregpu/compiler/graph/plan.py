@@ -55,7 +55,7 @@ def make_plan(parameters: Sequence[Node], outputs: Sequence[Node], donated: Coll
         else:
             slots[root] = len(sizes)
             sizes.append(root.nbytes)
-            if old is not None:
+            if old is not None and root.nbytes:
                 steps.append(Step(None, slots[root], (slots[old],)))
         if root.nbytes:
             reads = tuple(slots[source] for source in sources)
