@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import ctypes
-import functools
 import itertools
 from array import array
 from collections import deque
@@ -124,17 +123,18 @@ class Buffers:
             if size <= ALL_GARBAGE_BYTES:
                 ctypes.memmove(cpu_address, GARBAGE_WORD.to_bytes(4, "little") * (size // 4 + 1), size)
         start, end = block or (address, address + size)
-        self._notes.append(functools.partial(self._add, Buffer(start, end, address, address + size, name, contents)))
+        buffer = Buffer(start, end, address, address + size, name, contents)
+        self._notes.append(lambda serial: self._add(buffer, serial))
 
     def planned(self, address: int, temporaries: Sequence[Temporary]) -> None:
-        self._notes.append(functools.partial(self._plan, address, temporaries))
+        self._notes.append(lambda _: self._plan(address, temporaries))
 
     def released(self, address: int) -> None:
-        self._notes.append(functools.partial(self._release, address))
+        self._notes.append(lambda _: self._release(address))
 
     def returned(self, address: int, size: int) -> None:
         """The driver has this range back, and may use it for anything."""
-        self._notes.append(functools.partial(self._return, address, address + size))
+        self._notes.append(lambda _: self._return(address, address + size))
 
     def view(self, serial: int, command: int | None) -> View:
         """For an operation that is about to begin. One whose place in its command buffer is known sees temporaries."""
@@ -175,18 +175,18 @@ class Buffers:
         if buffer.block_start < buffer.block_end:
             self._replace(*self._overlapping(buffer.block_start, buffer.block_end), replace(buffer, born=serial))
 
-    def _plan(self, address: int, temporaries: Sequence[Temporary], _: int) -> None:
+    def _plan(self, address: int, temporaries: Sequence[Temporary]) -> None:
         index, end = self._overlapping(address, address + 1)
         # A command that has nothing to do is left out of its command buffer, and the later ones move up.
         if index < end and all(temporary.size for temporary in temporaries):
             self._plans[address] = _Plan(self._buffers[index], temporaries)
 
-    def _release(self, address: int, _: int) -> None:
+    def _release(self, address: int) -> None:
         index, end = self._overlapping(address, address + 1)
         if index < end:
             self._replace(index, end, replace(self._buffers[index], is_freed=True))
 
-    def _return(self, start: int, end: int, _: int) -> None:
+    def _return(self, start: int, end: int) -> None:
         first, last = self._overlapping(start, end)
         self._returned += (replace(buffer, is_freed=True) for buffer in self._buffers[first:last])
         self._replace(first, last)

@@ -16,6 +16,7 @@ from baregpu.host.memory import Mapping, map_anonymous
 from baregpu.mockgpu.engine.errors import Finding
 from baregpu.mockgpu.engine.runner import remember
 from baregpu.mockgpu.memory import Access, AddressSpace, FaultReason, MemoryFault
+from baregpu.mockgpu.pages import rememberers
 from baregpu.mockgpu.sanitizer.buffers import WIDTH, Buffers, View
 from baregpu.mockgpu.sanitizer.cells import CHUNK_RECORD_BYTES
 from baregpu.mockgpu.sanitizer.findings import Kernel, Past, Reporter
@@ -66,6 +67,7 @@ class Shadow:
         self._identities = self._operations.view().cast("Q")
         self._kernels: dict[int, Kernel] = {}
         self._spaces: weakref.WeakSet[AddressSpace] = weakref.WeakSet()
+        rememberers.add(self)
         weakref.finalize(self, _release, self._chunks, self._operations).atexit = False
 
     def read(self, operation: Operation, space: AddressSpace, address: int, size: int, atomic: bool = False) -> None:
