@@ -3,7 +3,7 @@ PYTHON ?= python3
 MOCKGPU ?= gfx1100:pci
 PROMPT ?= Hello, I'm a language model,
 
-.PHONY: run test test-outside lint bench hardware clean
+.PHONY: run test test-sanitize test-outside lint bench hardware clean
 
 # The prompt travels in the environment, unexpanded, so that neither make nor the shell reads it as code.
 run: override export TEXT := $(value PROMPT)
@@ -12,6 +12,11 @@ run: .venv/run/ready
 
 test: .venv/test/ready
 	.venv/test/bin/pytest -n auto --ignore tests/outside
+
+# One card for each kind of queue.
+test-sanitize: .venv/test/ready
+	.venv/test/bin/pytest -n auto tests/conformance --mockgpu-options=sanitize,seed=1 \
+		-k 'not (cpu or gfx1201 or sm_86 or sm_89 or sm_120)'
 
 test-outside: .venv/outside/ready
 	.venv/outside/bin/pytest tests/outside

@@ -9,7 +9,7 @@ from benchmarks.report import MACHINE
 
 NAMES = (
     *("matmul", "decode", "replay", "eager", "startup", "first_token", "boot", "transports"),
-    *("compile", "training_memory", "load_memory"),
+    *("compile", "training_memory", "load_memory", "sanitize", "outside_matmul", "new_kernel"),
 )
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -6,7 +6,6 @@ import pytest
 
 import baregpu as bg
 from baregpu.core.units import GIB, KIB, MIB
-from baregpu.host.interface import BufferNotes
 from tests.conformance.kernels import WORDS, add, assert_works, filled, holding, launch, words
 from tests.machines import run_python
 
@@ -85,6 +84,7 @@ def test_memory_is_not_reused_while_a_queued_kernel_needs_it(device, gate, expli
     gate.set(1)
     submission.wait(30)
     assert words(out) == [42] * WORDS
+    device.quarantine.empty()
     assert address in [buffer.address for buffer in [device.alloc(4 * WORDS) for _ in range(20)]]
 
 
@@ -131,6 +131,7 @@ def test_caches_are_dropped_before_memory_runs_out(device, in_process):
             device._limit = 1 << 29  # as in a container: what the machine has free moves with other processes
         free = device.free_bytes(host=False)
         device.alloc(free * 6 // 10)
+        device.quarantine.empty()
         assert device.device_memory.cached_bytes() > free // 2
         assert len(device.alloc(free * 7 // 10)) > 0
         assert device.device_memory.held_bytes() < free
@@ -142,17 +143,12 @@ def test_caches_are_dropped_before_memory_runs_out(device, in_process):
 def notes(device, monkeypatch):
     seen = []
 
-    class Notes(BufferNotes):
-        def created(self, *note):
-            seen.append(("created", *note))
+    def listen(kind):
+        listener = getattr(device.host.buffers, kind)
+        monkeypatch.setattr(device.host.buffers, kind, lambda *note: (seen.append((kind, *note)), listener(*note)))
 
-        def planned(self, *note):
-            seen.append(("planned", *note))
-
-        def released(self, *note):
-            seen.append(("released", *note))
-
-    monkeypatch.setattr(device.host, "buffers", Notes())
+    for kind in ("created", "planned", "released"):
+        listen(kind)
     return seen
 
 
