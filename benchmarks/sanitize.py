@@ -23,7 +23,7 @@ def matmul_seconds(device: str) -> float:
 
 def decode_seconds(device: str) -> float:
     model = LanguageModel.from_pretrained(DEFAULT_MODEL, device=device)
-    times = [time.perf_counter() for _ in model.generate(PROMPT, max_tokens=TOKENS)]
+    times = [time.perf_counter() for _ in model.generate_tokens(PROMPT, max_tokens=TOKENS)]
     return (times[-1] - times[2]) / (len(times) - 3)
 
 
