@@ -133,7 +133,9 @@ def test_expressions(build, name):
 
 
 def check_random_programs(device, build, seeds):
-    """A difference may be clang's: from -O1, version 19 divides ~(x & 15) by a constant in 24 bits, as in seed 115."""
+    """Read the machine code before blaming the engine. When it optimises, clang 19 divides ~(x & 15) in 24 bits
+    (seed 115), and makes a dot product of (y & x * x) + x * x on bytes (seed 181 with recursion).
+    """
     recursion = build.dialect == "hip"
     image = compile_kernels(random_programs.source(seeds, build.dialect, recursion=recursion), build)
     for seed, expected in random_programs.expected(seeds, recursion=recursion).items():
