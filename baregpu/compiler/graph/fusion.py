@@ -39,9 +39,9 @@ def stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
     """In topological order, without the parameters."""
     forced = set(outputs)
     for each in order:
-        if each.op in (Kind.STORED, Kind.UPDATE) or each.op in ROUTINES:
+        if each.op in (Kind.STORED, Kind.UPDATE, Kind.RECEIVE) or each.op in ROUTINES:
             forced.add(each)
-        if each.op is Kind.UPDATE:
+        if each.op in (Kind.UPDATE, Kind.RECEIVE):
             forced.add(each.sources[0])
     free = _free_nodes(order)
     uses: defaultdict[Node, set[Use]] = defaultdict(set)

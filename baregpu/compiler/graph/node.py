@@ -40,6 +40,7 @@ class Kind(enum.StrEnum):
     SORT_RUNS = enum.auto()  # [..., records, words], ordered by their first word; the length of the runs to sort
     MERGE = enum.auto()  # such records, and the length of their sorted runs, which doubles; records for each thread
     SCATTER = enum.auto()  # x, values, indices, their argsort, each output's range in that; (axis, whether to add)
+    RECEIVE = enum.auto()  # x, with all beneath it on another device; that device's number. Only in a joint plan
 
     # Only in a history, which no plan ever sees.
     TENSOR = enum.auto()  # x, or none for a leaf; a weak reference to the tensor's cell, or None
@@ -237,7 +238,7 @@ def _problem(each: Node) -> str | None:
             fine = shape == shapes[0][:-1]
         case Kind.MATMUL:
             fine = shapes == [(*shape[:-1], shapes[0][-1]), (*shape[:-2], shapes[0][-1], shape[-1])]
-        case Kind.STORED | Kind.SCAN | Kind.SORT_RUNS:
+        case Kind.STORED | Kind.SCAN | Kind.SORT_RUNS | Kind.RECEIVE:
             fine = shapes == [shape]
         case Kind.PAD:
             fine = len(each.arg) == len(shape) == len(shapes[0]) and shapes[1] == ()

@@ -35,6 +35,12 @@ class Plan:
 @collector_paused()
 def make_plan(parameters: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = ()) -> Plan:
     """The steps may overwrite the `donated` parameters, and no others."""
+    return plan_and_slots(parameters, outputs, donated)[0]
+
+
+def plan_and_slots(
+    parameters: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node]
+) -> tuple[Plan, dict[Node, int]]:
     order = topological(outputs)
     verify_graph(order)
     stored = stored_nodes(order, outputs)
@@ -57,14 +63,16 @@ def make_plan(parameters: Sequence[Node], outputs: Sequence[Node], donated: Coll
             sizes.append(root.nbytes)
             if old is not None and root.nbytes:
                 steps.append(Step(None, slots[root], (slots[old],)))
-        if root.nbytes:
+        if root.nbytes and root.op is Kind.RECEIVE:
+            steps.append(Step(None, slots[root], (slots[root.sources[0]],)))
+        elif root.nbytes:
             reads = tuple(slots[source] for source in sources)
             steps.append(Step(kernel, slots[root], reads, tuple(symbols(topological([kernel])))))
 
     output_slots = [slots[output] for output in outputs]
     temporaries = lifetimes(steps, sizes, {*range(len(parameters)), *output_slots})
     offsets, arena_bytes = pack(temporaries)
-    return Plan(steps, sizes, output_slots, temporaries, offsets, arena_bytes)
+    return Plan(steps, sizes, output_slots, temporaries, offsets, arena_bytes), slots
 
 
 def _extract(root: Node, in_memory: set[Node]) -> tuple[Node, list[Node]]:
