@@ -60,15 +60,15 @@ def card(bus, vendor=0x1002, kind=0x030000, driver="amdgpu"):
     return files
 
 
-def node(number, bus, version=110000):
+def node(number, bus, version=110000, partition=0):
     return card(bus) | {
         "/dev/kfd": "",
         f"/dev/dri/renderD{127 + number}": "",
         f"{NODES}/0/gpu_id": "0\n",
         f"{NODES}/{number}/gpu_id": f"{1000 + number}\n",
         f"{NODES}/{number}/properties": (
-            f"simd_count 192\nsimd_per_cu 2\ngfx_target_version {version}\nlocation_id {bus << 8}\ndomain 0\n"
-            f"drm_render_minor {127 + number}\n"
+            f"simd_count 192\nsimd_per_cu 2\ngfx_target_version {version}\nlocation_id {bus << 8 | partition}\n"
+            f"domain 0\ndrm_render_minor {127 + number}\n"
         ),
         f"{NODES}/{number}/mem_banks/0/properties": f"heap_type 1\nsize_in_bytes {24 << 30}\n",
     }
@@ -102,6 +102,14 @@ def test_device_nodes_that_are_forbidden_or_missing(path):
     host = Files(node(1, 3))
     del host.files[path]
     assert probe(host)[0].problem.startswith(f"{path} is missing")
+
+
+def test_the_partitions_of_an_mi300x_share_its_address_and_keep_their_order():
+    """As in a container that was not given the first."""
+    host = Files(node(9, 3, 90402, partition=1), node(10, 3, 90402, partition=2), forbidden=["/dev/dri/renderD137"])
+    first, second = probe(host)
+    assert first.problem is None and "renderD137" in second.problem
+    assert "PCI 0000:03:00.0" in first.description and "PCI 0000:03:00.0" in second.description
 
 
 def test_a_gpu_that_a_container_hides():

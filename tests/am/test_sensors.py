@@ -25,6 +25,11 @@ def test_readings_that_are_missing_or_fail_are_left_out():
         f"{monitor}/freq2_input": "",
         f"{device}/mem_info_vram_used": "0",
     }
-    failing = [f"{monitor}/{name}" for name in ("freq1_input", "temp1_input", "power1_average")]
+    failing = [f"{monitor}/{name}" for name in ("freq1_input", "temp1_input", "temp2_input", "power1_average")]
     host = Files(files, forbidden=[*failing, f"{device}/mem_info_vram_total"])
     assert read_sensors(host, node) == Sensors(power_w=304.5, memory_used_bytes=0)
+
+
+def test_an_mi300x_has_only_a_junction_temperature(machine):
+    (gpu,) = machine("gfx942")
+    assert read_sensors(gpu.host, *gpu_nodes(gpu.host)).temperature_c == 44

@@ -27,9 +27,10 @@ FIRST_HWMON = 2  # The numbers are shared with the machine's other sensors.
 # Made up, in hwmon's units: hertz, millidegrees and microwatts (amdgpu_pm.c).
 IDLE_READINGS = {
     **{"name": "amdgpu", "freq1_label": "sclk", "freq1_input": 500_000_000},
-    **{"freq2_label": "mclk", "freq2_input": 96_000_000, "temp1_label": "edge", "temp1_input": 38_000},
+    **{"freq2_label": "mclk", "freq2_input": 96_000_000, "temp2_label": "junction", "temp2_input": 44_000},
     **{"power1_label": "PPT", "power1_average": 17_000_000},
 }
+EDGE_READINGS = {"temp1_label": "edge", "temp1_input": 38_000}  # An MI300 has none (smu_v13_0_6_read_sensor).
 
 # A node's properties in the order of node_show. The CPU's node has them too, mostly as zeros.
 _NODE_PROPERTIES = """
@@ -177,7 +178,7 @@ def _publish_device(host: MockHost, folder: str, gpu: Gpu, vram_used: Callable[[
     host.add_text(f"{folder}/mem_info_vram_total", f"{card.vram_bytes}\n")
     host.add_text(f"{folder}/mem_info_vis_vram_total", f"{card.visible_vram_bytes}\n")
     host.add_text(f"{folder}/mem_info_vram_used", lambda: f"{vram_used()}\n")
-    for name, reading in IDLE_READINGS.items():
+    for name, reading in (IDLE_READINGS | ({} if gpu.card.cdna else EDGE_READINGS)).items():
         host.add_text(f"{folder}/hwmon/hwmon{FIRST_HWMON + gpu.index}/{name}", f"{reading}\n")
     blocks = (("GC", GC_HWID, card.gc_version), ("SDMA0", SDMA0_HWID, card.sdma_version))
     for name, hardware_id, version in (*blocks, ("NBIF", NBIF_HWID, card.nbio_version)):

@@ -22,7 +22,7 @@ def read_sensors(host: Host, node: Node) -> Sensors:
     return Sensors(
         core_mhz=monitored(HERTZ_PER_MHZ, "freq1_input"),
         memory_mhz=monitored(HERTZ_PER_MHZ, "freq2_input"),
-        temperature_c=monitored(MILLIDEGREES, "temp1_input"),  # at the edge of the die
+        temperature_c=monitored(MILLIDEGREES, "temp1_input", "temp2_input"),  # the edge, else the hot spot
         power_w=monitored(MICROWATTS, "power1_average", "power1_input"),
         memory_used_bytes=_read(host, f"{device}/mem_info_vram_used"),
         memory_total_bytes=_read(host, f"{device}/mem_info_vram_total"),

@@ -25,8 +25,13 @@ class Node:
 
     @property
     def pci_address(self) -> str:
-        location = self.properties["location_id"]
+        location = self.properties["location_id"] & ~self._partition
         return f"{self.properties.get('domain', 0):04x}:{location >> 8:02x}:{location >> 3 & 0x1F:02x}.{location & 7}"
+
+    @property
+    def _partition(self) -> int:
+        """An MI300 can be split into several nodes, whose numbers stand in for the PCI function."""
+        return self.properties.get("location_id", 0) & 7 if self.chip == "gfx942" else 0
 
     @property
     def render_node(self) -> str:
@@ -47,7 +52,7 @@ class Node:
 
 def gpu_nodes(host: Host) -> list[Node]:
     nodes = []
-    for name in host.list_dir(NODES) if host.exists(NODES) else []:
+    for name in sorted(host.list_dir(NODES), key=int) if host.exists(NODES) else []:
         try:
             gpu_id = int(host.read_text(f"{NODES}/{name}/gpu_id"))
             if gpu_id:  # CPUs are nodes too
