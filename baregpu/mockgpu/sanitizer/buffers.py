@@ -126,6 +126,11 @@ class Buffers:
         buffer = Buffer(start, end, address, address + size, name, contents)
         self._notes.append(lambda serial: self._add(buffer, serial))
 
+    def allocated(self, address: int, size: int, name: str) -> None:
+        """A kernel driver's word, for a client that says nothing itself. Its CPU may write there unseen."""
+        buffer = Buffer(address, address + size, address, address + size, name, Contents.GUESSED, noun="allocation")
+        self._notes.append(lambda serial: self._add(buffer, serial))
+
     def planned(self, address: int, temporaries: Sequence[Temporary]) -> None:
         self._notes.append(lambda _: self._plan(address, temporaries))
 
