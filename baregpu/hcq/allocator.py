@@ -1,11 +1,17 @@
 """A caching allocator: asking a kernel driver for memory takes several system calls, so blocks are kept."""
 
+from __future__ import annotations
+
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from baregpu.core.units import GIB, KIB, MIB, CpuAddress, GpuAddress, align_up
+
+if TYPE_CHECKING:
+    from baregpu.hcq.device import Device
 
 ALIGNMENT = 256
 """Of every block, and so of every buffer."""
@@ -19,6 +25,15 @@ QUARANTINE_BLOCKS = 256
 QUARANTINE_BYTES = 64 * MIB
 
 
+class Window(NamedTuple):
+    """A region as a device other than its owner sees it."""
+
+    address: GpuAddress
+    close: Callable[[], None]
+    flush_register: GpuAddress | None = None
+    """Where that device must store a word before the owner is sure to see what it wrote."""
+
+
 @dataclass(eq=False, slots=True)
 class Region:
     """Memory from a driver, which may subclass this to remember its handles."""
@@ -27,6 +42,8 @@ class Region:
     size: int
     cpu_address: CpuAddress | None
     """Set only where CPU access is fast and coherent with the device."""
+    windows: dict[Device, Window] = field(default_factory=dict, kw_only=True)
+    """Opened on first use, and closed before the region goes."""
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +52,7 @@ class Block:
     address: GpuAddress
     cpu_address: CpuAddress | None
     size: int
-    free_list: list["Block"]
+    free_list: list[Block]
 
     def release(self) -> None:
         """One atomic step and no lock, because the garbage collector may call it anywhere."""
@@ -82,6 +99,7 @@ class Allocator:
         self._lock = threading.Lock()
         self._free_lists: defaultdict[int, list[Block]] = defaultdict(list)
         self._blocks_cut: dict[Region, int] = {}
+        self._cut_bytes = 0
         self._open_slabs: dict[int, Region] = {}
 
     def take_cached(self, size: int) -> Block | None:
@@ -101,12 +119,16 @@ class Allocator:
             region = self._slab_with_room(size) if size <= LARGEST_SLAB_BLOCK else self._allocate(size)
             number = self._blocks_cut.get(region, 0)
             self._blocks_cut[region] = number + 1
+            self._cut_bytes += size
         offset = number * size
         cpu_address = None if region.cpu_address is None else CpuAddress(region.cpu_address + offset)
         return Block(region, GpuAddress(region.address + offset), cpu_address, size, self._free_lists[size])
 
     def cached_bytes(self) -> int:
         return sum(size * len(blocks) for size, blocks in self._free_lists.copy().items())
+
+    def used_bytes(self) -> int:
+        return self._cut_bytes - self.cached_bytes()
 
     def held_bytes(self) -> int:
         """All that the driver has given us, in use or cached."""
@@ -124,6 +146,7 @@ class Allocator:
             for block in idle:
                 if block.region not in unused:
                     block.release()
+            self._cut_bytes -= sum(block.size for block in idle if block.region in unused)
             self._open_slabs = {size: slab for size, slab in self._open_slabs.items() if slab not in unused}
             for region in unused:
                 del self._blocks_cut[region]

@@ -6,27 +6,31 @@ so an allocation that nobody refers to is one that no device will touch.
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from baregpu.core.errors import Error
 from baregpu.core.units import CpuAddress, GpuAddress, format_bytes
+from baregpu.hcq import watch
 from baregpu.hcq.allocator import Block
 from baregpu.native.loader import view_of
 
 if TYPE_CHECKING:
     from baregpu.hcq.device import Device
+    from baregpu.hcq.queue import Queue
 
 
 class Allocation:
     """A block on loan from an allocator, shared by a buffer and its slices."""
 
-    __slots__ = ("block", "device", "name")
+    __slots__ = ("block", "device", "name", "region")
 
     def __init__(self, device: Device, block: Block, name: str) -> None:
         self.device = device
         self.block: Block | None = block
+        self.region = block.region
         self.name = name
 
     def live_block(self) -> Block:
@@ -34,13 +38,20 @@ class Allocation:
             raise Error(f"the buffer {self.name!r} was freed")
         return self.block
 
+    def queues(self) -> list[Queue]:
+        """Those whose work may use it, on any device."""
+        if not self.region.windows:
+            return self.device.queues
+        return [queue for device in (self.device, *self.region.windows) for queue in device.queues]
+
     def free(self) -> None:
         self.device.check_process()
         block, self.block = self.block, None
         if block is not None:
-            self.device.frees += 1
+            for device in (self.device, *self.region.windows):
+                device.frees += 1
             heir = Allocation(self.device, block, self.name)
-            for queue in self.device.queues:
+            for queue in self.queues():
                 for submission in queue.in_flight.copy():
                     if submission.uses(self):
                         submission.keep(heir)
@@ -53,6 +64,8 @@ class Allocation:
                 self.device.quarantine.add(self.block)
             else:
                 self.block.release()
+            if (watcher := watch.current) is not None:
+                watcher.memory_changed(self.device, self.block, -self.block.size)
 
 
 def byte_range(key: object, nbytes: int) -> tuple[int, int]:
@@ -111,14 +124,20 @@ class Buffer:
 
     def read(self) -> bytes:
         """The contents, once the queued work that uses the buffer is done."""
-        result = np.empty(self.nbytes, np.uint8)
-        self.device.download(self, result.data)
-        return result.tobytes()
+        return self.device.read(self)
+
+    def read_into(self, out: Any) -> None:
+        """Fill a contiguous array or a bytearray from the start of the buffer, as `read` would."""
+        self.device.read_into(self, out)
+
+    def write_file(self, path: str | os.PathLike[str], offset: int = 0) -> None:
+        """Fill the whole buffer from a file, from `offset` on, as `write` would."""
+        self.device.upload_file(self, path, offset)
 
     def free(self) -> None:
         """Give up the whole allocation now, whoever else refers to it. Queued work still finishes safely."""
         self.allocation.free()
-        for queue in self.device.queues:
+        for queue in self.allocation.queues():
             queue.retire()
 
     def __getitem__(self, key: slice) -> Buffer:

@@ -12,6 +12,7 @@ import numpy as np
 from baregpu.core.image import ArgKind, ArgSlot, Dim3
 from baregpu.hcq.buffer import Buffer, as_bytes
 from baregpu.hcq.encoder import Kernel
+from baregpu.hcq.epochs import LOW_WORD, EpochSignal
 from baregpu.hcq.recording import Parameter, Range, Recorder, Recording, overlap
 from baregpu.hcq.signal import Signal, Timestamp, signal_value
 from baregpu.hcq.stream import DATA_SLOT, Late
@@ -32,6 +33,8 @@ class CommandBuffer:
         self.device = queue.device
         self._steps: list[Callable[[Recorder], None]] = []
         self._parameters: list[Parameter] = []
+        self._kernel_slots: set[int] = set()
+        """Of the parameters that kernels take, which only this device's buffers may fill."""
         self._recording: Recording | None = None
 
     def dispatch(
@@ -52,6 +55,7 @@ class CommandBuffer:
         return self._add(lambda recorder: recorder.dispatch(kernel, values, groups, threads, shared))
 
     def copy(self, dst: Range, src: Range) -> CommandBuffer:
+        """Either may be a host buffer of any device, or any buffer of one that this device reaches."""
         self._require_range(dst, "the destination")
         self._require_range(src, "the source")
         if dst.nbytes != src.nbytes:
@@ -80,13 +84,11 @@ class CommandBuffer:
         return self._add(Recorder.barrier)
 
     def wait(self, signal: Signal, value: int) -> CommandBuffer:
-        self._require(signal, Signal, "the signal")
-        value = signal_value(value)
+        value = self._signal_value(signal, value)
         return self._add(lambda recorder: recorder.wait(signal, value))
 
     def signal(self, signal: Signal, value: int) -> CommandBuffer:
-        self._require(signal, Signal, "the signal")
-        value = signal_value(value)
+        value = self._signal_value(signal, value)
         return self._add(lambda recorder: recorder.signal(signal, value))
 
     def timestamp(self) -> Timestamp:
@@ -110,18 +112,20 @@ class CommandBuffer:
                         f"parameter {number} is an unsigned integer of {parameter.nbytes} bytes, not {value}"
                     )
                 continue
-            self._require(value, Buffer, f"parameter {number}")
-            value.allocation.live_block()
+            if parameter.slot in self._kernel_slots:
+                self._require(value, Buffer, f"parameter {number}")
+            self._require_buffer(value, f"parameter {number}")
             if value.nbytes < parameter.nbytes:
                 raise ValueError(f"parameter {number} needs {parameter.nbytes} bytes, not {value.nbytes}")
         return list(bindings)
 
     def finalise(self) -> Recording:
         if self._recording is None:
-            recorder = Recorder(self.queue)
+            recorder = Recorder(self.queue, len(self._parameters))
             for step in self._steps:
                 step(recorder)
-            self._recording = Recording(recorder, len(self._parameters))
+            self._recording = Recording(recorder)
+            self._recording.steps = tuple(self._steps)
         return self._recording
 
     def _add(self, step: Callable[[Recorder], None]) -> CommandBuffer:
@@ -130,20 +134,32 @@ class CommandBuffer:
         return self
 
     def _require(self, thing: Any, kind: type, what: str) -> None:
-        if not isinstance(thing, kind):
-            raise TypeError(f"{what} must be a {kind.__name__}, not {type(thing).__name__}")
-        owner = thing.device  # type: ignore[attr-defined]
+        _require_type(thing, kind, what)
+        owner = thing.device
         if owner is not self.device:
             raise ValueError(f"{what} belongs to {owner.name}, but these commands are for {self.device.name}")
 
     def _require_range(self, memory: Range, what: str) -> None:
         if not isinstance(memory, Parameter):
-            self._require(memory, Buffer, what)
-            memory.allocation.live_block()
+            self._require_buffer(memory, what)
+
+    def _require_buffer(self, buffer: Buffer, what: str) -> None:
+        _require_type(buffer, Buffer, what)
+        buffer.allocation.live_block()
+        if buffer.allocation.device is not self.device:
+            self.device.check_reach(buffer, what)
+
+    def _signal_value(self, signal: Signal, value: int) -> int:
+        _require_type(signal, Signal, "the signal")
+        value = signal_value(value)
+        if value > LOW_WORD and self.device.encodes_epochs and not isinstance(signal, EpochSignal):
+            raise ValueError(f"{self.device.name} can follow a timeline of {signal.device.name} only below 2^32")
+        return value
 
     def _argument(self, kernel: Kernel, number: int, slot: ArgSlot, value: Any) -> Range | Late | bytes:
         is_pointer = slot.kind is not ArgKind.VALUE
         if isinstance(value, Parameter):
+            self._kernel_slots.add(value.slot)
             return value if is_pointer else Late(value.slot)
         if is_pointer and isinstance(value, Buffer) and value.allocation.device is self.device:
             value.allocation.live_block()
@@ -157,6 +173,11 @@ class CommandBuffer:
             wanted = "a buffer, or an address as np.uint64" if is_pointer else f"a NumPy scalar of {slot.size} bytes"
             raise TypeError(f"{what} must be {wanted}, not {type(value).__name__}")
         return bytes(as_bytes(value))
+
+
+def _require_type(thing: object, kind: type, what: str) -> None:
+    if not isinstance(thing, kind):
+        raise TypeError(f"{what} must be a {kind.__name__}, not {type(thing).__name__}")
 
 
 def _dim3(sizes: Sequence[int], what: str) -> Dim3:

@@ -12,19 +12,26 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 from baregpu.core.chips import Chip
 from baregpu.core.errors import CompileError, DeviceFault, DeviceUnavailable, Error, OutOfMemory
 from baregpu.core.image import MAX_IMAGE_BYTES
-from baregpu.core.units import KIB, MIB, format_bytes
-from baregpu.hcq import transfer
-from baregpu.hcq.allocator import Allocator, Block, Quarantine, Region
+from baregpu.core.units import KIB, MIB, GpuAddress, format_bytes
+from baregpu.hcq import transfer, watch
+from baregpu.hcq.allocator import Allocator, Block, Quarantine, Region, Window
 from baregpu.hcq.buffer import Allocation, Buffer, as_bytes
 from baregpu.hcq.commands import CommandBuffer
-from baregpu.hcq.encoder import Kernel
+from baregpu.hcq.dependencies import failure_behind, open_waits
+from baregpu.hcq.encoder import Encoder, Kernel
+from baregpu.hcq.epochs import EpochSignal
+from baregpu.hcq.pinned import pinned_array
 from baregpu.hcq.queue import Queue, QueueKind, Submission
 from baregpu.hcq.sensors import Sensors
 from baregpu.hcq.signal import Signal
+from baregpu.hcq.stream import Operand
 from baregpu.host.clock import FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS
 from baregpu.host.interface import Host
 from baregpu.host.interface import Temporary as Temporary
@@ -52,6 +59,10 @@ class Device(ABC):
     """How far behind its address `Encoder.timestamp` stores the clock."""
     restarts_together = False
     """Whether stopping one queue stops them all."""
+    encodes_epochs = False
+    """Whether its encoders take every signal for an `EpochSignal`. Otherwise they take it for one word."""
+    flushes_peers = False
+    """Whether any of its windows may have a flush register."""
 
     def __init__(self, host: Host, name: str, chip: Chip) -> None:
         self.host = host
@@ -61,7 +72,12 @@ class Device(ABC):
         """Why the device cannot be used: for good, or until the recovery that is under way has ended."""
         self.frees = 0
         """Counts `Buffer.free` calls, so that a replay checks its buffers only after one."""
+        self.may_wait_in_vain = False
+        """Work has been cancelled on another device since this one last looked whether it waits for that."""
         self.queues: list[Queue] = []
+        self._guests: set[Device] = set()
+        """The devices that have had windows onto its memory."""
+        self._windows_lock = threading.Lock()
         self.device_memory = Allocator(lambda size: self.allocate_region(size, host=False), self._return_region)
         self.host_memory = Allocator(lambda size: self.allocate_region(size, host=True), self._return_region)
         self.quarantine = Quarantine()
@@ -103,6 +119,18 @@ class Device(ABC):
         device cannot go on, one of those raises DeviceUnavailable, which every later call then repeats.
         """
 
+    @abstractmethod
+    def open_window(self, owner: Device, region: Region) -> Window:
+        """Map another device's host memory or, if `reaches_peer`, its own. It may not allocate through hcq."""
+
+    def reaches_peer(self, other: Device) -> bool:
+        """Whether it can map the memory of this other GPU of its machine."""
+        return False
+
+    def flush_peer(self, encoder: Encoder, register: Operand) -> None:
+        """With `flushes_peers`: store to a window's flush register once earlier writes have left this device."""
+        raise NotImplementedError
+
     def sensors(self) -> Sensors:
         """For a driver that must open a card to read them; `Candidate.sensors` is preferred where there is one."""
         return Sensors()
@@ -131,7 +159,13 @@ class Device(ABC):
         if notes.wanted:
             notes.guarded(self.name, block.address, block.size, block.cpu_address)
             self.quarantine.shorten()
+        if (watcher := watch.current) is not None:
+            watcher.memory_changed(self, block, block.size)
         return Buffer(Allocation(self, block, name), block.address, nbytes)
+
+    def pinned(self, shape: int | Sequence[int], dtype: Any = "uint8") -> np.ndarray[Any, Any]:
+        """A NumPy array with undefined contents. Copies from and to it, or a contiguous part, need no staging."""
+        return pinned_array(self, shape, dtype)
 
     def load(self, image: bytes, name: str) -> Kernel:
         """The kernel called `name` in a file of the vendor's format, from any compiler."""
@@ -150,9 +184,18 @@ class Device(ABC):
         return CommandBuffer(self.queue(queue))
 
     def signal(self, value: int = 0) -> Signal:
-        signal = Signal(self, "signal")
+        signal = EpochSignal(self, "signal")
         signal.set(value)
         return signal
+
+    def reaches(self, other: Device) -> bool:
+        """Whether its copies can name the other device's own memory. Host buffers and signals are always in reach."""
+        if not isinstance(other, Device):
+            raise TypeError(f"reaches takes a device, not {type(other).__name__}")
+        if other is self or other.device_memory is other.host_memory:
+            return True
+        self.check_process()
+        return other.host is self.host and self.reaches_peer(other)
 
     def submit(self, commands: CommandBuffer, bindings: Sequence[Buffer | int] = ()) -> Submission:
         """Queue the commands behind earlier ones of their queue. Blocks only while the ring is full."""
@@ -184,15 +227,50 @@ class Device(ABC):
     def __str__(self) -> str:
         return self.name
 
+    # Other devices' memory.
+
+    def check_reach(self, buffer: Buffer, what: str) -> None:
+        owner, region = buffer.device, buffer.allocation.region
+        if region.cpu_address is None and self not in region.windows and not self.reaches(owner):
+            raise ValueError(
+                f"{what} is in the memory of {owner.name}, which {self.name} cannot reach; "
+                "copy it through a buffer from alloc(host=True)"
+            )
+
+    def address_of(self, buffer: Buffer) -> GpuAddress:
+        """Where this device finds a buffer of any device."""
+        if buffer.allocation.device is self:
+            return buffer.address
+        return GpuAddress(self.window_onto(buffer).address + buffer.address - buffer.allocation.region.address)
+
+    def window_onto(self, buffer: Buffer) -> Window:
+        owner, region = buffer.device, buffer.allocation.region
+        # Once the buffer is freed, its region may go at any time.
+        block = buffer.allocation.live_block()
+        if self not in region.windows:
+            self.check_process()
+            self.check_reach(buffer, repr(buffer))
+            with self._windows_lock:
+                if self not in block.region.windows:
+                    owner._guests.add(self)
+                    window = self.open_window(owner, region)
+                    self.host.buffers.shared(self.name, window.address, owner.name, region.address, region.size)
+                    region.windows[self] = window
+        return region.windows[self]
+
+    def _queues_with_guests(self) -> list[Queue]:
+        return [queue for device in (self, *self._guests) for queue in device.queues]
+
     # Queues and transfers.
 
-    def queue(self, name: str) -> Queue:
+    def queue(self, name: str, ring_bytes: int = RING_BYTES) -> Queue:
         """ "compute", "copy", or "transfer": a copy queue of our own, which no user's wait can stall."""
         if name not in self._named_queues:
             self.check_usable()
             with self._queues_lock:
                 if name not in self._named_queues:
-                    self._named_queues[name] = self.create_queue("compute" if name == "compute" else "copy")
+                    kind: QueueKind = "compute" if name == "compute" else "copy"
+                    self._named_queues[name] = self.create_queue(kind, ring_bytes)
         return self._named_queues[name]
 
     def create_queue(self, kind: QueueKind, ring_bytes: int = RING_BYTES) -> Queue:
@@ -208,10 +286,10 @@ class Device(ABC):
             return queue
 
     def submissions_using(self, allocation: Allocation) -> list[Submission]:
-        """The latest unfinished one of each queue."""
+        """The latest unfinished one of each queue, on any device. That of a lost device will never finish."""
         found = []
-        for queue in self.queues:
-            if queue.in_flight:
+        for queue in allocation.queues():
+            if queue.in_flight and (queue.device is self or not queue.device.await_recovery()):
                 found += next(([s] for s in reversed(queue.unfinished()) if s.uses(allocation)), [])
         return found
 
@@ -226,8 +304,8 @@ class Device(ABC):
         """The caller relies on submissions that had ended before it looked, too."""
         notes = self.host.buffers
         if notes.wanted:
-            for queue in self.queues:
-                notes.awaited(self.name, queue.timeline.address)
+            for queue in self._queues_with_guests():
+                notes.awaited(queue.device.name, queue.timeline.address)
             notes.check()
 
     def upload(self, buffer: Buffer, source: memoryview) -> None:
@@ -237,6 +315,15 @@ class Device(ABC):
     def download(self, buffer: Buffer, destination: memoryview) -> None:
         self.wait_for_users(buffer)
         transfer.download(buffer, destination)
+
+    def read(self, buffer: Buffer) -> bytes:
+        return transfer.read_bytes(buffer)
+
+    def read_into(self, buffer: Buffer, out: Any) -> None:
+        transfer.read_into(buffer, out)
+
+    def upload_file(self, buffer: Buffer, path: str | os.PathLike[str], offset: int) -> None:
+        transfer.upload_file(buffer, path, offset)
 
     def note_temporaries(self, arena: Buffer, temporaries: Sequence[Temporary]) -> None:
         """Tell the host how the next submission divides `arena`."""
@@ -248,12 +335,19 @@ class Device(ABC):
         self.host_memory.trim()
 
     def _return_region(self, region: Region) -> None:
+        while region.windows:
+            guest, window = region.windows.popitem()
+            guest.host.buffers.unshared(guest.name, window.address)
+            try:
+                window.close()
+            except Error:
+                return  # That device is lost, and may still reach the memory. So nobody else may have it.
         self.host.buffers.returned(self.name, region.address, region.size)
         self.free_region(region)
 
     def _take_block(self, allocator: Allocator, nbytes: int) -> Block:
         def retire() -> None:
-            for queue in self.queues:
+            for queue in self._queues_with_guests():
                 queue.retire()
 
         def collect() -> None:
@@ -261,7 +355,12 @@ class Device(ABC):
             self.drop_caches()
 
         def drain() -> None:
-            self.wait_until(lambda: not any(q.unfinished() for q in self.queues), self.progress, RECLAIM_SECONDS)
+            queues = [queue for queue in self._queues_with_guests() if not queue.device.failure]
+            self.wait_until(
+                lambda: not any(queue.unfinished() for queue in queues),
+                lambda: [queue.progress() for queue in queues],
+                RECLAIM_SECONDS,
+            )
             retire()
             self.drop_caches()
 
@@ -285,18 +384,18 @@ class Device(ABC):
             raise ValueError(f"a timeout is a finite number of seconds, at least 0, not {seconds!r}")
         return DEFAULT_TIMEOUT_SECONDS if seconds is None else seconds
 
-    def progress(self) -> object:
-        """Something that differs whenever queued work has come closer to its end."""
-        return [queue.progress() for queue in self.queues]
-
     def wait_until(
         self,
         condition: Callable[[], bool],
         progress: Callable[[], object],
         timeout: float | None = None,
         sleep: Callable[[float], None] | None = None,
+        check: Callable[[], None] | None = None,
     ) -> bool:
-        """False after `timeout` seconds in which `progress()` did not change. Raises the device's faults."""
+        """False after `timeout` seconds in which `progress()` did not change.
+
+        Raises the device's faults, and what `check` raises.
+        """
         patience = self.timeout(timeout)
         self.check_usable()
         if sleep is not None:
@@ -310,6 +409,8 @@ class Device(ABC):
             if condition():
                 return True
             self.check_fault()
+            if check is not None:
+                check()
             if (latest := progress()) != seen:
                 seen, deadline = latest, now + patience
             elif now >= deadline:
@@ -352,6 +453,20 @@ class Device(ABC):
         """Fail every unfinished submission with `cause`, and recover if the device can."""
         self._recover_from(lambda: cause)
 
+    def look_for_fault(self) -> Error | None:
+        """For whoever waits for this device's work from elsewhere."""
+        if not any(queue.locked_by_caller() for device in list(_devices) for queue in device.queues):
+            return self._recover_from(self._find_fault)
+        # Another thread may hold our locks while it wants the caller's, so the recovery is left for later.
+        with self._fault_lock:
+            return None if self.failure else self._find_fault()
+
+    def cancel_vain_waits(self) -> None:
+        """Before new work is queued behind them, and would share their fate."""
+        self.may_wait_in_vain = False
+        if cause := failure_behind(wait for queue in self.queues for wait in open_waits(queue.unfinished())):
+            self.cancel_work(cause)
+
     def _find_fault(self) -> DeviceFault | None:
         fault = self.poll_fault()
         if fault is None:
@@ -383,6 +498,9 @@ class Device(ABC):
                 raise
             else:
                 self.failure = None
+            finally:
+                for device in list(_devices):
+                    device.may_wait_in_vain |= device is not self
         return cause
 
     def _restart_queues(self, cause: Error) -> None:

@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from baregpu.core.errors import DeviceTimeout, Error
+from baregpu.hcq import watch
 from baregpu.hcq.buffer import Allocation, Buffer
+from baregpu.hcq.dependencies import failure_behind, open_waits, upstream
 from baregpu.hcq.encoder import Encoder
 from baregpu.hcq.recording import Recording
 from baregpu.hcq.ring import Ring
-from baregpu.hcq.signal import Signal, Word
+from baregpu.hcq.signal import Lost, Signal, Word
 from baregpu.hcq.stream import Stream
 
 if TYPE_CHECKING:
@@ -72,6 +74,8 @@ class Submission:
 class Queue(ABC):
     ring: Ring
     """Set by the driver, at creation and again at each `restart`."""
+    longest_whole_push: int | None = None
+    """If the ring holds the commands themselves: beyond this many bytes, `push` may wait for their first part."""
 
     def __init__(self, device: Device, kind: QueueKind) -> None:
         self.device = device
@@ -117,7 +121,11 @@ class Queue(ABC):
 
     def submit(self, recording: Recording, bindings: Sequence[Buffer | int] = ()) -> Submission:
         """The caller has checked `bindings`, and does not change them afterwards."""
+        if (watcher := watch.current) is not None and recording.watched:
+            return watcher.submit(self, recording, bindings)
         device = self.device
+        if device.may_wait_in_vain:
+            device.cancel_vain_waits()
         while True:
             if device.failure is not None:
                 device.check_usable()
@@ -183,7 +191,7 @@ class Queue(ABC):
     ) -> None:
         """Wait for something that this queue's work brings about; if the device hangs, recover and raise."""
         device = self.device
-        if not device.wait_until(condition, self.progress, timeout, sleep):
+        if not device.wait_until(condition, self.progress, timeout, sleep, self._give_up_if_in_vain):
             error = DeviceTimeout(
                 f"{device.name}: no progress for {device.timeout(timeout):g} s in {self.describe_work()}; "
                 "all queued work was cancelled"
@@ -192,19 +200,21 @@ class Queue(ABC):
             device.check_usable()
             raise copy.copy(error)
 
+    def _give_up_if_in_vain(self) -> None:
+        if cause := failure_behind(open_waits(self.unfinished()[:1])):
+            self.device.cancel_work(cause)
+            self.device.check_usable()
+            raise copy.copy(cause)
+
     def progress(self) -> object:
         """Work on other queues counts only where ours waits for it; otherwise it would hide a hang."""
-        queues, state = [self], []
-        for queue in queues:
-            awaited = queue.awaited_signals()
-            state.append((queue.timeline.value, queue.phase.load(), [signal.load() for signal in awaited]))
-            if awaited:
-                queues += [other for other in self.device.queues if other not in queues and other.will_signal(awaited)]
-        return state
+        return [
+            (queue.timeline.load(), queue.phase.load(), [signal.load() for signal in queue.awaited_signals()])
+            for queue in (self, *self._upstream())
+        ]
 
-    def will_signal(self, signals: Sequence[Signal]) -> bool:
-        recordings = (submission.recording for submission in self.unfinished())
-        return any(recording and not recording.signalled.isdisjoint(signals) for recording in recordings)
+    def _upstream(self) -> list[Queue]:
+        return upstream(open_waits(self.unfinished()[:1]))
 
     def locked_by_caller(self) -> bool:
         return bool(self.lock._is_owned())  # type: ignore[attr-defined]
@@ -214,6 +224,9 @@ class Queue(ABC):
         with self.lock:
             unfinished = self.unfinished()
             for submission in unfinished:
+                # The signals first: whoever sees that the work has failed must find out why they stay behind.
+                for signal, value in submission.recording.signalled.items() if submission.recording else ():
+                    signal.lost = Lost(max(value, signal.lost.value if signal.lost else 0), cause)
                 submission.failure = cause
             return bool(unfinished)
 
@@ -242,11 +255,17 @@ class Queue(ABC):
 
     def awaited_signals(self) -> list[Signal]:
         recordings = [submission.recording for submission in self.unfinished()[:1]]
-        return [signal for recording in recordings if recording for signal in recording.awaited]
+        return [signal for recording in recordings if recording for signal, _ in recording.awaited]
 
     def describe_work(self) -> str:
         suspects = [f"kernel {name!r}" for name in self.running_kernels()]
-        suspects += [f"a wait on a signal that is at {signal.value}" for signal in self.awaited_signals()[:1]]
+        suspects += [
+            f"a wait on a signal that is at {signal.value}" for signal, _ in open_waits(self.unfinished()[:1])[:1]
+        ]
+        for queue in self._upstream():
+            if queue.device is not self.device:
+                work = [f"kernel {name!r}" for name in queue.running_kernels()] or [f"the {queue.kind} queue"]
+                suspects.append(f"{work[0]} on {queue.device.name}")
         return " or ".join(suspects) or f"the {self.kind} queue"
 
     def skip_to(self, value: int) -> None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from baregpu.core.image import ArgKind, Dim3
-from baregpu.core.units import align_up
+from baregpu.core.lines import Line
+from baregpu.core.units import GpuAddress, align_up
 from baregpu.hcq.allocator import ALIGNMENT
 from baregpu.hcq.buffer import Allocation, Buffer, byte_range
 from baregpu.hcq.encoder import Kernel
+from baregpu.hcq.epochs import EpochSignal, slot_offset, stores
 from baregpu.hcq.signal import Signal, Timestamp
 from baregpu.hcq.stream import DATA_SLOT, Late, Operand, RelocationTable, Stream
 from baregpu.host.interface import LaunchNote
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 REPLAYS_IN_FLIGHT = 2
 HAZARD_WINDOW = 256
 """A barrier is forced after this many accesses, which keeps finalising linear in the number of commands."""
+SPARE_WORD = 128
+"""In the block of a queue's progress word. It stands in for a flush register where none is needed."""
 _WRITE, _VALUE = ArgKind.WRITE, ArgKind.VALUE  # looking up a member of an enum is slow
 
 
@@ -75,13 +79,18 @@ class Accesses:
 class Recorder:
     """Feeds an encoder, with a barrier wherever a command conflicts with one that may still be running."""
 
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, queue: Queue, parameters: int = 0) -> None:
         self.queue = queue
+        self.parameters = parameters
         self.stream = Stream()
         self.encoder = queue.encoder(self.stream)
         self.allocations: set[Allocation] = set()
-        self.awaited: list[Signal] = []
-        self.signalled: set[Signal] = set()
+        self.awaited: list[tuple[Signal, int]] = []
+        self.signalled: dict[Signal, int] = {}
+        """With the greatest value that each is given."""
+        self.flush_slots: dict[int, int] = {}
+        """For each parameter that a copy writes, a further slot: the flush register of whoever owns its buffer."""
+        self._unflushed: dict[Operand, None] = {}
         self.phases: list[list[Kernel]] = [[]]
         """The kernels between one barrier and the next."""
         self.launches: list[LaunchNote] = []
@@ -120,6 +129,8 @@ class Recorder:
         self._order([(src, False), (dst, True)])
         self.encoder.copy(self._operand(dst), self._operand(src), dst.nbytes)
         self._commands += 1
+        if self.queue.device.flushes_peers:
+            self._note_peer_write(dst)
 
     def fill(self, dst: Buffer, pattern: bytes) -> None:
         self._order([(dst, True)])
@@ -144,24 +155,45 @@ class Recorder:
         self._accesses, self._running, self._touches_anything = Accesses(), False, False
 
     def wait(self, signal: Signal, value: int) -> None:
-        self.awaited.append(signal)
-        self.allocations.add(signal.buffer.allocation)
-        self.encoder.wait(signal.address, value)
+        self.awaited.append((signal, value))
+        address = self._address(signal.buffer)
+        signal.device.host.buffers.polled(self.queue.device.name, signal.address)
+        self.encoder.wait(GpuAddress(address + (slot_offset(value) if self._in_slots(signal) else 0)), value)
 
     def signal(self, signal: Signal, value: int) -> None:
-        self.signalled.add(signal)
-        self.allocations.add(signal.buffer.allocation)
-        self.encoder.signal(signal.address, value)
+        self.signalled[signal] = max(value, self.signalled.get(signal, 0))
+        self.flush_peers()
+        address = self._address(signal.buffer)
+        for offset, stored in stores(value) if self._in_slots(signal) else [(0, value)]:
+            self.encoder.signal(GpuAddress(address + offset), stored)
+
+    def flush_peers(self) -> None:
+        """Before a signal, which tells other devices that what was copied to them has arrived."""
+        for register in self._unflushed:
+            self.queue.device.flush_peer(self.encoder, register)
+        self._unflushed.clear()
 
     def timestamp(self, stamp: Timestamp) -> None:
         self.allocations.add(stamp.buffer.allocation)
         self.encoder.timestamp(stamp.address)
 
     def _operand(self, memory: Range) -> Operand:
-        if isinstance(memory, Parameter):
-            return Late(memory.slot, memory.address)
-        self.allocations.add(memory.allocation)
-        return memory.address
+        return Late(memory.slot, memory.address) if isinstance(memory, Parameter) else self._address(memory)
+
+    def _address(self, buffer: Buffer) -> GpuAddress:
+        self.allocations.add(buffer.allocation)
+        return self.queue.device.address_of(buffer)
+
+    def _in_slots(self, signal: Signal) -> bool:
+        """Whether it is for us to pick the signal's words."""
+        return isinstance(signal, EpochSignal) and not self.queue.device.encodes_epochs
+
+    def _note_peer_write(self, dst: Range) -> None:
+        if isinstance(dst, Parameter):
+            slot = self.flush_slots.setdefault(dst.slot, DATA_SLOT + 1 + self.parameters + len(self.flush_slots))
+            self._unflushed[Late(slot)] = None
+        elif register := _flush_register(self.queue, dst):
+            self._unflushed[register] = None
 
     def _order(self, accesses: Sequence[tuple[Range, bool]], touches_anything: bool = False) -> None:
         if (
@@ -175,6 +207,12 @@ class Recorder:
         self._running, self._touches_anything = True, touches_anything
 
 
+def _flush_register(queue: Queue, buffer: Buffer | int) -> GpuAddress | None:
+    if isinstance(buffer, int) or buffer.device is queue.device:
+        return None
+    return queue.device.window_onto(buffer).flush_register
+
+
 class Instance:
     """One copy of a recording's bytes in host memory: the commands, then the data."""
 
@@ -186,7 +224,7 @@ class Instance:
         """The timeline value of the latest submission that reads it."""
         self.buffer.view()[:] = recording.image
         self._cpu_address = self.buffer.cpu_address or 0
-        self._values = ffi.new("uint64_t[]", 1 + recording.parameters)
+        self._values = ffi.new("uint64_t[]", 1 + recording.parameters + len(recording.flush_slots))
         self._values_address = address_of(ffi.buffer(self._values))
         self._values[DATA_SLOT] = self.buffer.address + recording.data_offset
         # Unlike every value, so that the first patch leaves nothing out.
@@ -205,7 +243,14 @@ class Instance:
 class Recording:
     """A finalised command buffer. It keeps alive every buffer, signal and kernel that it names."""
 
-    def __init__(self, recorder: Recorder, parameters: int) -> None:
+    watched = True
+    steps: Sequence[Callable[[Recorder], None]] = ()
+    """What recorded it, so that the profiler can record a copy with timestamps."""
+    lines: Sequence[Line | None] = ()
+    """The user's line behind each dispatch and copy."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        recorder.flush_peers()
         recorder.encoder.finish()
         self.queue = recorder.queue
         self.encoder = recorder.encoder
@@ -215,7 +260,8 @@ class Recording:
         self.signalled = recorder.signalled
         self.phases = recorder.phases
         self.launches = recorder.launches
-        self.parameters = parameters
+        self.parameters = recorder.parameters
+        self.flush_slots = recorder.flush_slots
 
         commands, data = recorder.stream.commands, recorder.stream.data
         self.command_bytes = len(commands.content)
@@ -229,6 +275,11 @@ class Recording:
         self._instances = [Instance(self)]
         self.frees_seen = -1
 
+    @property
+    def last_used(self) -> int:
+        """The timeline value of the latest submission of it."""
+        return max(instance.last_used for instance in self._instances)
+
     def check_buffers(self) -> None:
         frees = self.queue.device.frees
         for allocation in self.allocations:
@@ -241,8 +292,11 @@ class Recording:
             raise TypeError(f"these commands have {self.parameters} parameters, but {len(bindings)} were bound")
         if not bindings:
             return self._instances[0]
+        queue, address_of = self.queue, self.queue.device.address_of
+        values = [value if isinstance(value, int) else address_of(value) for value in bindings]
+        for slot in self.flush_slots:
+            values.append(_flush_register(queue, bindings[slot - DATA_SLOT - 1]) or queue.phase.address + SPARE_WORD)
         instance = self._idle_instance()
-        values = [value if isinstance(value, int) else value.address for value in bindings]
         instance.patch(values)
         return instance
 

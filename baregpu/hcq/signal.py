@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import operator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from baregpu.core.errors import DeviceTimeout, Error
+from baregpu.hcq.dependencies import failure_behind
 from baregpu.native.fence import memory_fence
 from baregpu.native.loader import ffi
 
@@ -56,13 +58,31 @@ class Word:
         self._word[0] = value
 
 
+class Lost(NamedTuple):
+    """A value that cancelled work would have stored."""
+
+    value: int
+    cause: Error
+
+
 class Signal(Word):
     """A counter that should only grow. Waiting for a value means waiting for that value or a greater one."""
+
+    lost: Lost | None = None
+
+    def set(self, value: int) -> None:
+        super().set(value)
+        self.lost = None
 
     def wait(self, value: int, timeout: float | None = None) -> None:
         """Block the host. `timeout` counts seconds in which the signal does not move; it cancels no work."""
         value = signal_value(value)
-        if not self.device.wait_until(lambda: self.value >= value, self.load, timeout):
+
+        def check() -> None:
+            if cause := failure_behind([(self, value)]):
+                raise copy.copy(cause)
+
+        if not self.device.wait_until(lambda: self.value >= value, self.load, timeout, check=check):
             raise DeviceTimeout(f"{self.device.name}: a signal stayed at {self.value} while we waited for {value}")
         memory_fence()
         self.device.host.buffers.check()

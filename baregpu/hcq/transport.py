@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
 from baregpu.core.errors import DeviceFault, OutOfMemory
-from baregpu.hcq.allocator import Region
+from baregpu.hcq.allocator import Region, Window
 from baregpu.hcq.device import Device
 from baregpu.hcq.queue import QueueKind
 
@@ -23,6 +23,18 @@ class BaseTransport(ABC, Generic[ChannelT]):
 
     @abstractmethod
     def free_bytes(self, host: bool) -> int: ...
+
+    def map_host(self, region: Region) -> Window:
+        """Host memory of any other device."""
+        raise NotImplementedError
+
+    def reaches(self, peer: object) -> bool:
+        """Whether it can map the VRAM behind another transport, of any kind."""
+        return False
+
+    def map_peer(self, peer: object, region: Region) -> Window:
+        """VRAM behind a transport that it reaches."""
+        raise NotImplementedError
 
     @abstractmethod
     def open_channel(self, kind: QueueKind, ring_bytes: int) -> ChannelT:
@@ -44,6 +56,15 @@ class TransportDevice(Device, Generic[ChannelT]):
 
     def free_bytes(self, host: bool) -> int:
         return self.transport.free_bytes(host)
+
+    def reaches_peer(self, other: Device) -> bool:
+        return isinstance(other, TransportDevice) and self.transport.reaches(other.transport)
+
+    def open_window(self, owner: Device, region: Region) -> Window:
+        if region.cpu_address is not None:
+            return self.transport.map_host(region)
+        assert isinstance(owner, TransportDevice)
+        return self.transport.map_peer(owner.transport, region)
 
     def poll_fault(self) -> DeviceFault | None:
         return self.transport.poll_fault()

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import mmap
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -127,6 +128,15 @@ class BufferNotes:
     def returned(self, device: str, address: GpuAddress, size: int) -> None:
         """These addresses went back to the driver, and may become anything."""
 
+    def shared(self, device: str, address: GpuAddress, owner: str, owners_address: GpuAddress, size: int) -> None:
+        """From now on, `device` sees this memory of another device at `address`."""
+
+    def unshared(self, device: str, address: GpuAddress) -> None:
+        """It no longer does."""
+
+    def polled(self, device: str, address: GpuAddress) -> None:
+        """A queue of `device` is going to wait for the signal that its owner has at `address`."""
+
     def launches(self, device: str, address: GpuAddress, launches: Sequence[LaunchNote]) -> None:
         """The data of a command buffer lies at `address`, and holds the arguments of these."""
 
@@ -226,6 +236,12 @@ class Host(ABC):
     def allocate_at(self, at: CpuAddress, size: int) -> Mapping:
         """As `allocate`, in a range from `reserve`."""
         return map_pages(size, PROT_READ_WRITE, MAP_PRIVATE_ANONYMOUS, at=at)
+
+    def allocate_pinnable(self, at: CpuAddress, size: int) -> Mapping:
+        """As `allocate_at`, for pages that drivers will pin. A fork would otherwise copy them, or take them away."""
+        mapping = self.allocate_at(at, size)
+        mapping.advise(mmap.MADV_DONTFORK)
+        return mapping
 
 
 def _error(code: int) -> OSError:

@@ -231,9 +231,8 @@ def test_things_of_another_device_are_refused(gpu):
     cpu = bg.device("cpu")
     ours, theirs = filled(gpu), filled(cpu)
     for misuse in (
-        lambda: gpu.commands().copy(ours, theirs),
+        lambda: gpu.commands().fill(theirs, 0),
         lambda: launch(gpu.commands(), add, ours, theirs, 1),
-        lambda: gpu.commands().wait(cpu.signal(), 1),
         lambda: gpu.commands().dispatch(loaded(add, cpu), [ours, ours, np.int64(1)], (1,), (1,)),
         lambda: gpu.submit(cpu.commands()),
     ):

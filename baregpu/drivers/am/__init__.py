@@ -20,28 +20,34 @@ AMDGPU = f"{sysfs.DRIVERS}/amdgpu"
 AMD_VENDOR_ID = 0x1002
 GPU_BASE_CLASSES = (0x03, 0x12)
 """Display controllers, and the accelerators that have no display."""
+OTHER_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia")
+"""Signs of GPUs that may come to share host memory with ours."""
 
 
 def probe(host: Host) -> list[Candidate]:
     """Every AMD GPU in the order of its PCI address, so that its number does not depend on who drives it."""
     nodes = topology.gpu_nodes(host)
-    found: list[tuple[str, Callable[[str], Candidate]]] = [
-        (node.pci_address, functools.partial(_kfd_candidate, host, node)) for node in nodes
-    ]
     offered = {node.pci_address for node in nodes}
-    for info in sysfs.scan(host, AMD_VENDOR_ID):
-        if info.class_code >> 16 in GPU_BASE_CLASSES and info.address not in offered:
-            found.append((info.address, functools.partial(_candidate_without_kfd, host, info)))
+    others = [
+        info
+        for info in sysfs.scan(host, AMD_VENDOR_ID)
+        if info.class_code >> 16 in GPU_BASE_CLASSES and info.address not in offered
+    ]
+    mixed = any(info.driver != "amdgpu" for info in others) or any(map(host.exists, OTHER_DRIVERS))
+    found: list[tuple[str, Callable[[str], Candidate]]] = [
+        *((node.pci_address, functools.partial(_kfd_candidate, host, node, mixed)) for node in nodes),
+        *((info.address, functools.partial(_candidate_without_kfd, host, info)) for info in others),
+    ]
     found.sort(key=lambda entry: entry[0])
     return [describe(f"amd:{number}") for number, (_, describe) in enumerate(found)]
 
 
-def _kfd_candidate(host: Host, node: topology.Node, name: str) -> Candidate:
+def _kfd_candidate(host: Host, node: topology.Node, mixed: bool, name: str) -> Candidate:
     def open_device() -> Device:
         from baregpu.drivers.am.device import AmdDevice
         from baregpu.drivers.am.kfd.transport import KfdTransport
 
-        return AmdDevice(host, name, KfdTransport(host, node))
+        return AmdDevice(host, name, KfdTransport(host, node, mixed))
 
     description = f"{node.compute_units} CUs, {format_bytes(node.vram_bytes)}, PCI {node.pci_address}, KFD"
     sensors = functools.partial(read_sensors, host, node)

@@ -133,6 +133,7 @@ class AqlQueue(AmdQueue):
         super().__init__(device, "compute", channel)
         self.card = card
         self.phase = _Phase(self)
+        self.longest_whole_push = self.ring.size - 2 * aql.PACKET_BYTES - ENDING_BYTES - SPARE_BYTES
         self._prologue = self._scratch_prologue = _Prologue(device, channel, None)
         # PM4 cannot lie in the ring, so each place where a submission can end has a slot here for its signal.
         self._signals = device.alloc(self.ring.size // ENDING_BYTES * SIGNAL_SLOT_BYTES, host=True, name="signals")

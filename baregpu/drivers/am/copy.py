@@ -57,6 +57,7 @@ class CopyQueue(AmdQueue):
         super().__init__(device, "copy", channel)
         self._fences = sdma.Fences(card.generation)
         self._longest_transfer = card.generation.max_sdma_bytes
+        self.longest_whole_push = self.ring.size // PIECES_PER_RING
         self._wake_host = self._fences.wake_host(channel.interrupt)
 
     def encoder(self, stream: Stream) -> Encoder:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 
 from baregpu.core import settings
-from baregpu.drivers.am.signal import AmdSignal
 from baregpu.drivers.am.transport import Channel
 from baregpu.hcq.device import Device
+from baregpu.hcq.epochs import EpochSignal
 from baregpu.hcq.queue import Queue, QueueKind
 from baregpu.hcq.ring import Ring
 
@@ -17,7 +17,7 @@ SPIN_SECONDS = 20e-6
 class AmdQueue(Queue):
     def __init__(self, device: Device, kind: QueueKind, channel: Channel) -> None:
         super().__init__(device, kind)
-        self.timeline = AmdSignal(device, f"{kind} timeline")
+        self.timeline = EpochSignal(device, f"{kind} timeline")
         self.channel = channel
         self.ring = Ring(channel.ring)
         self.tracing = settings.debugging("packets")

@@ -74,3 +74,5 @@ class Transport(BaseTransport[Channel]):
     """A "compute" channel takes PM4, or AQL on CDNA, and a "copy" channel SDMA."""
 
     card: Card
+    flushes_peers = False
+    """Whether it may come to write another card's VRAM through that card's BAR."""

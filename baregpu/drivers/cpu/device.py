@@ -9,7 +9,7 @@ from baregpu.core.errors import OutOfMemory
 from baregpu.core.units import MIB, GpuAddress
 from baregpu.drivers.cpu.kernel import load_kernel
 from baregpu.drivers.cpu.queue import CpuQueue
-from baregpu.hcq.allocator import Region
+from baregpu.hcq.allocator import Region, Window
 from baregpu.hcq.device import Device
 from baregpu.hcq.encoder import Kernel
 from baregpu.hcq.queue import Queue, QueueKind
@@ -56,6 +56,10 @@ class CpuDevice(Device):
     def free_region(self, region: Region) -> None:
         assert isinstance(region, CpuRegion)
         region.mapping.unmap()
+
+    def open_window(self, owner: Device, region: Region) -> Window:
+        assert region.cpu_address is not None
+        return Window(GpuAddress(region.cpu_address), close=lambda: None)
 
     def free_bytes(self, host: bool) -> int:
         # Linux counts only the pages that were touched, so all that we hold is set against the limit as well.

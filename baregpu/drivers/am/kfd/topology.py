@@ -1,8 +1,10 @@
 """The GPUs that KFD lists in sysfs (kfd_topology.c)."""
 
+import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from baregpu.autogen import kfd
 from baregpu.core.chips import CHIPS
 from baregpu.host.interface import Host
 
@@ -17,6 +19,16 @@ class Node:
     gpu_id: int
     properties: Mapping[str, int]
     vram_bytes: int
+    number: int = 0
+    links: Mapping[int, int] = field(default_factory=dict)
+    """The type of its link to each node whose memory it reaches. KFD has weighed BAR sizes, chipset and IOMMU."""
+
+    def link_to(self, other: "Node") -> int | None:
+        link = self.links.get(other.number)
+        # Over PCIe, the driver knows how to make writes arrive only for RDNA.
+        if link != kfd.HSA_IOLINK_TYPE_XGMI and "gfx942" in (self.chip, other.chip):
+            return None
+        return link
 
     @property
     def chip(self) -> str:
@@ -57,7 +69,8 @@ def gpu_nodes(host: Host) -> list[Node]:
             gpu_id = int(host.read_text(f"{NODES}/{name}/gpu_id"))
             if gpu_id:  # CPUs are nodes too
                 folder = f"{NODES}/{name}"
-                nodes.append(Node(gpu_id, _read_properties(host, folder), _vram_bytes(host, folder)))
+                properties = _read_properties(host, folder)
+                nodes.append(Node(gpu_id, properties, _vram_bytes(host, folder), int(name), _links(host, folder)))
         except PermissionError:
             continue  # a container's device cgroup hides this GPU
     return nodes
@@ -84,6 +97,16 @@ def obstacle(host: Host, node: Node) -> str | None:
 def _read_properties(host: Host, folder: str) -> dict[str, int]:
     rows = (line.split() for line in host.read_text(f"{folder}/properties").splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdigit()}
+
+
+def _links(host: Host, folder: str) -> dict[int, int]:
+    links = {}
+    for kind in ("p2p_links", "io_links"):
+        for name in host.list_dir(f"{folder}/{kind}") if host.exists(f"{folder}/{kind}") else []:
+            with contextlib.suppress(PermissionError):  # it leads to a GPU that the container hides
+                link = _read_properties(host, f"{folder}/{kind}/{name}")
+                links[link["node_to"]] = link["type"]
+    return links
 
 
 def _vram_bytes(host: Host, folder: str) -> int:

@@ -10,7 +10,7 @@ from baregpu.drivers.nv.cuda.api import CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALL
 from baregpu.drivers.nv.cuda.context import Context
 from baregpu.drivers.nv.cuda.kernel import CudaKernel, Loader, clock_image
 from baregpu.drivers.nv.cuda.queue import CudaQueue
-from baregpu.hcq.allocator import Region
+from baregpu.hcq.allocator import Region, Window
 from baregpu.hcq.device import MAX_ALLOCATION_BYTES, Device
 from baregpu.hcq.queue import Queue, QueueKind
 from baregpu.host.interface import Host
@@ -39,6 +39,9 @@ class CudaDevice(Device):
 
     def free_region(self, region: Region) -> None:
         self.context.call("cuMemFree_v2" if region.cpu_address is None else "cuMemFreeHost", region.address)
+
+    def open_window(self, owner: Device, region: Region) -> Window:
+        raise NotImplementedError
 
     def free_bytes(self, host: bool) -> int:
         if not host:
