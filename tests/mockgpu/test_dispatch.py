@@ -35,7 +35,7 @@ ENDLESS = [0xBFA0FFFF]  # s_branch to itself
 @pytest.fixture
 def launches(monkeypatch):
     seen = []
-    monkeypatch.setattr(Engine, "run", lambda self, launch, space: seen.append(launch))
+    monkeypatch.setattr(Engine, "run", lambda self, launch, *_: seen.append(launch))
     return seen
 
 

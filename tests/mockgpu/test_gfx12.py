@@ -54,7 +54,7 @@ def test_a_kernel_runs_only_in_the_new_encoding(client, compute, data):
 
 def test_registers_have_their_new_fields(client, compute, monkeypatch):
     launches = []
-    monkeypatch.setattr(Engine, "run", lambda self, launch, space: launches.append(launch))
+    monkeypatch.setattr(Engine, "run", lambda self, launch, *_: launches.append(launch))
     ring = client.buffer(4 << 23)
     state = program(CODE, block=(32 | 1 << 13, 1, 1), rsrc1=1 << 23, rsrc2=1) + scratch(ring.address, 1, 1 << 15)
     compute.run(state, set_sh_reg(PRESCALED_DIM_X, 0), dispatch())

@@ -10,16 +10,24 @@ import ctypes
 import operator
 from array import array
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from baregpu.autogen import hsa, kfd, pm4
 from baregpu.mockgpu.amd import aql_dispatch
+from baregpu.mockgpu.amd.aql_header import HEADER_MASK, TYPE_MASK, Header
 from baregpu.mockgpu.amd.card import clock_counter
 from baregpu.mockgpu.amd.packets import IllegalPacket, constant_name
 from baregpu.mockgpu.amd.pm4 import Pm4Processor
 from baregpu.mockgpu.amd.processor import Ring, Wiring
+from baregpu.mockgpu.amd.symbols import KernelNames
+from baregpu.mockgpu.memory import AddressSpace, MemoryFault
+from baregpu.mockgpu.rdna import IllegalInstruction, Launch
 from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Path
 from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS
+
+if TYPE_CHECKING:
+    from baregpu.mockgpu.sanitizer.shadow import Checks
 
 PACKET_WORDS = 16
 PACKET_BYTES = 64
@@ -49,27 +57,6 @@ _VALUE, _START_TIME, _END_TIME = (vars(hsa.amd_signal_t)[name].offset for name i
 _READ_INDEX: int = vars(hsa.amd_queue_t)["read_dispatch_id"].offset
 _PROFILING = hsa.AMD_QUEUE_PROPERTIES["ENABLE_PROFILING"].mask
 _SCRATCH_ONCE = hsa.AMD_QUEUE_PROPERTIES["USE_SCRATCH_ONCE"].mask
-_TYPE_MASK = (1 << hsa.HSA_PACKET_HEADER_WIDTH_TYPE) - 1
-_SCOPE_MASK = (1 << hsa.HSA_PACKET_HEADER_WIDTH_SCACQUIRE_FENCE_SCOPE) - 1
-_HEADER_MASK = 0xFFFF
-
-
-class Header(NamedTuple):
-    kind: int
-    barrier: bool
-    """Whether the packet starts only once all earlier ones have ended, on every XCC."""
-    acquire: int
-    release: int
-    """Each is an HSA_FENCE_SCOPE: of the fence before the packet's work, and of the one after it."""
-
-    @classmethod
-    def decode(cls, word: int) -> Header:
-        return cls(
-            word & _TYPE_MASK,
-            bool(word >> hsa.HSA_PACKET_HEADER_BARRIER & 1),
-            word >> hsa.HSA_PACKET_HEADER_SCACQUIRE_FENCE_SCOPE & _SCOPE_MASK,
-            word >> hsa.HSA_PACKET_HEADER_SCRELEASE_FENCE_SCOPE & _SCOPE_MASK,
-        )
 
 
 class AqlProcessor(Pm4Processor):
@@ -79,6 +66,8 @@ class AqlProcessor(Pm4Processor):
         super().__init__(wiring, has_eop_buffer=has_eop_buffer, xccs=range(wiring.card.xccs))
         self._write_index_address = write_index_address
         self._late_release = NO_FLUSH
+        self._names = KernelNames(wiring.space)
+        self._dispatched = hsa.hsa_kernel_dispatch_packet_t()
         self._rung = 0
         self._limit = 0
         """The packets before this one are known to the processor."""
@@ -105,6 +94,19 @@ class AqlProcessor(Pm4Processor):
         """Producers may reserve more slots than the ring has, so there is no overrun to look for."""
         if not condition():
             self.watch_until(condition)
+
+    def run_waves(self, launch: Launch, space: AddressSpace, checks: Checks | None = None) -> None:
+        """The packet tells more than the registers do: the kernel's descriptor, and its exact shared memory."""
+        packet = self._dispatched
+        if checks and not checks.kernel:
+            name = self._names.name(packet.kernel_object)
+            checks = replace(checks, kernel=name, shared_bytes=packet.group_segment_size)
+        try:
+            super().run_waves(launch, space, checks)
+        except (MemoryFault, IllegalInstruction) as error:
+            if name := self._names.name(packet.kernel_object):
+                error.add_note(f"in kernel {name!r}")
+            raise
 
     def report_inactive(self, exception: int) -> bool:
         """Tell the runtime which of KFD's EC_QUEUE exceptions has halted the queue, if it gave a signal for that."""
@@ -141,7 +143,7 @@ class AqlProcessor(Pm4Processor):
         if ring is None:
             return None
         address = ring.address + self.position % (ring.words // PACKET_WORDS) * PACKET_BYTES
-        return None if self.space.load32(address) & _TYPE_MASK == hsa.HSA_PACKET_TYPE_INVALID else address
+        return None if self.space.load32(address) & TYPE_MASK == hsa.HSA_PACKET_TYPE_INVALID else address
 
     def _run_packet(self, header: Header, packet: bytes, address: int) -> None:
         if header.kind not in self._handlers:
@@ -152,7 +154,7 @@ class AqlProcessor(Pm4Processor):
         self._run_fenced(header, packet, address)
         # A kernel reads its packet in the ring, so the slot is given back only now.
         first_word = int.from_bytes(packet[:4], "little")
-        self.space.store32(address, first_word & ~_HEADER_MASK | hsa.HSA_PACKET_TYPE_INVALID)
+        self.space.store32(address, first_word & ~HEADER_MASK | hsa.HSA_PACKET_TYPE_INVALID)
         self.store(self.wiring.read_pointer_address, 8, self.position + 1)
         if signal := int.from_bytes(packet[-8:], "little"):
             self._complete(signal, started)
@@ -213,6 +215,7 @@ class AqlProcessor(Pm4Processor):
             self._ask_runtime(signal, SCRATCH_WANTED[request.wave_size])
             queue = self._descriptor()
         queue_address = self.wiring.read_pointer_address - queue.read_dispatch_id_field_base_byte_offset
+        self._dispatched = request.packet
         self.dispatch(*request.program(self.registers, queue, queue_address))
 
     def _ask_runtime(self, signal: int, code: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from array import array
+from collections.abc import Iterable
 
 from baregpu.autogen import amdhsa, hsa, kfd
 from baregpu.autogen import gc_11_0_0 as gc
@@ -36,7 +37,7 @@ class Request:
     """One dispatch packet, which lies at `address` and is the queue's packet number `index`."""
 
     def __init__(self, packet: bytes, address: int, index: int, space: AddressSpace) -> None:
-        self._packet = request = hsa.hsa_kernel_dispatch_packet_t.from_buffer_copy(packet)
+        self.packet = request = hsa.hsa_kernel_dispatch_packet_t.from_buffer_copy(packet)
         self._address, self._index, self._space = address, index, space
         if not request.setup & _DIMENSIONS_MASK:
             raise IllegalPacket("a grid has 1 to 3 dimensions, not 0 (hsa.h)", kfd.EC_QUEUE_PACKET_DISPATCH_DIM_INVALID)
@@ -51,13 +52,13 @@ class Request:
         self.wave_size = 32 if self._kernel.kernel_code_properties & _WAVE32 else WIDEST_WAVE
 
     def scratch_shortage(self, queue: hsa.amd_queue_t) -> str | None:
-        needed, had = self._packet.private_segment_size, queue.scratch_wave64_lane_byte_size
+        needed, had = self.packet.private_segment_size, queue.scratch_wave64_lane_byte_size
         had = had * WIDEST_WAVE // self.wave_size
         return f"each thread needs {needed} bytes of scratch, but the queue has {had}" if needed > had else None
 
     def program(self, registers: ComputeRegisters, queue: hsa.amd_queue_t, queue_address: int) -> tuple[Triple, int]:
         """Set the registers, and return the grid in threads and the dispatch initiator."""
-        packet, kernel, card = self._packet, self._kernel, registers.card
+        packet, kernel, card = self.packet, self._kernel, registers.card
         block = (packet.workgroup_size_x, packet.workgroup_size_y, packet.workgroup_size_z)
         if not 1 <= math.prod(block) <= card.chip.max_block_threads:
             raise IllegalPacket(
@@ -90,14 +91,14 @@ class Request:
         return (packet.grid_size_x, packet.grid_size_y, packet.grid_size_z), initiator
 
     def _user_data(self, queue: hsa.amd_queue_t, queue_address: int) -> list[int]:
-        offered = {
+        offered: dict[str, Iterable[int]] = {
             "ENABLE_SGPR_PRIVATE_SEGMENT_BUFFER": queue.scratch_resource_descriptor,
             "ENABLE_SGPR_DISPATCH_PTR": _halves(self._address),
             "ENABLE_SGPR_QUEUE_PTR": _halves(queue_address),
-            "ENABLE_SGPR_KERNARG_SEGMENT_PTR": _halves(self._packet.kernarg_address),
+            "ENABLE_SGPR_KERNARG_SEGMENT_PTR": _halves(self.packet.kernarg_address),
             "ENABLE_SGPR_DISPATCH_ID": _halves(self._index),
             "ENABLE_SGPR_FLAT_SCRATCH_INIT": _halves(queue.scratch_backing_memory_location),
-            "ENABLE_SGPR_PRIVATE_SEGMENT_SIZE": _halves(align_up(self._packet.private_segment_size, WORD_BYTES))[:1],
+            "ENABLE_SGPR_PRIVATE_SEGMENT_SIZE": _halves(align_up(self.packet.private_segment_size, WORD_BYTES))[:1],
         }
         wanted = amdhsa.KERNEL_CODE_PROPERTY.decode(self._kernel.kernel_code_properties)
         return [word for name, words in offered.items() if wanted[name] for word in words]
@@ -106,7 +107,7 @@ class Request:
         preload = amdhsa.KERNARG_PRELOAD_SPEC.decode(self._kernel.kernarg_preload)
         if not (supported and preload["LENGTH"]):
             return []
-        start = self._packet.kernarg_address + preload["OFFSET"] * WORD_BYTES
+        start = self.packet.kernarg_address + preload["OFFSET"] * WORD_BYTES
         return list(array("I", self._space.read(start, preload["LENGTH"] * WORD_BYTES)))
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from baregpu.autogen import pm4, pm4_gfx9
 from baregpu.core.registers import WORD_BYTES
@@ -19,6 +20,11 @@ from baregpu.mockgpu.amd.packets import Fields, IllegalPacket, Words, constant_n
 from baregpu.mockgpu.amd.pm4_data import DataProcessor
 from baregpu.mockgpu.amd.processor import LENGTH_IN_BODY, Chain, Handler, Ring, Wiring
 from baregpu.mockgpu.executors import new_amd_executor
+from baregpu.mockgpu.memory import AddressSpace
+from baregpu.mockgpu.rdna import Launch
+
+if TYPE_CHECKING:
+    from baregpu.mockgpu.sanitizer.shadow import Checks
 
 HEADER_ONLY_COUNT = 0x3FFF  # A NOP with this count is one word long (gfx_v11_0.c pads rings with it).
 DISPATCH_INDIRECT_WORDS = 4
@@ -96,8 +102,11 @@ class Pm4Processor(DataProcessor):
         """Run the kernel that the registers describe. Every dispatch, PM4's or AQL's, comes through here."""
         if launch := self.registers.launch(dimensions, initiator, self.space):
             self.running_program = launch.program_address
-            self.run_kernel(self._engine.run, launch, _pointers(launch.user_sgprs))
+            self.run_kernel(self.run_waves, launch, _pointers(launch.user_sgprs))
             self.running_program = None
+
+    def run_waves(self, launch: Launch, space: AddressSpace, checks: Checks | None = None) -> None:
+        self._engine.run(launch, space, checks)
 
     def _on_each_xcc(self, handler: Handler, words: Words) -> None:
         for _ in self.selected_xccs:

@@ -9,13 +9,9 @@ from elftools.elf import enums
 from elftools.elf.constants import P_FLAGS, SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
+from baregpu.core.elf import DYNAMIC, HEADER, MAGIC, RELOCATION, SEGMENT, SYMBOL
 from baregpu.core.units import align_up
 
-HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
-SEGMENT = struct.Struct("<IIQQQQQQ")
-SYMBOL = struct.Struct("<IBBHQQ")
-RELOCATION = struct.Struct("<QQq")
-IDENTITY = b"\x7fELF\x02\x01\x01"  # 64 bits, little-endian, version 1
 SEGMENTS = 4
 GLOBAL_FUNCTION = 0x12
 WORD_BYTES = 8
@@ -158,7 +154,7 @@ class _Linker:
             ("DT_RELAENT", RELOCATION.size),
             ("DT_NULL", 0),
         ]
-        section = self._place(b"".join(struct.pack("<QQ", enums.ENUM_D_TAG[tag], value) for tag, value in entries))
+        section = self._place(b"".join(DYNAMIC.pack(enums.ENUM_D_TAG[tag], value) for tag, value in entries))
         return range(section, len(self._image))
 
     def _write_headers(self, dynamic: range) -> None:
@@ -171,7 +167,7 @@ class _Linker:
         )
         sizes = (HEADER.size, SEGMENT.size, len(segments), 0, 0, 0)
         kind = enums.ENUM_E_TYPE["ET_DYN"]
-        headers = HEADER.pack(IDENTITY, kind, self._machine, 1, 0, HEADER.size, 0, 0, *sizes)
+        headers = HEADER.pack(MAGIC, kind, self._machine, 1, 0, HEADER.size, 0, 0, *sizes)
         for name, flags, span, alignment in segments:
             places = (span.start, span.start, span.start, len(span), len(span))
             headers += SEGMENT.pack(enums.ENUM_P_TYPE_BASE[name], flags, *places, alignment)
