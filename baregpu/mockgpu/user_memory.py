@@ -33,6 +33,11 @@ class Caller(Protocol):
     def signal_pending(self) -> bool:
         """Whether a call that sleeps must end with EINTR."""
 
+    def allocated(self, address: int, size: int, name: str) -> None:
+        """For the sanitizer: the driver has given it this range of GPU addresses."""
+
+    def freed(self, address: int, size: int) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -59,6 +64,12 @@ class UserMemory:
 
     def signal_pending(self) -> bool:
         return False  # Python runs the handlers inside the wait.
+
+    def allocated(self, address: int, size: int, name: str) -> None:
+        """In its own process, baregpu tells of each buffer."""
+
+    def freed(self, address: int, size: int) -> None:
+        pass
 
     def close(self) -> None:
         os.close(self._file)

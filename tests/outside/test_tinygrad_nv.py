@@ -18,8 +18,9 @@ def test_it_copies_and_computes_and_nothing_is_refused(chip, options):
     assert run_peer(chip, options, RESULT_CHECKS) == []
 
 
-def test_it_trains():
-    assert run_peer("sm_89", "", ["train"]) == []
+@pytest.mark.parametrize("options", ["", "sanitize"])
+def test_it_trains(options):
+    assert run_peer("sm_89", options, ["train"]) == []
 
 
 def test_it_decodes_a_page_fault():

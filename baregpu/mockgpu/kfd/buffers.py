@@ -40,6 +40,14 @@ class Buffer:
         return range(self.address, self.address + copies * self.size, self.size)
 
     @property
+    def span(self) -> int:
+        return self.starts.stop - self.address
+
+    @property
+    def may_be_mapped(self) -> bool:
+        return 0 < self.address <= VM_BYTES - KERNEL_VM_BYTES - self.span
+
+    @property
     def permissions(self) -> Access:
         if self.user_pages_gone:
             return Access(0)
@@ -114,7 +122,7 @@ class Vm:
             raise Refusal(errno.EINVAL, "the buffer is not mapped there (amdgpu_amdkfd_gpuvm_unmap_memory_from_gpu)")
         if buffer in self.queue_buffers:
             raise Refusal(errno.EBUSY, f"a queue uses the buffer at {buffer.address:#x} (unmap_bo_from_gpuvm)")
-        self.space.unmap(buffer.address, buffer.starts.stop - buffer.address)
+        self.space.unmap(buffer.address, buffer.span)
         del self._buffer_at[buffer.address]
         buffer.mapped_in.remove(self)
 

@@ -22,6 +22,7 @@ GTT = kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT
 USERPTR = kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR
 DOORBELL = kfd.KFD_IOC_ALLOC_MEM_FLAGS_DOORBELL
 MMIO = kfd.KFD_IOC_ALLOC_MEM_FLAGS_MMIO_REMAP
+KIND_NAMES = {VRAM: "VRAM", GTT: "host memory", USERPTR: "pinned memory"}
 
 PAGE_TABLE_RESERVE_BYTES = 8 * MIB  # AMDGPU_VM_RESERVED_VRAM
 AVAILABILITY_GRANULE_BYTES = 2 * MIB
@@ -104,6 +105,8 @@ class Memory:
         args.handle = args.gpu_id << 32 | next(self._serial_numbers)
         args.mmap_offset = mmap_offsets.encode(mmap_offsets.MMIO, args.gpu_id) if kind == MMIO else buffer.mmap_offset
         self._buffers[args.handle] = self._by_mmap_offset[buffer.mmap_offset] = buffer
+        if kind in KIND_NAMES and buffer.may_be_mapped:
+            self._user.allocated(buffer.address, buffer.span, KIND_NAMES[kind])
 
     def free(self, args: kfd.kfd_ioctl_free_memory_of_gpu_args) -> None:
         buffer = self.buffer(args.handle, errno.EINVAL)
@@ -114,6 +117,8 @@ class Memory:
         del self._buffers[args.handle], self._by_mmap_offset[buffer.mmap_offset]
         if buffer.kind == USERPTR:
             self.user_buffers.remove(buffer)
+        if buffer.kind in KIND_NAMES and buffer.may_be_mapped:
+            self._user.freed(buffer.address, buffer.span)
         self._account(buffer, -buffer.size)
         buffer.release()
 

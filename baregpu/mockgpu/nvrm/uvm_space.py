@@ -124,6 +124,7 @@ class UvmSpace:
             reason = f"it overlaps the range from {taken[0].start:#x} to {taken[0].end:#x} (uvm_range_tree_add)"
             raise Failed(nv.NV_ERR_UVM_ADDRESS_IN_USE, reason)
         bisect.insort(self._ranges, Range(start, end), key=lambda each: each.start)
+        self._process.user.allocated(start, end - start, "UVM range")
 
     def validate_range(self, args: uvm.UVM_VALIDATE_VA_RANGE_PARAMS) -> None:
         self._exactly(args.base, args.length)
@@ -133,6 +134,7 @@ class UvmSpace:
         for space in self._spaces.values():
             space.tables.unmap(found.start, found.end)
         self._ranges.remove(found)
+        self._process.user.freed(found.start, found.end - found.start)
 
     def map(self, args: uvm.UVM_MAP_EXTERNAL_ALLOCATION_PARAMS) -> None:
         """Pages of any size may be mapped in smaller pieces, down to 4 KiB."""

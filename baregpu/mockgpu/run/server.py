@@ -86,6 +86,14 @@ class Server:
     def signal_pending(self) -> bool:
         return self._client.signal_pending()
 
+    def allocated(self, address: int, size: int, name: str) -> None:
+        if sanitizer := self._host.memory_watch.sanitizer:
+            sanitizer.shadow.buffers.allocated(address, size, name)
+
+    def freed(self, address: int, size: int) -> None:
+        if sanitizer := self._host.memory_watch.sanitizer:
+            sanitizer.shadow.buffers.returned(address, size)
+
     def close(self) -> None:
         pass
 
