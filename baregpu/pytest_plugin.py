@@ -27,16 +27,20 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     """Before a conftest.py can open a GPU, and before pytest redirects the output."""
-    flags = early_config.known_args_namespace
+    flags, inherited = early_config.known_args_namespace, _variables()
     if flags.mockgpu_options is not None:
         os.environ["MOCKGPU_OPTIONS"] = flags.mockgpu_options
     if flags.mockgpu is not None:
         os.environ["MOCKGPU"] = flags.mockgpu
-        _enter_machine(early_config)
+        _enter_machine(early_config, changed=_variables() != inherited)
     return (yield)
 
 
-def _enter_machine(config: pytest.Config) -> None:
+def _variables() -> tuple[str | None, str]:
+    return settings.mock_machine(), settings.mock_options()
+
+
+def _enter_machine(config: pytest.Config, changed: bool) -> None:
     """Start again under `baregpu mock run`, so that every library sees the machine. Only we can drive a bare card."""
     from baregpu.mockgpu import run, spec
 
@@ -45,12 +49,15 @@ def _enter_machine(config: pytest.Config) -> None:
         spec.parse_options(settings.mock_options())
     except Error as error:
         raise pytest.UsageError(str(error)) from None
-    if run.active() or any(gpu.pci for gpu in gpus):
+    restartable = list(config.invocation_params.args) == sys.argv[1:]
+    # An enclosing run will do, unless the flags name another machine or other options.
+    if any(gpu.pci for gpu in gpus) or (run.active() and not (changed and restartable)):
         return
-    if list(config.invocation_params.args) != sys.argv[1:]:
+    if not restartable:
         raise pytest.UsageError("--mockgpu cannot restart a program that calls pytest.main; use baregpu mock run")
     python = sys.executable
-    os.execv(python, [python, "-m", "baregpu", "mock", "run", "--", python, *sys.orig_argv[1:]])
+    # Without -P, the project's own files could take the place of modules that baregpu imports.
+    os.execv(python, [python, "-P", "-m", "baregpu", "mock", "run", "--", python, *sys.orig_argv[1:]])
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 """The plugin, as another project meets it."""
 
+import sys
 import textwrap
 
 from tests.machines import run_command
+from tests.mockgpu.run.launch import mock_run
 
 
 def run_pytest(folder, source, *flags):
@@ -60,3 +62,12 @@ def test_the_flag_shows_the_machine_to_every_library(tmp_path):
 def test_a_bad_flag_is_one_line(tmp_path):
     status, output = run_pytest(tmp_path, "", "--mockgpu=gfx9999")
     assert status == 4 and "unknown chip 'gfx9999'" in output and "Traceback" not in output
+
+
+def test_the_flag_in_addopts_overrides_an_enclosing_run_and_ignores_the_projects_modules(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --mockgpu=gfx1201 --import-mode=importlib\n")
+    (tmp_path / "elftools.py").write_text("raise SystemExit('the project has a module of this name')")
+    properties = "/sys/class/kfd/kfd/topology/nodes/1/properties"
+    (tmp_path / "test_theirs.py").write_text(f"def test_chip(): assert '120001' in open({properties!r}).read()")
+    result = mock_run("env", "-C", tmp_path, sys.executable, "-P", "-m", "pytest", "-q", machine="gfx1100")
+    assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr
