@@ -1,6 +1,7 @@
 """Prepares a run, starts the command, and stands in for it until it ends."""
 
 import contextlib
+import errno
 import glob
 import os
 import resource
@@ -8,7 +9,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from elftools.common.exceptions import ELFError
@@ -31,6 +32,10 @@ SIGNAL_STATUS = 128
 FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 SI_KERNEL = 0x80
 REAL_NODES = ("/dev/kfd", "/dev/dri/*", "/dev/nvidia*", "/dev/vfio/*")
+START_FAILURES: dict[int | None, str] = {
+    errno.ENOENT: "the interpreter that it names was not found",
+    errno.ENOEXEC: "it is neither a program nor a script that begins with `#!`",
+}
 
 
 def run(words: Sequence[str]) -> int:
@@ -49,13 +54,9 @@ def run(words: Sequence[str]) -> int:
         shutil.rmtree(folder, ignore_errors=True)
         raise
 
-    def confine() -> None:
-        guard.die_with_parent()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
     try:
         _guard(processor)
-        status = _wait(subprocess.Popen(words, env=_environment(folder), close_fds=False, preexec_fn=confine))
+        status = _wait(_start(words, folder, mask))
     finally:
         found = spawner.stop()
     if found:
@@ -113,6 +114,17 @@ def _guard(processor: Processor) -> None:
         if nodes := [node for pattern in REAL_NODES for node in glob.glob(pattern)]:
             reason = f"seccomp is unavailable ({error.strerror}), so the command could reach {nodes[0]}"
             raise Error(f"{reason}; run it in a container without GPUs") from None
+
+
+def _start(words: Sequence[str], folder: Path, mask: Iterable[int]) -> subprocess.Popen[bytes]:
+    def confine() -> None:
+        guard.die_with_parent()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    try:
+        return subprocess.Popen(words, env=_environment(folder), close_fds=False, preexec_fn=confine)
+    except OSError as error:
+        raise Error(f"cannot start {words[0]!r}: {START_FAILURES.get(error.errno, error.strerror)}") from None
 
 
 def _environment(folder: Path) -> dict[str, str]:

@@ -65,6 +65,15 @@ def test_a_program_that_cannot_load_the_shim_is_refused(capsys, monkeypatch, tmp
     assert expected in refusal(capsys, tmp_path / "program")
 
 
+@pytest.mark.parametrize(("text", "expected"), [("#!/missing\n", "the interpreter"), ("true\n", "begins with `#!`")])
+def test_a_script_that_linux_cannot_start(tmp_path, text, expected):
+    (tmp_path / "script").write_text(text)
+    (tmp_path / "script").chmod(0o755)
+    result = mock_run(tmp_path / "script")
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and expected in line
+
+
 def test_arguments_and_status_pass_through_and_nothing_is_left(tmp_path):
     awkward = tmp_path / "a b:c"
     awkward.mkdir()
