@@ -1,20 +1,34 @@
-"""A graph on several devices, compiled and recorded."""
+"""A graph on several devices, compiled, and recorded as one command buffer for each of their queues."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-import numpy as np
-
-from baregpu.compiler.graph.overwrite import overwriting
-from baregpu.compiler.graph.placement import Placed, separated
-from baregpu.compiler.graph.plan import plan_and_slots
+from baregpu.compiler.graph.collector import collector_paused
+from baregpu.compiler.graph.joint import make_joint_plan
+from baregpu.compiler.graph.node import Node
+from baregpu.compiler.graph.placement import Placed
+from baregpu.compiler.graph.spans import Span, Task
 from baregpu.compiler.index import Var
+from baregpu.core import settings
+from baregpu.core.lines import Line
+from baregpu.core.units import MIB
 from baregpu.hcq.buffer import Buffer
-from baregpu.hcq.device import Device
-from baregpu.hcq.queue import Submission
-from baregpu.tensor.program import SYMBOL_BYTES, Storage, _load
+from baregpu.hcq.device import Device, Temporary
+from baregpu.hcq.joint import SUBMITTING, Command, JointRecording, JointSubmission, Share
+from baregpu.hcq.queue import Queue, Submission
+from baregpu.hcq.recording import Range
+from baregpu.tensor.program import SYMBOL_BYTES, Storage, check_size, load_kernels
+
+TRANSFER_QUEUE = "joint"
+"""A copy queue of our own, on which no user's wait can hold up a transfer."""
+TRANSFER_RING_BYTES = 2 * MIB
+"""On AMD the commands themselves lie in the ring. This takes thousands of transfers in one submission."""
 
 
 class JointProgram:
+    """A run is ordered after earlier work, and before later work, on the compute queue of each device."""
+
     def __init__(
         self,
         devices: Sequence[Device],
@@ -24,42 +38,139 @@ class JointProgram:
         donated: Collection[Placed] = (),
         targets: Mapping[int, int] | None = None,
     ) -> None:
-        """Keeps the graph's structure, and none of its buffers. Call `record` before `run`."""
-        new = separated(leaves, outputs, len(devices))
-        self.plan, slots = plan_and_slots(
-            [new[leaf] for leaf in leaves], [new[output] for output in outputs], [new[leaf] for leaf in donated]
-        )
-        if targets:
-            self.plan = overwriting(self.plan, len(leaves), targets)
+        """As for `Program`, but each node comes with the number of its device. Slots are counted across devices."""
+        if len(set(devices)) < len(devices):
+            raise ValueError(f"a device is named twice among {[device.name for device in devices]}")
+        reaches = functools.cache(lambda ours, other: devices[ours].reaches(devices[other]))
+        self.joint = joint = make_joint_plan(len(devices), reaches, leaves, outputs, donated, targets or {})
+        self.plan = joint.plan
+        for home, size in zip(joint.homes, self.plan.sizes, strict=True):
+            check_size(devices[home], size)
         self.devices = devices
         self.symbols = symbols
         self.input_count = len(leaves)
         self.results = sorted({slot for slot in self.plan.outputs if slot >= len(leaves)})
-        self._homes = {slots[each]: devices[device] for (device, _), each in new.items() if each in slots}
+        self._verbose = settings.debugging("kernels")
+        self._symbol_keys = {symbol: -1 - number for number, symbol in enumerate(symbols)}
 
+        wanted: defaultdict[Node, dict[Device, None]] = defaultdict(dict)
+        for task in joint.tasks:
+            if task.step.kernel is not None:
+                wanted[task.step.kernel][devices[task.device]] = None
+        self._kernels = load_kernels(wanted)
+        self._lines = [task.step.anchor.line if task.step.anchor else None for task in joint.tasks]
+        self._temporaries = [self._temporaries_of(device) for device in range(len(devices))]
+
+    @collector_paused()
     def record(self, fixed: Mapping[int, Buffer]) -> None:
-        self._fixed = dict(fixed)
+        """Inputs in `fixed` become part of the commands, and cost a run nothing. They must be the last inputs."""
+        joint, fixed = self.joint, dict(fixed)
+        lasting = {*range(self.input_count), *self.results}
+        sizes = {slot: self.plan.sizes[slot] for slot in lasting}
+        sizes |= {each.memory: each.nbytes for each in joint.arenas}
+        sizes |= {each.memory: each.nbytes for each in joint.staging}
+        sizes |= dict.fromkeys(self._symbol_keys.values(), SYMBOL_BYTES)
 
-    def run(self, inputs: Sequence[Storage], symbols: Sequence[int] = ()) -> tuple[dict[int, Storage], Submission]:
-        plan = self.plan
-        for storage in inputs:
+        # A compute queue opens the run for the transfers that touch its inputs, and ends it after those that touch
+        # its inputs and results. All else is new memory, which submissions keep for as long as they use it.
+        computes = [device.queue("compute") for device in self.devices]
+        commands = [Command(queue, (), None) for queue in computes]
+        endings: list[set[int]] = [set() for _ in computes]
+        touched: list[set[int]] = [set() for _ in computes]
+        for task, earlier, line in zip(joint.tasks, joint.after, self._lines, strict=True):
+            queue, after = computes[task.device], {len(computes) + number for number in earlier}
+            if task.transfer:
+                queue = queue.device.queue(TRANSFER_QUEUE, TRANSFER_RING_BYTES)
+                for slot in lasting.intersection([task.writes.memory, task.reads[0].memory]):
+                    home = joint.homes[slot]
+                    endings[home].add(len(commands))
+                    touched[home].add(slot)
+                    if slot < self.input_count:
+                        after.add(home)
+            commands.append(Command(queue, after, functools.partial(self._record_task, task, line, fixed)))
+        for queue, after, slots in zip(computes, endings, touched, strict=True):
+            if after:
+                commands.append(Command(queue, after, functools.partial(_claim, slots.difference(fixed))))
+        self._fixed, self._recording = fixed, JointRecording(commands, sizes)
+
+    def run(self, inputs: Sequence[Storage], symbols: Sequence[int] = ()) -> tuple[dict[int, Storage], JointSubmission]:
+        """Queue the work on the inputs that are not fixed. Returns new storage for each slot of `results`."""
+        joint, recording = self.joint, self._recording
+        writers = {storage.writer: storage for storage in inputs}
+        for storage in writers.values():
             storage.check_writer()
-        slots = dict(enumerate(storage.buffer for storage in inputs)) | self._fixed
-        for slot in range(self.input_count, len(plan.sizes)):
-            slots[slot] = self._homes[slot].alloc(plan.sizes[slot], name="tensor")
-        values = dict(zip(self.symbols, symbols, strict=True))
-        for step in plan.steps:
-            device = self._homes[step.writes]
-            if step.kernel is None:
-                slots[step.writes].write(
-                    np.frombuffer(slots[step.reads[0]][: plan.sizes[step.writes]].read(), np.uint8)
-                )
+        bindings: dict[int, Buffer | int] = {slot: storage.buffer for slot, storage in enumerate(inputs)}
+        bindings.update(zip(self._symbol_keys.values(), symbols, strict=True))
+        results = {}
+        for slot in self.results:
+            bindings[slot] = buffer = self.devices[joint.homes[slot]].alloc(self.plan.sizes[slot], name="tensor")
+            results[slot] = Storage(buffer)
+        for device, arena, staging, parts in zip(
+            self.devices, joint.arenas, joint.staging, self._temporaries, strict=True
+        ):
+            if arena.offsets:
+                bindings[arena.memory] = buffer = device.alloc(arena.nbytes, name="temporaries")
+                if arena.private and recording.rounds == 1:
+                    device.note_temporaries(buffer, parts)
+            if staging.nbytes:
+                bindings[staging.memory] = device.alloc(staging.nbytes, host=True, name="staging")
+        if self._verbose:
+            for number, task in enumerate(joint.tasks, 1):
+                settings.log("kernels", f"{self.devices[task.device]} {number}/{len(joint.tasks)} {self._name(task)}")
+        self._follow_other_queues(inputs, [writer for writer in writers if isinstance(writer, Submission)])
+        submission = recording.submit(bindings)
+        for storage in results.values():
+            storage.writer = submission
+        return results, submission
+
+    def _follow_other_queues(self, inputs: Sequence[Storage], writers: Sequence[Submission]) -> None:
+        """Make the compute queues wait for work elsewhere that uses an input. There seldom is any."""
+        ours = self._recording.queues
+        others: set[Queue] = {queue for device in self.devices for queue in device.queues if queue.in_flight}
+        others.update(writer.queue for writer in writers)
+        for queue in others.difference(ours):
+            if not (unfinished := queue.unfinished()):
                 continue
-            kernel, image = _load(step.kernel, device)
-            commands = device.commands()
-            args = [slots[slot] for slot in (step.writes, *step.reads)]
-            late = [commands.parameter(SYMBOL_BYTES) for _ in step.symbols]
-            commands.dispatch(kernel, [*args, *late], image.grid, image.block)
-            device.submit(commands, [values[symbol] for symbol in step.symbols]).wait()
-        submission = self.devices[0].submit(self.devices[0].commands())
-        return {slot: Storage(slots[slot], submission) for slot in self.results}, submission
+            buffers = [*(storage.buffer for storage in inputs), *self._fixed.values()]
+            waiting = {each.device for each in buffers if any(work.uses(each.allocation) for work in unfinished)}
+            for device in waiting:
+                if queue is not device.queue("compute"):
+                    with SUBMITTING:
+                        device.submit(device.commands().wait(queue.timeline, unfinished[-1].value))
+
+    def _record_task(self, task: Task, line: Line | None, fixed: Mapping[int, Buffer], share: Share) -> None:
+        def memory(span: Span) -> Range:
+            whole = fixed[span.memory] if span.memory in fixed else share.parameter(span.memory)
+            return whole[span.offset : span.offset + span.nbytes]
+
+        target, *sources = map(memory, (task.writes, *task.reads))
+        share.lines.append(line)
+        if task.step.kernel is None:
+            share.commands.copy(target, sources[0])
+        else:
+            kernel, image = self._kernels[task.step.kernel, self.devices[task.device]]
+            symbols = [share.parameter(self._symbol_keys[symbol]) for symbol in task.step.symbols]
+            share.commands.dispatch(kernel, [target, *sources, *symbols], image.grid, image.block)
+
+    def _temporaries_of(self, device: int) -> list[Temporary]:
+        """Those that transfers use count as one, since their lifetimes are no stretch of one command buffer."""
+        arena = self.joint.arenas[device]
+        own = [task for task in self.joint.tasks if task.device == device and not task.transfer]
+        parts = [
+            Temporary(self._name(own[life.first]), arena.offsets[slot], life.size, life.first, life.last)
+            for slot, life in arena.private.items()
+        ]
+        if shared_bytes := arena.nbytes - arena.private_bytes:
+            parts.append(Temporary("transfers", arena.private_bytes, shared_bytes, -1, len(own)))
+        return parts
+
+    def _name(self, task: Task) -> str:
+        if task.step.kernel is None:
+            return "transfer" if task.transfer else "copy"
+        return self._kernels[task.step.kernel, self.devices[task.device]][0].name
+
+
+def _claim(slots: Collection[int], share: Share) -> None:
+    """A buffer's `read` waits for the submissions that name it."""
+    for slot in slots:
+        share.parameter(slot)

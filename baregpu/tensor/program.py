@@ -1,25 +1,31 @@
 """A plan, compiled and recorded as one command buffer. Eager evaluation and jit both replay these."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 
 from baregpu.compiler.graph.node import Kind, Node, node, rebuilt, topological
 from baregpu.compiler.graph.overwrite import overwriting
 from baregpu.compiler.graph.plan import make_plan
+from baregpu.compiler.graph.work import count_work
 from baregpu.compiler.index import Var
 from baregpu.compiler.pipeline import compile_kernel
 from baregpu.core import settings
+from baregpu.core.chips import Chip
 from baregpu.core.errors import OutOfMemory
 from baregpu.core.image import KernelImage
+from baregpu.core.lines import Line
 from baregpu.core.units import format_bytes
+from baregpu.hcq import watch
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import MAX_ALLOCATION_BYTES, Device, Temporary
 from baregpu.hcq.encoder import Kernel
+from baregpu.hcq.joint import JointSubmission
 from baregpu.hcq.queue import Submission
 from baregpu.hcq.recording import Range
 
 LOADED_KERNELS = 4096
+KINDS_OF_CARD = 4
 SYMBOL_BYTES = 8
 
 compile_listener: ContextVar[Callable[[int, int], None] | None] = ContextVar("compile_listener", default=None)
@@ -31,7 +37,7 @@ class Storage:
 
     __slots__ = ("__weakref__", "buffer", "writer")
 
-    def __init__(self, buffer: Buffer, writer: Submission | None = None) -> None:
+    def __init__(self, buffer: Buffer, writer: Submission | JointSubmission | None = None) -> None:
         self.buffer = buffer
         self.writer = writer
         """The work that fills it. If that was cancelled, reading raises its error."""
@@ -41,10 +47,33 @@ class Storage:
             self.writer.wait()
 
 
+@functools.lru_cache(KINDS_OF_CARD)
+def _compile(kernel: Node, chip: Chip) -> KernelImage:
+    """Remembered just long enough for all the cards of a machine to load it."""
+    return compile_kernel(kernel, chip)
+
+
 @functools.lru_cache(LOADED_KERNELS)
 def _load(kernel: Node, device: Device) -> tuple[Kernel, KernelImage]:
-    image = compile_kernel(kernel, device.chip)
-    return device.load(image.code, image.name), image
+    image = _compile(kernel, device.chip)
+    loaded = device.load(image.code, image.name)
+    loaded.count_work = functools.partial(count_work, kernel)
+    return loaded, image
+
+
+def load_kernels(wanted: Mapping[Node, Iterable[Device]]) -> dict[tuple[Node, Device], tuple[Kernel, KernelImage]]:
+    loaded = {}
+    for ready, (kernel, devices) in enumerate(wanted.items(), 1):
+        for device in devices:
+            loaded[kernel, device] = _load(kernel, device)
+        if listener := compile_listener.get():
+            listener(ready, len(wanted))
+    return loaded
+
+
+def check_size(device: Device, nbytes: int) -> None:
+    if nbytes >= MAX_ALLOCATION_BYTES:
+        raise OutOfMemory(f"{device.name}: a tensor of {format_bytes(nbytes)} fits no device")
 
 
 class Program:
@@ -56,30 +85,31 @@ class Program:
         symbols: Sequence[Var] = (),
         donated: Collection[Node] = (),
         targets: Mapping[int, int] | None = None,
+        order: Sequence[Node] | None = None,
     ) -> None:
         """Keeps the graph's structure, and none of its buffers. Call `record` before `run`.
 
         `targets` names, for some of the leaves by number, the output that should be written in its place.
+        `order` lists the graph's nodes if the program will serve other graphs too; see `take_lines`.
         """
         parameters = [node(Kind.PARAMETER, leaf.dtype, leaf.shape, (), number) for number, leaf in enumerate(leaves)]
-        new = rebuilt(topological(outputs), dict(zip(leaves, parameters, strict=True)))
+        nodes = topological(outputs)
+        new = rebuilt(nodes, dict(zip(leaves, parameters, strict=True)))
         self.plan = make_plan(parameters, [new[output] for output in outputs], [new[leaf] for leaf in donated])
         if targets:
             self.plan = overwriting(self.plan, len(leaves), targets)
-        if (largest := max(self.plan.sizes, default=0)) >= MAX_ALLOCATION_BYTES:
-            raise OutOfMemory(f"{device.name}: a tensor of {format_bytes(largest)} fits no device")
+        check_size(device, max(self.plan.sizes, default=0))
         self.device = device
         self.symbols = symbols
         self.input_count = len(leaves)
         self.results = sorted({slot for slot in self.plan.outputs if slot >= len(leaves)})
+        places = {new.get(each): number for number, each in enumerate(order or nodes)}
+        self._anchors = [places.get(step.anchor) if step.anchor else None for step in self.plan.steps]
+        self._lines = [] if order else self._lines_in(nodes)
         self._verbose = settings.debugging("kernels")
 
-        distinct = list(dict.fromkeys(step.kernel for step in self.plan.steps if step.kernel is not None))
-        self._kernels: dict[Node, tuple[Kernel, KernelImage]] = {}
-        for kernel in distinct:
-            self._kernels[kernel] = _load(kernel, device)
-            if listener := compile_listener.get():
-                listener(len(self._kernels), len(distinct))
+        wanted = {step.kernel: [device] for step in self.plan.steps if step.kernel is not None}
+        self._kernels = {kernel: loaded for (kernel, _), loaded in load_kernels(wanted).items()}
         self._temporaries = [
             Temporary(self._step_name(life.first), self.plan.offsets[slot], life.size, life.first, life.last)
             for slot, life in self.plan.temporaries.items()
@@ -103,6 +133,12 @@ class Program:
                 args = [slots[step.writes], *(slots[slot] for slot in step.reads), *(symbols[s] for s in step.symbols)]
                 commands.dispatch(kernel, args, image.grid, image.block)
         self._recording = commands.finalise()
+        self._recording.lines = self._lines
+
+    def take_lines(self, order: Sequence[Node]) -> None:
+        """Have a profile show, for the next run, the lines of this graph. It is listed like the first one."""
+        if (watcher := watch.current) is not None:
+            watcher.next_lines(self._lines_in(order))
 
     def run(self, inputs: Sequence[Storage], symbols: Sequence[int] = ()) -> tuple[dict[int, Storage], Submission]:
         """Queue the work on the inputs that are not fixed. Returns new storage for each slot of `results`."""
@@ -127,6 +163,9 @@ class Program:
         for storage in results.values():
             storage.writer = submission
         return results, submission
+
+    def _lines_in(self, order: Sequence[Node]) -> list[Line | None]:
+        return [None if place is None else order[place].line for place in self._anchors]
 
     def _step_name(self, number: int) -> str:
         kernel = self.plan.steps[number].kernel

@@ -39,10 +39,12 @@ def stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
     """In topological order, without the parameters."""
     forced = set(outputs)
     for each in order:
-        if each.op in (Kind.STORED, Kind.UPDATE, Kind.RECEIVE) or each.op in ROUTINES:
+        if each.op in (Kind.STORED, Kind.UPDATE) or each.op in ROUTINES:
             forced.add(each)
-        if each.op in (Kind.UPDATE, Kind.RECEIVE):
+        if each.op is Kind.UPDATE:
             forced.add(each.sources[0])
+        elif each.op is Kind.PIECES:
+            forced.update([each, *each.sources])
     free = _free_nodes(order)
     uses: defaultdict[Node, set[Use]] = defaultdict(set)
     paths: dict[tuple[int, Node, int], int] = {}

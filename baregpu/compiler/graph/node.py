@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from baregpu.compiler.index import Dim, Index, Shape, Var, capacity, lower, variables
 from baregpu.compiler.ops import Op, type_problem
+from baregpu.core import lines
 from baregpu.core.dtypes import DType
 from baregpu.core.errors import CompileError
 
@@ -40,7 +41,13 @@ class Kind(enum.StrEnum):
     SORT_RUNS = enum.auto()  # [..., records, words], ordered by their first word; the length of the runs to sort
     MERGE = enum.auto()  # such records, and the length of their sorted runs, which doubles; records for each thread
     SCATTER = enum.auto()  # x, values, indices, their argsort, each output's range in that; (axis, whether to add)
-    RECEIVE = enum.auto()  # x, with all beneath it on another device; that device's number. Only in a joint plan
+    RECEIVE = enum.auto()  # x, with all beneath it on another device; that device's number
+    PIECES = enum.auto()  # any; (offset, length) of the bytes of each, which are copied end to end. Only in a plan
+
+    # Only until a graph is partitioned among its devices. A place is a tuple of devices.
+    MOVE = enum.auto()  # x; (the place of x, that of the result, its layout there)
+    JOIN = enum.auto()  # one part on each device; (their place, the layout that they make)
+    PART = enum.auto()  # x; (its place, a layout, the number of the part)
 
     # Only in a history, which no plan ever sees.
     TENSOR = enum.auto()  # x, or none for a leaf; a weak reference to the tensor's cell, or None
@@ -73,7 +80,7 @@ class Window(NamedTuple):
 class Node:
     """Made by `node`, so that equal nodes are the same object, or by `buffer`."""
 
-    __slots__ = ("__weakref__", "arg", "dtype", "op", "shape", "sources")
+    __slots__ = ("__weakref__", "arg", "dtype", "line", "op", "shape", "sources")
     tracked = False
 
     def __init__(self, op: Op | Kind, dtype: DType, shape: Shape, sources: tuple[Node, ...], arg: Any) -> None:
@@ -82,6 +89,7 @@ class Node:
         self.shape = shape
         self.sources = sources
         self.arg = arg
+        self.line: lines.Line | None = None
 
     @property
     def nbytes(self) -> int:
@@ -139,6 +147,8 @@ def node(op: Op | Kind, dtype: DType, shape: Shape, sources: tuple[Node, ...] = 
                 value = node(op, dtype, shape, tuple(map(untracked, sources)), arg)
                 return Tracked(op, sources, arg, value) if dtype.is_float and op is not Op.BITCAST else value
         found = Node(op, dtype, shape, sources, arg)
+        if lines.wanted:
+            found.line = lines.user_line()
         entry = _Entry(found, _forget)
         entry.key = key
         _interned[key] = entry
@@ -171,6 +181,7 @@ def rebuilt(order: Iterable[Node], replacements: Mapping[Node, Node]) -> dict[No
     for old in order:
         if old not in new:
             new[old] = node(old.op, old.dtype, old.shape, tuple(new[source] for source in old.sources), old.arg)
+            new[old].line = old.line
     return new
 
 
@@ -240,6 +251,11 @@ def _problem(each: Node) -> str | None:
             fine = shapes == [(*shape[:-1], shapes[0][-1]), (*shape[:-2], shapes[0][-1], shape[-1])]
         case Kind.STORED | Kind.SCAN | Kind.SORT_RUNS | Kind.RECEIVE:
             fine = shapes == [shape]
+        case Kind.PIECES:
+            fine = each.nbytes == sum(length for _, length in each.arg) and all(
+                offset + length <= source.nbytes
+                for source, (offset, length) in zip(each.sources, each.arg, strict=True)
+            )
         case Kind.PAD:
             fine = len(each.arg) == len(shape) == len(shapes[0]) and shapes[1] == ()
         case Kind.WINDOW | Kind.FOLD:

@@ -28,7 +28,7 @@ def overwriting(plan: Plan, parameter_count: int, targets: Mapping[int, int]) ->
         if alone and (step := _in_place(steps[writer[slot]], parameter)):
             steps[writer[slot]], renamed[slot] = step, parameter
         else:
-            steps.append(Step(None, parameter, (slot,)))
+            steps.append(Step(None, parameter, (slot,), anchor=steps[writer[slot]].anchor))
     if outputs == plan.outputs:
         return plan
     for number, step in enumerate(steps):

@@ -1,13 +1,22 @@
 """A graph as a list of steps over numbered slots of memory."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from baregpu.compiler.graph.collector import collector_paused
 from baregpu.compiler.graph.fusion import stored_nodes
 from baregpu.compiler.graph.memory import Lifetime, pack
-from baregpu.compiler.graph.node import Kind, Node, node, rebuilt, symbols, topological, verify_graph
+from baregpu.compiler.graph.node import REDUCTIONS, Kind, Node, node, rebuilt, symbols, topological, verify_graph
 from baregpu.compiler.index import Var
+
+
+class Piece(NamedTuple):
+    """In bytes."""
+
+    write_offset: int
+    read_offset: int
+    length: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +26,10 @@ class Step:
     writes: int
     reads: tuple[int, ...]
     symbols: tuple[Var, ...] = ()
+    piece: Piece | None = None
+    """What a copy moves, if it is one of those that fill a PIECES node."""
+    anchor: Node | None = field(default=None, compare=False)
+    """The node of the planned graph whose line stands for the step: its reduction, or else its result."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,15 +45,16 @@ class Plan:
     arena_bytes: int
 
 
-@collector_paused()
 def make_plan(parameters: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = ()) -> Plan:
     """The steps may overwrite the `donated` parameters, and no others."""
     return plan_and_slots(parameters, outputs, donated)[0]
 
 
+@collector_paused()
 def plan_and_slots(
     parameters: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node]
 ) -> tuple[Plan, dict[Node, int]]:
+    """Also the slot of each node that is in memory."""
     order = topological(outputs)
     verify_graph(order)
     stored = stored_nodes(order, outputs)
@@ -54,7 +68,7 @@ def plan_and_slots(
 
     steps = []
     for root in stored:
-        kernel, sources = kernels[root]
+        kernel, sources, anchor = kernels[root]
         old = root.sources[0] if root.op is Kind.UPDATE else None
         if old is not None and last_use[old] is root and old not in sources and old not in kept:
             slots[root] = slots[old]
@@ -62,12 +76,16 @@ def plan_and_slots(
             slots[root] = len(sizes)
             sizes.append(root.nbytes)
             if old is not None and root.nbytes:
-                steps.append(Step(None, slots[root], (slots[old],)))
-        if root.nbytes and root.op is Kind.RECEIVE:
-            steps.append(Step(None, slots[root], (slots[root.sources[0]],)))
+                steps.append(Step(None, slots[root], (slots[old],), anchor=root))
+        if root.op is Kind.PIECES:
+            filled = 0
+            for source, (offset, length) in zip(root.sources, root.arg, strict=True):
+                if length:
+                    steps.append(Step(None, slots[root], (slots[source],), (), Piece(filled, offset, length), root))
+                filled += length
         elif root.nbytes:
             reads = tuple(slots[source] for source in sources)
-            steps.append(Step(kernel, slots[root], reads, tuple(symbols(topological([kernel])))))
+            steps.append(Step(kernel, slots[root], reads, tuple(symbols(topological([kernel]))), anchor=anchor))
 
     output_slots = [slots[output] for output in outputs]
     temporaries = lifetimes(steps, sizes, {*range(len(parameters)), *output_slots})
@@ -75,8 +93,8 @@ def plan_and_slots(
     return Plan(steps, sizes, output_slots, temporaries, offsets, arena_bytes), slots
 
 
-def _extract(root: Node, in_memory: set[Node]) -> tuple[Node, list[Node]]:
-    """The kernel that computes `root`, and the nodes that it reads from memory."""
+def _extract(root: Node, in_memory: set[Node]) -> tuple[Node, list[Node], Node]:
+    """The kernel that computes `root`, the nodes that it reads from memory, and its step's anchor."""
     computed = root.sources[1:] if root.op is Kind.UPDATE else root.sources
     order = topological(computed, in_memory)
     sources = [each for each in order if each in in_memory]
@@ -84,7 +102,8 @@ def _extract(root: Node, in_memory: set[Node]) -> tuple[Node, list[Node]]:
     operands = tuple(new[each] for each in computed)
     if root.op is Kind.UPDATE:
         operands = (node(Kind.PARAMETER, root.dtype, root.shape, (), "output"), *operands)
-    return node(root.op, root.dtype, root.shape, operands, root.arg), sources
+    anchor = next((each for each in order if each.op in REDUCTIONS and each not in in_memory), root)
+    return node(root.op, root.dtype, root.shape, operands, root.arg), sources, anchor
 
 
 def lifetimes(steps: Sequence[Step], sizes: Sequence[int], lasting: set[int]) -> dict[int, Lifetime]:
