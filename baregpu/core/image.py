@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from baregpu.core.units import MIB
 
@@ -56,3 +57,11 @@ class KernelImage:
     code: bytes
     grid: Dim3
     block: Dim3
+
+
+class Work(NamedTuple):
+    """What one launch of a kernel has to do."""
+
+    flops: int
+    bytes_read: int
+    bytes_written: int

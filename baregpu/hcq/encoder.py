@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from baregpu.core.image import Dim3, Signature
+from baregpu.core.image import Dim3, Signature, Work
 from baregpu.core.units import GpuAddress
 from baregpu.hcq.stream import Operand, Stream
 
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 class Kernel:
     """A loaded kernel. A driver's subclass holds its code, which lives as long as the kernel does."""
+
+    count_work: Callable[[Sequence[int]], Work] | None = None
+    """From the arguments that are no pointers. Only our own compiler can tell."""
 
     def __init__(self, device: Device, signature: Signature) -> None:
         self.device = device

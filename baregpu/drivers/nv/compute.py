@@ -28,6 +28,8 @@ class Link(NamedTuple):
     qmd: int
     grid: Dim3
     bank: Late
+    stamp: int = 0
+    """The fields that store a timestamp."""
 
 
 class ComputeEncoder(CopyEncoder):
@@ -82,6 +84,12 @@ class ComputeEncoder(CopyEncoder):
         super().transfer(setup, addresses, offset, size, fill)
         self._copied = True
 
+    def timestamp(self, address: GpuAddress) -> None:
+        if self._last is None or self._last.stamp:
+            super().timestamp(address)
+        else:
+            self._last = self._last._replace(stamp=self._form.of_timestamp(address))
+
     def mark(self, address: GpuAddress, value: int) -> None:
         if self._last is None:
             super().mark(address, value)
@@ -100,8 +108,8 @@ class ComputeEncoder(CopyEncoder):
 
     def _end_link(self, ending: int) -> None:
         assert self._last is not None
-        offset, fields, grid, bank = self._last
-        self._form.write(self.stream.data, offset, fields | ending, grid, bank, self._mark)
+        offset, fields, grid, bank, stamp = self._last
+        self._form.write(self.stream.data, offset, fields | stamp | ending, grid, bank, self._mark)
         self._last = self._mark = None
 
     def _run_from_vram(self) -> None:

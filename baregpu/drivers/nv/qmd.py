@@ -28,7 +28,8 @@ RENAMED: dict[int, dict[str, tuple[str, int]]] = {
         "GRID_WIDTH": ("CTA_RASTER_WIDTH", 0),
         "REGISTER_COUNT": ("REGISTER_COUNT_V", 0),
         "RELEASE_SEMAPHORE0_ADDR_LOWER": ("RELEASE0_ADDRESS_LOWER", 0),
-        **{f"RELEASE_{name}_0": (f"RELEASE0_{name}", 0) for name in ("ENABLE", "STRUCTURE_SIZE")},
+        "RELEASE_SEMAPHORE1_ADDR_LOWER": ("RELEASE1_ADDRESS_LOWER", 0),
+        **{f"RELEASE_{name}_{n}": (f"RELEASE{n}_{name}", 0) for name in ("ENABLE", "STRUCTURE_SIZE") for n in (0, 1)},
         **{f"DEPENDENT_QMD_{name}_0": (f"DEPENDENT_QMD0_{name}", 0) for name in ("ENABLE", "ACTION", "PREFETCH")},
     },
     4: {},
@@ -53,6 +54,7 @@ class QmdFormat:
         self._bank_offset = self._offset(f"CONSTANT_BUFFER_ADDR_LOWER{self._bank_suffix}_0")
         self._pointer_offset = self._offset("DEPENDENT_QMD0_POINTER")
         self._release_offset = self._offset("RELEASE_SEMAPHORE0_ADDR_LOWER")
+        self._stamp_offset = self._offset("RELEASE_SEMAPHORE1_ADDR_LOWER")
         self._common = self._encode(
             QMD_MAJOR_VERSION=version,
             QMD_GROUP_ID=GROUP,
@@ -72,6 +74,7 @@ class QmdFormat:
             DEPENDENT_QMD_PREFETCH_0=1,
         )
         self._releases = self._encode(RELEASE_ENABLE_0=1, RELEASE_STRUCTURE_SIZE_0="SEMAPHORE_ONE_WORD")
+        self._stamps = self._encode(RELEASE_ENABLE_1=1, RELEASE_STRUCTURE_SIZE_1="SEMAPHORE_FOUR_WORDS")
 
     def of_kernel(self, code: range, registers: int, barriers: int, local_bytes: int, banks: Mapping[int, Bank]) -> int:
         qmd = self._common | self._encode(
@@ -105,6 +108,10 @@ class QmdFormat:
                 next((size for size in sizes if size >= shared_bytes * blocks_per_sm), sizes[-1])
             ),
         )
+
+    def of_timestamp(self, address: int) -> int:
+        """When the kernel has ended, a release of four words stores the clock as the host's semaphores do."""
+        return self._stamps | address << 8 * self._stamp_offset
 
     def write(
         self, data: Section, offset: int, qmd: int, grid: Dim3, bank: Operand, mark: tuple[int, int] | None
