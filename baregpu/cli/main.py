@@ -1,9 +1,11 @@
 """Parses the command line, and turns a failure into one line."""
 
 import argparse
+import contextlib
 import importlib
 import math
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,10 +13,12 @@ from typing import NoReturn
 
 from baregpu.core import settings
 from baregpu.core.errors import Error
+from baregpu.profiler import profile
 
 DEFAULT_MODEL = "openai-community/gpt2"
 TEXT_TOKENS = 32
 CHAT_TOKENS = 256
+SMALLEST_SIZE = 4096
 USAGE_STATUS = 2
 SIGNAL_STATUS = 128
 
@@ -34,6 +38,13 @@ def _seed(text: str) -> int:
     if not text.isdecimal() or len(text) > 20 or int(text) >= 1 << 64:
         raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number from 0 to 2^64 - 1")
     return int(text)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch("([0-9]{1,12})(?:([KMG])(?:iB)?)?", text)
+    if not match or (size := int(match[1]) << 10 * " KMG".index(match[2] or " ")) < SMALLEST_SIZE:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a size of 4K or more, such as 64M or 1G")
+    return size
 
 
 def _number(text: str) -> float:
@@ -63,6 +74,9 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if device:
             sub.add_argument("--device", metavar=device, help="such as cpu or amd:0 (default: the first usable GPU)")
+            sub.add_argument(
+                "--profile", metavar="FILE", help="write a trace for Perfetto, and list the costliest kernels"
+            )
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         return sub
 
@@ -95,7 +109,9 @@ def _parser() -> argparse.ArgumentParser:
         help="of unquantised weights in memory",
     )
     bench = command("bench", "measure a device", "D[,D...]")
-    bench.add_argument("name", choices=["launch", "matmul"])
+    bench.add_argument("name", choices=["launch", "matmul", "copy", "allreduce"])
+    bench.add_argument("--max-bytes", type=_size, metavar="SIZE", help="of copy and allreduce, such as 64M")
+    bench.add_argument("--plot", metavar="FILE", help="draw copy or allreduce into a .png, .svg or .pdf")
     mock = commands.add_parser("mock", help="run another program on a mock machine", allow_abbrev=False)
     summary = "run a program on the machine that MOCKGPU describes"
     run = mock.add_subparsers(required=True, metavar="run").add_parser(
@@ -119,7 +135,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         settings.debug_topics()  # A bad one would otherwise show as the failure of whichever step asks first.
         # Only now, so that one command's extras are not needed by another.
-        status: int | None = importlib.import_module(f"baregpu.cli.{options.command}").run(options)
+        command = importlib.import_module(f"baregpu.cli.{options.command}")
+        trace: str | None = getattr(options, "profile", None)
+        with contextlib.nullcontext() if trace is None else profile(trace):
+            status: int | None = command.run(options)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
