@@ -4,7 +4,7 @@ import numpy as np
 import tinygrad
 
 import baregpu as bg
-from baregpu.cli.bench import median_seconds
+from baregpu.cli.timing import median_seconds
 from benchmarks.report import Result, report
 
 data = np.arange(1024, dtype=np.float32)

@@ -6,7 +6,8 @@ import sys
 
 import numpy as np
 
-from baregpu.cli.bench import MATMUL_SIZE, median_seconds
+from baregpu.cli.bench import MATMUL_SIZE
+from baregpu.cli.timing import median_seconds
 from baregpu.mockgpu.run import active
 from benchmarks.report import Result, report
 

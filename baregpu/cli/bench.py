@@ -4,38 +4,20 @@ import argparse
 import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
 import baregpu as bg
 from baregpu import machine
-from baregpu.cli.devices import open_device
+from baregpu.cli import bench_sweeps
+from baregpu.cli.devices import open_device, usable_gpus
+from baregpu.cli.timing import median_of, median_seconds
+from baregpu.core import settings
 from baregpu.core.errors import Error
 from baregpu.hcq.device import Device
 
-MIN_ROUNDS = 5
-MEASURE_SECONDS = 1.0
 MATMUL_SIZE = 1024
-
-
-def median_of(sample: Callable[[], float]) -> float:
-    """After two rounds that fill the caches."""
-    sample(), sample()
-    samples: list[float] = []
-    deadline = time.perf_counter() + MEASURE_SECONDS
-    while len(samples) < MIN_ROUNDS or time.perf_counter() < deadline:
-        samples.append(sample())
-    return statistics.median(samples)
-
-
-def median_seconds(action: Callable[[], object]) -> float:
-    def sample() -> float:
-        start = time.perf_counter()
-        action()
-        return time.perf_counter() - start
-
-    return median_of(sample)
 
 
 def replay_host_seconds(device: Device, lengths: tuple[int, ...]) -> list[float]:
@@ -90,13 +72,22 @@ MEASURES = {"launch": launch, "matmul": matmul}
 
 
 def run(options: argparse.Namespace) -> None:
-    devices = [open_device(name) for name in (options.device.split(",") if options.device is not None else [None])]
+    names: Sequence[str | None] = [None] if options.device is None else options.device.split(",")
+    if options.name not in MEASURES:
+        names = (options.device is None and not settings.default_device() and usable_gpus()) or names
+        devices = list(map(open_device, names))
+        if len(set(devices)) < len(devices):
+            raise Error(f"--device {options.device} names a device twice")
+        return bench_sweeps.run(options, devices)
+    if options.plot is not None or options.max_bytes:
+        raise Error(f"--plot and --max-bytes are for copy and allreduce, not for {options.name}")
+    devices = list(map(open_device, names))
     results = []
     for device in devices:
         figures, mock = MEASURES[options.name](device), machine.is_mock(device.name)
         results.append({"device": device.name, "chip": device.chip.name, "mock": mock, **figures})
         if not options.json:
-            print(f"{device.name} ({device.chip.name}){': a mock, so these are not the speeds of a GPU' * mock}")
+            print(f"{device.name} ({device.chip.name}){f': {bench_sweeps.MOCK_LABEL}' * mock}")
             for name, value in figures.items():
                 print(f"  {name:<30} {value:10.{0 if isinstance(value, int) else 1}f}")
     if options.json:

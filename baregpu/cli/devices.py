@@ -21,6 +21,13 @@ def open_device(name: str | None) -> Device:
     return device
 
 
+def usable_gpus() -> list[str]:
+    """`cuda:N` is the same card as `nv:N`, and counts only where none of those can be used."""
+    names = [found.name for found in REGISTRY.candidates() if found.problem is None and found.name != "cpu"]
+    has_nv = any(name.startswith("nv:") for name in names)
+    return [name for name in names if not (has_nv and name.startswith("cuda:"))]
+
+
 def run(options: argparse.Namespace) -> None:
     found = REGISTRY.candidates()
     if options.json:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from baregpu.cli import bench, selftest
+from baregpu.cli import bench, selftest, timing
 from tests.machines import DEVICES, GPUS, NVIDIA_CARDS, ROOT, run_command
 
 OTHER_CUDAS = [f"cuda:{number}" for number in range(1, len(NVIDIA_CARDS))]
@@ -70,7 +70,7 @@ def test_selftest_names_the_first_rung_that_fails(cli, monkeypatch):
 
 @pytest.mark.parametrize(("name", "figure"), [("launch", "replay_1000_kernels_host_us"), ("matmul", "gflops")])
 def test_bench_labels_figures_from_a_mock(cli, monkeypatch, name, figure):
-    monkeypatch.setattr(bench, "MEASURE_SECONDS", 0)
+    monkeypatch.setattr(timing, "MEASURE_SECONDS", 0)
     monkeypatch.setattr(bench, "MATMUL_SIZE", 128)
     results = cli.json("bench", name, "--device", "cpu,amd:0")["results"]
     assert [(each["device"], each["mock"]) for each in results] == [("cpu", False), ("amd:0", True)]

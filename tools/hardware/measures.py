@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import baregpu as bg
-from baregpu.cli import bench
+from baregpu.cli import bench, timing
 from baregpu.cli.selftest import counting_kernel, expect
 from baregpu.core.units import MIB
 from baregpu.drivers.nv.cuda.baseline import launch_seconds
@@ -48,14 +48,14 @@ def launches(device: Device) -> Figures:
         device.synchronize()
         return spent / BURST
 
-    launch, round_trip = bench.median_of(host_seconds), bench.median_seconds(lambda: device.submit(burst[0]).wait())
+    launch, round_trip = timing.median_of(host_seconds), timing.median_seconds(lambda: device.submit(burst[0]).wait())
     expect(np.frombuffer(result.read(), np.uint32), np.arange(64))
     (replay,) = bench.replay_host_seconds(device, (1000,))
     figures: Figures = {LAUNCH: launch * 1e6, ROUND_TRIP: round_trip * 1e6, REPLAY: replay * 1e6}
     chain = device.commands()
     for _ in range(CHAIN):
         chain.dispatch(kernel, [result], image.grid, image.block)
-    figures[CHAINED] = bench.median_seconds(lambda: device.submit(chain).wait()) / CHAIN * 1e6
+    figures[CHAINED] = timing.median_seconds(lambda: device.submit(chain).wait()) / CHAIN * 1e6
     if isinstance(device, CudaDevice):
         # Our own launch there only writes a ring, and a thread of ours then calls libcuda.
         figures[LAUNCH] = launch_seconds(device) * 1e6
@@ -70,7 +70,7 @@ def copies(device: Device) -> Figures:
 
     def rate(dst: Buffer, src: Buffer, queue: str = "copy") -> float:
         commands = device.commands(queue).copy(dst, src)
-        return COPY_BYTES / 1e9 / bench.median_seconds(lambda: device.submit(commands).wait())
+        return COPY_BYTES / 1e9 / timing.median_seconds(lambda: device.submit(commands).wait())
 
     figures: Figures = {UPLOAD: rate(first, source), LOCAL: rate(second, first)}
     device.submit(device.commands().fill(first, 0)).wait()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from baregpu.cli import bench
+from baregpu.cli import bench, timing
 from tools.hardware import measures
 
 
@@ -25,7 +25,7 @@ def measure(device: str) -> measures.Figures:
             action()
             finish()
 
-        return bench.median_seconds(act_and_wait)
+        return timing.median_seconds(act_and_wait)
 
     def launch_seconds() -> float:
         start = time.perf_counter()
@@ -44,7 +44,7 @@ def measure(device: str) -> measures.Figures:
     a, b = torch.randn(2, bench.MATMUL_SIZE, bench.MATMUL_SIZE, device=device)
     result = measures.network(torch, *torch.from_numpy(measures.network_inputs()).to(device))
     return {
-        measures.LAUNCH: bench.median_of(launch_seconds) * 1e6,
+        measures.LAUNCH: timing.median_of(launch_seconds) * 1e6,
         measures.ROUND_TRIP: seconds(small.zero_) * 1e6,
         measures.UPLOAD: copy_rate(first, host),
         measures.LOCAL: copy_rate(second, first),
