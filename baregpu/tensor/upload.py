@@ -1,6 +1,7 @@
 """Filling a tensor a part at a time, so that the host never holds all of it."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -12,13 +13,15 @@ from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor.cell import Cell
-from baregpu.tensor.creation import DeviceLike
 from baregpu.tensor.program import Storage
 from baregpu.tensor.shapes import within_limits
 from baregpu.tensor.tensor import Array, Tensor
 
 POOL_BYTES = 4 * MIB
 LARGEST_POOLED = MIB
+
+Card = str | Device
+"""One device, and no group."""
 
 
 class Pool:
@@ -39,9 +42,9 @@ class Pool:
 
 
 class Upload:
-    def __init__(self, shape: tuple[int, ...], dtype: DType, device: DeviceLike, pool: Pool) -> None:
-        self._shape, self._dtype, self._device = within_limits(shape), dtype, REGISTRY.device(device)
-        self._memory = pool.take(self._device, math.prod(shape) * dtype.itemsize)
+    def __init__(self, shape: tuple[int, ...], dtype: DType, device: Card, pool: Pool) -> None:
+        self._shape, self._dtype = within_limits(shape), dtype
+        self._memory = pool.take(REGISTRY.device(device), math.prod(shape) * dtype.itemsize)
         self._filled = 0
 
     def append(self, part: Array) -> None:
@@ -50,6 +53,15 @@ class Upload:
         self._memory[self._filled : self._filled + data.nbytes].write(data)
         self._filled += data.nbytes
 
+    def append_file(self, path: Path, offset: int, nbytes: int) -> None:
+        """The next elements, which the file holds as the device does."""
+        self._memory[self._filled : self._filled + nbytes].write_file(path, offset)
+        self._filled += nbytes
+
     def finish(self) -> Tensor:
         assert self._filled == self._memory.nbytes
-        return Tensor(Cell(self._device, buffer(Storage(self._memory), self._dtype, self._shape)))
+        return tensor_in(self._memory, self._dtype, self._shape)
+
+
+def tensor_in(memory: Buffer, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+    return Tensor(Cell(memory.device, buffer(Storage(memory), dtype, shape)))
