@@ -19,13 +19,17 @@ DIGEST_BYTES = hashlib.sha256().digest_size
 
 def cached(kind: str, key: str | bytes, build: Callable[[], bytes]) -> bytes:
     """The stored result for `key`, or `build()`'s. The key must cover all that the result depends on."""
-    name = hashlib.sha256(key.encode() if isinstance(key, str) else key).hexdigest()
-    path = settings.cache_folder() / kind / name
+    path = _path(kind, key)
     content = _read(path)
     if content is None:
         content = build()
         _write(path, content)
     return content
+
+
+def stored(kind: str, key: str | bytes) -> bytes | None:
+    """What `cached` would give without building."""
+    return _read(_path(kind, key))
 
 
 @functools.cache
@@ -38,6 +42,10 @@ def source_digest(*packages: str) -> str:
             if path.suffix in (".py", ".ll"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def _path(kind: str, key: str | bytes) -> Path:
+    return settings.cache_folder() / kind / hashlib.sha256(key.encode() if isinstance(key, str) else key).hexdigest()
 
 
 def _checksum(path: Path, content: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Turns a front end's steps into a program in memory, compiling and caching the handlers that it needs."""
+"""Turns a front end's steps into a program in memory."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import bisect
 import functools
 import mmap
 import struct
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,17 +14,15 @@ import msgpack
 
 from baregpu.mockgpu.engine.errors import InvalidLaunch
 from baregpu.mockgpu.engine.fusion import fusable_runs, fused_ir
-from baregpu.mockgpu.engine.state import CACHE_LINE
-from baregpu.mockgpu.engine.steps import HANDLER_BYTES, InstructionSet, Step, StepBuilder, step_bytes
+from baregpu.mockgpu.engine.handlers import handler_addresses, load_generated, sources
+from baregpu.mockgpu.engine.steps import HANDLER_BYTES, InstructionSet, Step, step_bytes
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.native import llvm
-from baregpu.native.cache import cached, source_digest
-from baregpu.native.loader import Library, address_of
+from baregpu.native.cache import cached
+from baregpu.native.loader import address_of
 
-EFFORT = llvm.Effort(passes=1, codegen=2)
 FUSED_EFFORT = llvm.Effort(passes=2, codegen=2)
 MAX_LOOP_STEPS = 2048
-LINES_PER_PAGE = 64
 
 Listing = Sequence[tuple[int, Sequence[Step]]]
 """Labels, each with its steps. The steps must not run off the end."""
@@ -68,7 +65,7 @@ class Program:
         raise NotImplementedError
 
     def _assembled(self, key: str, translate: Callable[[], Listing]) -> list[Any]:
-        key = f"{_sources(self.isa.package)} {self.isa.lanes} {key}"
+        key = f"{sources(self.isa.package)} {self.isa.lanes} {key}"
         return list(msgpack.unpackb(cached("steps", key, lambda: _assemble(translate()))))
 
     def _place(
@@ -84,9 +81,8 @@ class Program:
             raise InvalidLaunch(f"the kernel's translation is beyond the engine's limit of {len(self._image)} bytes")
         self._image[start:end] = image
         words = memoryview(self._image)[start:end].cast("Q")
-        for handler, field_count, offsets in uses:
-            self._check()
-            address = _handler_address(self.isa, handler, field_count)
+        addresses = handler_addresses(self.isa, [(handler, count) for handler, count, _ in uses], self._check)
+        for address, (_, _, offsets) in zip(addresses, uses, strict=True):
             for offset in offsets:
                 words[offset // HANDLER_BYTES] = address
         self._uses += [(handler, count, [start + offset for offset in offsets]) for handler, count, offsets in uses]
@@ -121,50 +117,16 @@ class Program:
         return self._labels[bisect.bisect_right(self._label_offsets, step_address - self.entry) - 1]
 
 
-def load_generated(
-    package: str, name: str, exports: Sequence[str], generate: Callable[[], str], effort: llvm.Effort = EFFORT
-) -> Library:
-    """Load IR that only `name` and the source of the core and of `package` determine."""
-    target = llvm.host_target()
-    key = f"{_sources(package)} {target.cache_key} {name}"
-    return Library(cached("handlers", key, lambda: llvm.compile_object(generate(), target, effort)), exports)
-
-
-def handler_ir(isa: InstructionSet, handler: str, field_count: int) -> str:
-    builder = StepBuilder(isa, field_count)
-    isa.emit(builder, handler)
-    builder.advance()
-    if builder.unread_fields:
-        raise AssertionError(f"the handler {handler!r} and its step disagree about their fields")
-    # Each handler gets a page of its own. At equal offsets they would all compete for the same cache sets.
-    padding = zlib.crc32(handler.encode()) % LINES_PER_PAGE * CACHE_LINE
-    return builder.function("handler", f"align {CACHE_LINE} prefix [{padding} x i8] zeroinitializer")
-
-
 def _zeros(size: int, room: int) -> bytearray | mmap.mmap:
     """Room that is never touched costs nothing."""
     return mmap.mmap(-1, size + room, flags=mmap.MAP_PRIVATE) if room else bytearray(size)
 
 
-def _sources(package: str) -> str:
-    return source_digest("mockgpu/engine", package)
-
-
-@functools.cache
-def _handler_address(isa: InstructionSet, handler: str, field_count: int) -> int:
-    if isa.checked and isa.is_fusable(Step(handler)):  # Arithmetic has nothing to tell.
-        return _handler_address(replace(isa, checked=False), handler, field_count)
-    name = f"{isa.lanes} {field_count} {handler}" + " checked" * isa.checked
-    library = load_generated(isa.package, name, ["handler"], lambda: handler_ir(isa, handler, field_count))
-    return library.addresses["handler"]
-
-
 @functools.cache
 def _fused_address(isa: InstructionSet, steps: tuple[Step, ...]) -> int:
     name = f"{isa.lanes} {steps}"
-    return load_generated(isa.package, name, ["handler"], lambda: fused_ir(isa, steps), FUSED_EFFORT).addresses[
-        "handler"
-    ]
+    library = load_generated(isa.package, name, ["handler"], lambda: fused_ir(isa, steps), FUSED_EFFORT)
+    return library.addresses["handler"]
 
 
 def _assemble(listing: Listing) -> bytes:

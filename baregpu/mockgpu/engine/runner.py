@@ -13,7 +13,8 @@ from typing import Protocol, TypeVar
 
 from baregpu.core.units import align_up
 from baregpu.mockgpu.engine.errors import InvalidLaunch, Stopped
-from baregpu.mockgpu.engine.program import Program, load_generated
+from baregpu.mockgpu.engine.handlers import load_generated
+from baregpu.mockgpu.engine.program import Program
 from baregpu.mockgpu.engine.scheduler import scheduler_ir
 from baregpu.mockgpu.engine.state import CACHE_LINE, MAPPING_BYTES, Dispatch, Status, Wave, Worker
 from baregpu.mockgpu.engine.transfer import transfer_ir

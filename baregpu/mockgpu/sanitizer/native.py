@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from baregpu.mockgpu.engine.program import load_generated
+from baregpu.mockgpu.engine.handlers import load_generated
 from baregpu.mockgpu.sanitizer.cells import cells_ir
 from baregpu.mockgpu.sanitizer.clocks import clocks_ir
 from baregpu.mockgpu.sanitizer.conflicts import conflicts_ir

@@ -5,7 +5,7 @@ import io
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from baregpu.mockgpu.engine.program import EFFORT, handler_ir
+from baregpu.mockgpu.engine.handlers import EFFORT, handler_ir
 from baregpu.mockgpu.ptx.handlers import PTX
 from baregpu.mockgpu.ptx.kernel import Translation
 from baregpu.native import llvm

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from baregpu.mockgpu.engine.program import handler_ir
+from baregpu.mockgpu.engine.handlers import handler_ir
 from baregpu.mockgpu.ptx import IllegalInstruction, InvalidLaunch, inlining, parser, support
 from baregpu.mockgpu.ptx.handlers import PTX
 from baregpu.mockgpu.ptx.kernel import Translation

@@ -5,7 +5,7 @@ import io
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from baregpu.mockgpu.engine.program import EFFORT, handler_ir
+from baregpu.mockgpu.engine.handlers import EFFORT, handler_ir
 from baregpu.mockgpu.engine.scheduler import scheduler_ir
 from baregpu.mockgpu.engine.transfer import transfer_ir
 from baregpu.mockgpu.rdna import CDNA3, RDNA3, RDNA4

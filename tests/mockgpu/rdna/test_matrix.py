@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from baregpu.mockgpu.engine.program import EFFORT, handler_ir
+from baregpu.mockgpu.engine.handlers import EFFORT, handler_ir
 from baregpu.mockgpu.rdna.handlers import INSTRUCTION_SETS
 from baregpu.mockgpu.rdna.matrix_ops import MATRIX_OPCODES, width
 from baregpu.native import llvm
