@@ -108,6 +108,9 @@ class _Check(Routine):
             self._store()
         else:
             self.saw_unwritten.set(self.saw_unwritten.get() | page["writers"].eq(0))
+            # An atomic is recorded as a write. Among the readers it would only displace those that it races with.
+            kind = KIND.of(self.stamp)
+            self.jump_if(kind.eq(Kind.ATOMIC) | kind.eq(Kind.COMPARE_AND_SWAP), self.stop)
         self._record(writers if self.writes else readers)
 
     def _compare(self, side: Side, field: str) -> None:
@@ -164,7 +167,8 @@ class _Check(Routine):
         side.fit(self.offset, self.size, self.shared)
         cells, table, wrote = side.page[side.name], self.watcher["finished"], side.name == "writers"
         (first, final), unsettled, done = side.ends(self.offset, self.size), self.new_name(), self.new_name()
-        with self.when(first.ne(final)):
+        is_atomic = (KIND.of(self.stamp) >= Kind.ATOMIC) & wrote
+        with self.when(first.ne(final) & ~is_atomic):
             estimates = self._estimates(cells + first * CELL_BYTES, table)
             with each_block(self, first, final) as block:
                 estimates.record(side, block, self.shared, unsettled)
@@ -173,12 +177,21 @@ class _Check(Routine):
         with side.each_cell(self.offset, self.size) as (place, start, end):
             last = Cell.load(cells + place)
             distance = self._distance(last, start, end, table, wrote)
-            with self.when(distance.ne(Distance.ORDERED)):
+            keeps_last = is_atomic & self._is_own_plain_write(last)
+            with self.when(distance.ne(Distance.ORDERED) | keeps_last):
                 other = side.other_cells(self.shared) + place
-                with self.when(distance > self._distance(Cell.load(other), start, end, table, wrote)):
-                    last.store(other)
+                rival = Cell.load(other)
+                with self.when(~(is_atomic & self._is_own_plain_write(rival)) | keeps_last):
+                    rank = where(keeps_last, Distance.GROUPS, distance)
+                    with self.when(rank > self._distance(rival, start, end, table, wrote)):
+                        last.store(other)
             Cell(self.owner, self.stamp).store(cells + place)
         self.place(done)
+
+    def _is_own_plain_write(self, cell: Cell) -> Value:
+        """An atomic must not hide such a write: the atomics of other threads race with the write alone."""
+        is_plain = cell.owner.eq(self.owner) & (KIND.of(cell.stamp) < Kind.MAYBE_UNLOCK)
+        return is_plain & (CLOCK.of(cell.stamp) >= self.passed) if self.shared else is_plain
 
     def _store(self) -> None:
         """A flag is stored in one piece and only once, which memcpy does not promise."""

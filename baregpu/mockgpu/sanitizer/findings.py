@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -71,11 +72,12 @@ class Reporter(NamedTuple):
             return self._barrier(report)
         buffer = None if report.is_shared else self.view.nearest(address)
         if problem == Problem.OUTSIDE_BUFFER:
-            buffer = self.view.buffers[self.view.index(report.detail)]
+            left = self.view.buffers[self.view.index(report.detail)]
+            # Deep in one buffer's red zone, an access was more probably meant for the next.
+            buffer = left if address == left.end or buffer is None else buffer
         where = f"{address:#x}, {buffer.describe(address)}" if buffer else f"{address:#x}"
         if report.is_shared:
-            start, end = self.shared_range
-            where = f"offset {address - start} of shared memory ({end - start} bytes)"
+            where = self.in_shared(address)
         who = self.kernel.thread(report.owner, report.stamp, address) if self.kernel else self._name(self.operation)
         detail = f"{_noun(report.stamp, report.writes)} at {where}, by {who}"
         if problem in (Problem.AFTER_READ, Problem.AFTER_WRITE):
@@ -84,6 +86,10 @@ class Reporter(NamedTuple):
         if problem == Problem.UNWRITTEN:
             return self._finding(UNINITIALIZED, f"{detail}; nothing has written there", address)
         return self._finding(_stray_kind(buffer, address), detail, address)
+
+    def in_shared(self, address: int) -> str:
+        start, end = self.shared_range
+        return f"offset {signed_offset(address) - start} of shared memory ({end - start} bytes)"
 
     def stray(self, address: int, writes: bool, who: str, buffer: Buffer | None, where: str = "") -> Finding:
         """For an access that the GPU itself refuses."""
@@ -122,6 +128,11 @@ class Reporter(NamedTuple):
 
     def _finding(self, kind: str, detail: str, address: int | None = None) -> Finding:
         return Finding(kind, detail, kernel=self.kernel.name if self.kernel else None, address=address)
+
+
+def signed_offset(offset: int) -> int:
+    """Addresses in shared and scratch memory have 32 bits, so those before the start wrap around."""
+    return ctypes.c_int32(offset).value
 
 
 def _noun(stamp: int, writes: int) -> str:

@@ -7,6 +7,7 @@ from baregpu.mockgpu.engine.numerics import maximum, minimum, trailing_zeros
 from baregpu.mockgpu.engine.state import MAX_LANES, Fields, Space, Status, Use
 from baregpu.mockgpu.engine.transfer import MappingRow, search
 from baregpu.mockgpu.memory import READ_WRITE, Access
+from baregpu.mockgpu.sanitizer.buffers import NEARBY_BYTES
 from baregpu.mockgpu.sanitizer.cells import Routine
 from baregpu.mockgpu.sanitizer.clocks import Hook
 from baregpu.mockgpu.sanitizer.conflicts import lane_at, report
@@ -129,7 +130,8 @@ class _Access(Hook):
     def _kind(self, repeats: Value) -> Value:
         clocks, is_global = self.clocks, self.space.ne(Space.SHARED)
         kind = Variable(self.constant(sum(kind << 8 * use for use, kind in KINDS.items())) >> self.use * 8 & 0xFF)
-        with self.when(self.lockstep & self.use.eq(Use.STORE) & (self.size <= MAX_FLAG_BYTES)):
+        is_private = self._is_private(self._address(trailing_zeros(self.mask).to(U64)))
+        with self.when(self.lockstep & self.use.eq(Use.STORE) & (self.size <= MAX_FLAG_BYTES) & ~is_private):
             distinct = self.mask & ~repeats
             is_single = (distinct & distinct - 1).eq(0)
             follows_fence = is_global & (clocks["just_fenced"].ne(0) | clocks["has_fenced"].ne(0) & is_single)
@@ -166,6 +168,10 @@ class _Access(Hook):
     def _address(self, lane: Value) -> Value:
         return self.load(self.worker.at("addresses") + lane * 8)
 
+    def _is_private(self, address: Value) -> Value:
+        in_window = address - self.dispatch["private_window"] < self.dispatch["window_bytes"]
+        return self.space.eq(Space.GENERIC) & in_window
+
     def _each_range(self, lanes: Value, follows: Value) -> None:
         remaining, size = Variable(lanes), self.size
         slope, has_data = trailing_zeros(size).to(U64), self.writes & ~self.is_atomic
@@ -185,7 +191,8 @@ class _Access(Hook):
     def _range(self, address: Value, size: Value, stamp: Value, data: Value, members: Value) -> None:
         dispatch, done, is_generic = self.dispatch, self.new_name(), self.space.eq(Space.GENERIC)
         offset = where(is_generic, address - dispatch["shared_window"], address)
-        with self.when(self.space.eq(Space.SHARED) | is_generic & (offset < dispatch["window_bytes"])):
+        # The window's far end may lie just before that of private memory. An access there faults, and is judged then.
+        with self.when(self.space.eq(Space.SHARED) | is_generic & (offset < dispatch["window_bytes"] - NEARBY_BYTES)):
             is_below, limit = offset < self.watcher["shared_start"], self.watcher["shared_bytes"]
             with self.when(is_below | (offset + size > limit), rarely=True):
                 outside = where(is_below, offset, maximum(offset, limit))
@@ -199,7 +206,7 @@ class _Access(Hook):
             self._check("shared", offset, host, size, stamp, data)
             repetition.note()
             self.jump(done)
-        with self.when(is_generic & (address - dispatch["private_window"] < dispatch["window_bytes"])):
+        with self.when(self._is_private(address)):
             self.worker["unmoved"] |= members
             self.jump(done)
         repetition = Repetition(self, address, size, stamp, self.use, shared=False)

@@ -13,7 +13,7 @@ import numpy as np
 
 from baregpu.core.units import CpuAddress
 from baregpu.host.memory import Mapping, map_anonymous
-from baregpu.mockgpu.engine.errors import Finding
+from baregpu.mockgpu.engine.errors import Finding, InvalidLaunch
 from baregpu.mockgpu.engine.runner import remember
 from baregpu.mockgpu.memory import Access, AddressSpace, FaultReason, MemoryFault
 from baregpu.mockgpu.pages import rememberers
@@ -38,6 +38,7 @@ from baregpu.mockgpu.sanitizer.state import (
     Watcher,
 )
 
+MAX_OPERATIONS = (1 << SERIAL.width) - 1  # A cell has no room for more.
 REMEMBERED_KERNELS = 4096
 MAX_CARRIED_STRETCHES = 4096  # Of unwritten bytes in one copy; any more arrive as written.
 MIN_GUESSED_BYTES = 8  # Data may equal one word of garbage by chance.
@@ -111,6 +112,8 @@ class Shadow:
         """One operation's accesses. If it fails, all until now count as ordered, so that one bug gives one report."""
         identity = operation.number << SOURCE_BITS | operation.source
         with self._lock:
+            if self._serial == MAX_OPERATIONS:
+                raise InvalidLaunch(f"the sanitizer follows at most {MAX_OPERATIONS} operations of one machine")
             self._serial = serial = self._serial + 1
             self._identities[serial % REMEMBERED_OPERATIONS] = identity
             if kernel:

@@ -10,8 +10,9 @@ from baregpu.mockgpu.engine.errors import Finding
 from baregpu.mockgpu.engine.program import Program
 from baregpu.mockgpu.engine.runner import WaveFailure
 from baregpu.mockgpu.engine.state import Dispatch, Status, Worker
-from baregpu.mockgpu.memory import Access, AddressSpace, FaultReason
-from baregpu.mockgpu.sanitizer.findings import Kernel
+from baregpu.mockgpu.memory import Access, AddressSpace, FaultReason, MemoryFault
+from baregpu.mockgpu.sanitizer.buffers import NEARBY_BYTES
+from baregpu.mockgpu.sanitizer.findings import Kernel, signed_offset
 from baregpu.mockgpu.sanitizer.native import native
 from baregpu.mockgpu.sanitizer.shadow import Checks, Visit
 from baregpu.mockgpu.sanitizer.state import Handovers, Problem, Watcher
@@ -58,6 +59,7 @@ class Watch:
         if self._shared_bytes is not None:
             end = min(end, start + self._shared_bytes)
         visit.reporter = visit.reporter._replace(shared_range=(start, end))
+        self._dispatch = dispatch
         assert visit.reporter.kernel
         width, height, _ = visit.reporter.kernel.grid
         dispatch.on_access, dispatch.on_event = native().on_access, native().on_event
@@ -81,10 +83,20 @@ class Watch:
         if fault is None or fault.access & Access.EXECUTE:
             return failure
         who = f"{self._describe(failure.label)}, {failure.wave}"
-        if fault.reason == FaultReason.PRIVATE_BOUNDS:
-            where = f"offset {fault.address}, outside the thread's scratch memory"
+        if where := self._beside_own_memory(fault):
             return reporter.stray(fault.address, bool(fault.access & Access.WRITE), who, None, where)
         return self._visit.near_miss(fault, who) or failure
+
+    def _beside_own_memory(self, fault: MemoryFault) -> str | None:
+        """A generic pointer that runs off the start of shared or scratch memory leaves its window."""
+        windows, scratch = self._dispatch, "offset {}, outside the thread's scratch memory"
+        if fault.reason == FaultReason.PRIVATE_BOUNDS:
+            return scratch.format(signed_offset(fault.address))
+        if -NEARBY_BYTES <= (offset := fault.address - windows.private_window) < 0:
+            return scratch.format(offset)
+        if -NEARBY_BYTES <= (offset := fault.address - windows.shared_window) < windows.window_bytes:
+            return self._visit.reporter.in_shared(offset)
+        return None
 
     def suspicion(self) -> Finding | None:
         reports = [watcher.suspected for watcher in self._visit.watchers if watcher.suspected.problem]

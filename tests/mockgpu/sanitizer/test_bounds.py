@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from baregpu.host.interface import Temporary
-from baregpu.mockgpu.engine.errors import Finding
+from baregpu.mockgpu.engine.errors import Finding, InvalidLaunch
 from baregpu.mockgpu.memory import MemoryFault
 from baregpu.mockgpu.pages import GARBAGE_WORD
+from baregpu.mockgpu.sanitizer.shadow import MAX_OPERATIONS
 from tests.mockgpu.sanitizer.rig import CHIPS, COPIES, SHARED_WORDS, Rig, get, on, put
 
 SHIFTED = "%j = add i32 %i, %n\n"
@@ -172,3 +173,11 @@ def test_planned_temporaries_are_buffers_of_their_own(rig, sizes, shift, kind, c
     else:
         with pytest.raises(Finding, match=rf"{kind} .* the temporary of '{culprit}'"):
             replay()
+
+
+def test_serial_numbers_never_wrap(rig):
+    rig.shadow._serial = MAX_OPERATIONS - 3
+    a, b = rig.alloc(), rig.alloc()
+    rig.run(body := get("x", "b", "%i") + put("a", "%i", "%x"), a, b)
+    with pytest.raises(InvalidLaunch, match="at most 4294967295 operations"):
+        rig.run(body, a, b)
