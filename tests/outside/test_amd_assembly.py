@@ -156,3 +156,17 @@ def test_an_unsigned_zero_stays_positive_when_rounding_down(run):
     data[0, 1:] = 2**32 - 1
     out = run("v_cvt_f64_u32 v[6:7], v5; v_cvt_f32_u32 v4, v4", data, float_mode=0xFA)
     assert out[0].tolist() == [0] + [0x4F7FFFFF] * 63 and not out[2:].any()
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "gfx1100 wave64", "gfx1201 wave64"])
+@pytest.mark.parametrize(("kind", "low", "dtype"), [("i16", -1, np.int16), ("u16", 0, np.uint16)])
+def test_halves_become_normalized_integers(run, chip, kind, low, dtype):
+    halves = RNG.uniform(-1.25, 1.25, (2, 64)).astype(np.float16)
+    halves[:, :8] = [0, -0.0, 1, -1, 2**-15, np.inf, -np.inf, np.nan]
+    data = words()
+    data[:2] = halves.view(np.uint16)
+    pair = "pknorm" if chip == "gfx942" else "pk_norm"
+    out = run(f"v_cvt_norm_{kind}_f16 v6, v4; v_cvt_{pair}_{kind}_f16 v7, v4, v5", data, chip)
+    expected = np.rint(np.nan_to_num(halves.astype(float)).clip(low, 1) * np.iinfo(dtype).max)
+    np.testing.assert_array_equal([out[2].astype(dtype), out[3].astype(dtype)], [expected[0]] * 2)
+    np.testing.assert_array_equal((out[3] >> 16).astype(dtype), expected[1])
