@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from baregpu.core.errors import DeviceTimeout, Error
+from baregpu.core.errors import Error
 from baregpu.core.lines import Line
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.commands import CommandBuffer
@@ -18,6 +18,8 @@ from baregpu.hcq.queue import Queue, Submission
 from baregpu.hcq.recording import REPLAYS_IN_FLIGHT, Parameter, Recording
 from baregpu.hcq.signal import Signal
 
+TIMESTAMP_BYTES = 64
+"""The longest command that stores one."""
 SUBMITTING = threading.RLock()
 """Held to submit work that waits for other queues, so that all queues get such work in the same order."""
 
@@ -73,11 +75,10 @@ class JointSubmission:
         return all(part.done() for part in self.parts)
 
     def cancel_if_failed(self) -> None:
-        """The rest of the work might wait forever for the part that failed."""
-        if (cause := self.failure) is not None:
-            for part in self.parts:
-                if part.failure is None and part.queue.timeline.load() < part.value:
-                    part.queue.device.cancel_work(cause)
+        """The other parts might wait forever for one that failed."""
+        if self.failure is not None:
+            for device in dict.fromkeys(part.queue.device for part in self.parts):
+                device.cancel_vain_waits()
 
 
 class _Part(NamedTuple):
@@ -90,16 +91,60 @@ class _Lane:
 
     def __init__(self, parts: list[_Part], signals: Iterable[Signal]) -> None:
         self.parts = parts
-        self.signals = list(signals)
+        self._signals = list(signals)
+        self._queued: dict[int, int] = {}
+        """The timeline value of each part of the latest run."""
+        self._latest = JointSubmission([])
 
-    def idle(self) -> bool:
-        return all(recording.last_used <= recording.queue.timeline.load() for recording, _ in self.parts)
+    def unfinished(self) -> list[Queue]:
+        queues = ((self.parts[number].recording.queue, value) for number, value in self._queued.items())
+        return [queue for queue, value in queues if queue.timeline.load() < value]
 
     def rewind(self) -> None:
-        for recording, _ in self.parts:
-            recording.queue.wait_for(recording.last_used)
-        for signal in self.signals:
+        self._latest.cancel_if_failed()
+        for number, value in self._queued.items():
+            self.parts[number].recording.queue.wait_for(value)
+        self._queued, self._latest = {}, JointSubmission([])
+        for signal in self._signals:
             signal.set(0)
+
+    def submit(self, bindings: Mapping[int, Buffer | int]) -> JointSubmission:
+        """What is queued would wait forever for the rest. So after Ctrl-C that is queued too, or else all cancelled."""
+        try:
+            self._latest = self._queue_the_rest(bindings)
+        except Error as error:
+            self._cancel(error)
+            raise
+        except BaseException:
+            try:
+                if self._queued:
+                    self._queue_the_rest(bindings)
+            except BaseException as error:
+                self._cancel(error if isinstance(error, Error) else Error("work on several devices was interrupted"))
+                raise
+            raise
+        self._latest.cancel_if_failed()  # A device may have failed before the later parts were there to be cancelled.
+        return self._latest
+
+    def _queue_the_rest(self, bindings: Mapping[int, Buffer | int]) -> JointSubmission:
+        submissions = []
+        for number, (recording, keys) in enumerate(self.parts):
+            if number not in self._queued:
+                queue = recording.queue
+                with queue.lock:  # Only so does the queue's count tell whether an interrupted call queued ours.
+                    value = queue.submitted + 1
+                    try:
+                        submissions.append(queue.submit(recording, [bindings[key] for key in keys]))
+                        self._queued[number] = value
+                    except BaseException:
+                        if queue.submitted >= value:
+                            self._queued[number] = value
+                        raise
+        return JointSubmission(submissions)
+
+    def _cancel(self, cause: Error) -> None:
+        for device in dict.fromkeys(queue.device for queue in self.unfinished()):
+            device.cancel_work(cause)
 
 
 class JointRecording:
@@ -124,21 +169,13 @@ class JointRecording:
             for queue in self.queues:
                 queue.device.check_usable()
             lane = self._take_lane()
-            before = [recording.last_used for recording, _ in lane.parts]
             with SUBMITTING:
-                try:
-                    submission = JointSubmission([_submit(part, bindings) for part in lane.parts])
-                    # A device that failed meanwhile could not cancel the parts that came later.
-                    submission.cancel_if_failed()
-                except BaseException as error:
-                    _mend(lane.parts, before, bindings, error)
-                    raise
-            return submission
+                return lane.submit(bindings)
 
     def _take_lane(self) -> _Lane:
         """The one that was used last comes last."""
         lanes = self._lanes
-        if len(lanes) < REPLAYS_IN_FLIGHT and not lanes[0].idle():
+        if len(lanes) < REPLAYS_IN_FLIGHT and lanes[0].unfinished():
             lanes = [self._record(), *lanes]
         lanes[0].rewind()
         self._lanes = [*lanes[1:], lanes[0]]
@@ -185,35 +222,6 @@ def _needed_waits(commands: Sequence[Command]) -> list[list[int]]:
 
 
 def _fits(recording: Recording) -> bool:
+    """With room to spare for the timestamps that a profiler adds."""
     limit = recording.queue.longest_whole_push
-    return limit is None or recording.command_bytes <= limit
-
-
-def _submit(part: _Part, bindings: Mapping[int, Buffer | int]) -> Submission:
-    recording, keys = part
-    return recording.queue.submit(recording, [bindings[key] for key in keys])
-
-
-def _mend(
-    parts: Sequence[_Part], before: Sequence[int], bindings: Mapping[int, Buffer | int], error: BaseException
-) -> None:
-    """What was queued would wait forever for the rest. So after Ctrl-C queue that too, and otherwise cancel it all."""
-
-    def queued(number: int) -> bool:
-        return parts[number].recording.last_used != before[number]
-
-    if not any(map(queued, range(len(parts)))):
-        return
-    whole = False
-    try:
-        if not isinstance(error, Error):
-            for number, part in enumerate(parts):
-                if not queued(number):
-                    _submit(part, bindings)
-            whole = True
-    finally:
-        if not whole:
-            cause = error if isinstance(error, Error) else DeviceTimeout("work on several devices was interrupted")
-            for recording, _ in parts:
-                if recording.last_used > recording.queue.timeline.load():
-                    recording.queue.device.cancel_work(cause)
+    return limit is None or 2 * recording.command_bytes + TIMESTAMP_BYTES <= limit

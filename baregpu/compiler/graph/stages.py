@@ -1,6 +1,6 @@
 """Orders the work of several devices, and routes the transfers between them.
 
-A task's stage counts the transfers that must still follow it, one after another, and the greatest comes first. So
+A task's stage counts the transfers in the longest chain from it to the end, and the greatest comes first. So
 what others wait for runs before what nobody does, and within a stage the devices need nothing of each other.
 """
 
@@ -35,7 +35,7 @@ def in_stages(
                 staged.add(number)
 
     after = dependencies(tasks)
-    depths = [0] * len(tasks)
+    depths = [int(task.transfer) for task in tasks]
     for number in reversed(range(len(tasks))):
         for earlier in after[number]:
             far = tasks[earlier].transfer or tasks[earlier].device != tasks[number].device
