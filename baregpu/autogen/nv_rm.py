@@ -393,6 +393,23 @@ NV0000_CTRL_CMD_GPU_ATTACH_IDS = 0x215
 NV0000_CTRL_GPU_ATTACH_ALL_PROBED_IDS = 0xFFFF
 NV0000_CTRL_CMD_GPU_DETACH_IDS = 0x216
 NV0000_CTRL_CMD_SYSTEM_GET_BUILD_VERSION = 0x101
+NV0000_CTRL_P2P_CAPS_INDEX_READ = 0
+NV0000_CTRL_P2P_CAPS_INDEX_WRITE = 1
+NV0000_CTRL_P2P_CAPS_INDEX_NVLINK = 2
+NV0000_CTRL_P2P_CAPS_INDEX_ATOMICS = 3
+NV0000_CTRL_P2P_CAPS_INDEX_PROP = 4
+NV0000_CTRL_P2P_CAPS_INDEX_LOOPBACK = 5
+NV0000_CTRL_P2P_CAPS_INDEX_PCI = 6
+NV0000_CTRL_P2P_CAPS_INDEX_C2C = 7
+NV0000_CTRL_P2P_CAPS_INDEX_PCI_BAR1 = 8
+NV0000_CTRL_P2P_CAPS_INDEX_TABLE_SIZE = 9
+NV0000_P2P_CAPS_STATUS_OK = 0
+NV0000_P2P_CAPS_STATUS_CHIPSET_NOT_SUPPORTED = 1
+NV0000_P2P_CAPS_STATUS_GPU_NOT_SUPPORTED = 2
+NV0000_P2P_CAPS_STATUS_IOH_TOPOLOGY_NOT_SUPPORTED = 3
+NV0000_P2P_CAPS_STATUS_DISABLED_BY_REGKEY = 4
+NV0000_P2P_CAPS_STATUS_NOT_SUPPORTED = 5
+NV0000_CTRL_CMD_SYSTEM_GET_P2P_CAPS_V2 = 0x12B
 NV0000_CTRL_CMD_SYSTEM_GET_FABRIC_STATUS = 0x136
 NV0000_CTRL_CMD_SYSTEM_GET_BUILD_VERSION_V2 = 0x13E
 NV0080_CTRL_CMD_FIFO_GET_CHANNELLIST = 0x80170D
@@ -785,6 +802,7 @@ CONTROL_NAMES = {
     0x215: "NV0000_CTRL_CMD_GPU_ATTACH_IDS",
     0x216: "NV0000_CTRL_CMD_GPU_DETACH_IDS",
     0x101: "NV0000_CTRL_CMD_SYSTEM_GET_BUILD_VERSION",
+    0x12B: "NV0000_CTRL_CMD_SYSTEM_GET_P2P_CAPS_V2",
     0x136: "NV0000_CTRL_CMD_SYSTEM_GET_FABRIC_STATUS",
     0x13E: "NV0000_CTRL_CMD_SYSTEM_GET_BUILD_VERSION_V2",
     0x80170D: "NV0080_CTRL_CMD_FIFO_GET_CHANNELLIST",
@@ -2234,6 +2252,33 @@ class NV0000_CTRL_SYSTEM_GET_BUILD_VERSION_PARAMS(ctypes.Structure):
         ("pTitleBuffer", ctypes.c_uint64),
         ("changelistNumber", ctypes.c_uint32),
         ("officialChangelistNumber", ctypes.c_uint32),
+    )
+
+
+class NV0000_CTRL_SYSTEM_GET_P2P_CAPS_V2_PARAMS(ctypes.Structure):
+    """NV0000_CTRL_SYSTEM_GET_P2P_CAPS_V2_PARAMS"""
+
+    gpuIds: ctypes.Array[ctypes.c_uint32]
+    gpuCount: int
+    p2pCaps: int
+    p2pOptimalReadCEs: int
+    p2pOptimalWriteCEs: int
+    p2pCapsStatus: ctypes.Array[ctypes.c_uint8]
+    busPeerIds: ctypes.Array[ctypes.c_uint32]
+    busEgmPeerIds: ctypes.Array[ctypes.c_uint32]
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("gpuIds", ctypes.c_uint32 * 32),
+        ("gpuCount", ctypes.c_uint32),
+        ("p2pCaps", ctypes.c_uint32),
+        ("p2pOptimalReadCEs", ctypes.c_uint32),
+        ("p2pOptimalWriteCEs", ctypes.c_uint32),
+        ("p2pCapsStatus", ctypes.c_uint8 * 9),
+        ("_pad153", ctypes.c_uint8 * 3),
+        ("busPeerIds", ctypes.c_uint32 * 1024),
+        ("busEgmPeerIds", ctypes.c_uint32 * 1024),
     )
 
 
