@@ -6,11 +6,12 @@ submissions never interleave, so the first unfinished command can always run: th
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from baregpu.core.errors import Error
+from baregpu.core.errors import DeviceTimeout, Error
 from baregpu.core.lines import Line
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.commands import CommandBuffer
@@ -67,9 +68,14 @@ class JointSubmission:
         try:
             for part in sorted(self.parts, key=lambda part: part.failure is None):
                 part.wait(timeout)
+        except DeviceTimeout as error:
+            # The device that was waited for need not be the one that hangs.
+            _cancel((part.queue for part in self.parts if part.queue.timeline.load() < part.value), error)
+            raise
         except Error:
             self.cancel_if_failed()
             raise
+        self.parts = ()  # Every result has this as its writer, and each may ask again.
 
     def done(self) -> bool:
         return all(part.done() for part in self.parts)
@@ -102,8 +108,12 @@ class _Lane:
 
     def rewind(self) -> None:
         self._latest.cancel_if_failed()
-        for number, value in self._queued.items():
-            self.parts[number].recording.queue.wait_for(value)
+        try:
+            for number, value in self._queued.items():
+                self.parts[number].recording.queue.wait_for(value)
+        except DeviceTimeout as error:
+            _cancel(self.unfinished(), error)
+            raise
         self._queued, self._latest = {}, JointSubmission([])
         for signal in self._signals:
             signal.set(0)
@@ -113,14 +123,15 @@ class _Lane:
         try:
             self._latest = self._queue_the_rest(bindings)
         except Error as error:
-            self._cancel(error)
+            _cancel(self.unfinished(), error)
             raise
         except BaseException:
             try:
                 if self._queued:
                     self._queue_the_rest(bindings)
             except BaseException as error:
-                self._cancel(error if isinstance(error, Error) else Error("work on several devices was interrupted"))
+                cause = error if isinstance(error, Error) else Error("work on several devices was interrupted")
+                _cancel(self.unfinished(), cause)
                 raise
             raise
         self._latest.cancel_if_failed()  # A device may have failed before the later parts were there to be cancelled.
@@ -142,10 +153,6 @@ class _Lane:
                         raise
         return JointSubmission(submissions)
 
-    def _cancel(self, cause: Error) -> None:
-        for device in dict.fromkeys(queue.device for queue in self.unfinished()):
-            device.cancel_work(cause)
-
 
 class JointRecording:
     def __init__(self, commands: Sequence[Command], sizes: Mapping[int, int]) -> None:
@@ -161,13 +168,13 @@ class JointRecording:
             self.rounds *= 2
             lane = self._record()
         self._lanes = [lane]
-        self.queues = list(dict.fromkeys(recording.queue for recording, _ in lane.parts))
+        self._devices = list(dict.fromkeys(recording.queue.device for recording, _ in lane.parts))
 
     def submit(self, bindings: Mapping[int, Buffer | int]) -> JointSubmission:
         """Queues all of the commands or none. The caller has checked `bindings`."""
         with self._lock:
-            for queue in self.queues:
-                queue.device.check_usable()
+            for device in self._devices:
+                device.check_usable()
             lane = self._take_lane()
             with SUBMITTING:
                 return lane.submit(bindings)
@@ -225,3 +232,8 @@ def _fits(recording: Recording) -> bool:
     """With room to spare for the timestamps that a profiler adds."""
     limit = recording.queue.longest_whole_push
     return limit is None or 2 * recording.command_bytes + TIMESTAMP_BYTES <= limit
+
+
+def _cancel(queues: Iterable[Queue], cause: Error) -> None:
+    for device in dict.fromkeys(queue.device for queue in queues):
+        device.cancel_work(copy.copy(cause))  # without the traceback, whose frames hold buffers

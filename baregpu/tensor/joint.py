@@ -11,10 +11,12 @@ from baregpu.compiler.graph.placement import Placed
 from baregpu.compiler.graph.spans import Span, Task
 from baregpu.compiler.index import Var
 from baregpu.core import settings
+from baregpu.core.image import KernelImage
 from baregpu.core.lines import Line
 from baregpu.core.units import MIB
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device, Temporary
+from baregpu.hcq.encoder import Kernel
 from baregpu.hcq.joint import SUBMITTING, Command, JointRecording, JointSubmission, Share
 from baregpu.hcq.queue import Queue, Submission
 from baregpu.hcq.recording import Range
@@ -51,6 +53,7 @@ class JointProgram:
         self.input_count = len(leaves)
         self.results = sorted({slot for slot in self.plan.outputs if slot >= len(leaves)})
         self._verbose = settings.debugging("kernels")
+        self._computes = [device.queue("compute") for device in devices]
         self._symbol_keys = {symbol: -1 - number for number, symbol in enumerate(symbols)}
 
         wanted: defaultdict[Node, dict[Device, None]] = defaultdict(dict)
@@ -64,7 +67,7 @@ class JointProgram:
     @collector_paused()
     def record(self, fixed: Mapping[int, Buffer]) -> None:
         """Inputs in `fixed` become part of the commands, and cost a run nothing. They must be the last inputs."""
-        joint, fixed = self.joint, dict(fixed)
+        joint, computes, fixed = self.joint, self._computes, dict(fixed)
         lasting = {*range(self.input_count), *self.results}
         sizes = {slot: self.plan.sizes[slot] for slot in lasting}
         sizes |= {each.memory: each.nbytes for each in joint.arenas}
@@ -73,7 +76,6 @@ class JointProgram:
 
         # A compute queue opens the run for the transfers that touch its inputs, and ends it after those that touch
         # its inputs and results. All else is new memory, which submissions keep for as long as they use it.
-        computes = [device.queue("compute") for device in self.devices]
         commands = [Command(queue, (), None) for queue in computes]
         endings: list[set[int]] = [set() for _ in computes]
         touched: list[set[int]] = [set() for _ in computes]
@@ -87,7 +89,9 @@ class JointProgram:
                     touched[home].add(slot)
                     if slot < self.input_count:
                         after.add(home)
-            commands.append(Command(queue, after, functools.partial(self._record_task, task, line, fixed)))
+            loaded = None if task.step.kernel is None else self._kernels[task.step.kernel, queue.device]
+            symbols = [self._symbol_keys[symbol] for symbol in task.step.symbols]
+            commands.append(Command(queue, after, functools.partial(_record, task, loaded, symbols, line, fixed)))
         for queue, after, slots in zip(computes, endings, touched, strict=True):
             if after:
                 commands.append(Command(queue, after, functools.partial(_claim, slots.difference(fixed))))
@@ -125,32 +129,17 @@ class JointProgram:
 
     def _follow_other_queues(self, inputs: Sequence[Storage], writers: Sequence[Submission]) -> None:
         """Make the compute queues wait for work elsewhere that uses an input. There seldom is any."""
-        ours = self._recording.queues
         others: set[Queue] = {queue for device in self.devices for queue in device.queues if queue.in_flight}
         others.update(writer.queue for writer in writers)
-        for queue in others.difference(ours):
-            if not (unfinished := queue.unfinished()):
+        for queue in others:
+            # Work on these is already ordered before ours.
+            if queue.name == TRANSFER_QUEUE or queue in self._computes or not (unfinished := queue.unfinished()):
                 continue
             buffers = [*(storage.buffer for storage in inputs), *self._fixed.values()]
             waiting = {each.device for each in buffers if any(work.uses(each.allocation) for work in unfinished)}
             for device in waiting:
-                if queue is not device.queue("compute"):
-                    with SUBMITTING:
-                        device.submit(device.commands().wait(queue.timeline, unfinished[-1].value))
-
-    def _record_task(self, task: Task, line: Line | None, fixed: Mapping[int, Buffer], share: Share) -> None:
-        def memory(span: Span) -> Range:
-            whole = fixed[span.memory] if span.memory in fixed else share.parameter(span.memory)
-            return whole[span.offset : span.offset + span.nbytes]
-
-        target, *sources = map(memory, (task.writes, *task.reads))
-        share.lines.append(line)
-        if task.step.kernel is None:
-            share.commands.copy(target, sources[0])
-        else:
-            kernel, image = self._kernels[task.step.kernel, self.devices[task.device]]
-            symbols = [share.parameter(self._symbol_keys[symbol]) for symbol in task.step.symbols]
-            share.commands.dispatch(kernel, [target, *sources, *symbols], image.grid, image.block)
+                with SUBMITTING:
+                    device.submit(device.commands().wait(queue.timeline, unfinished[-1].value))
 
     def _temporaries_of(self, device: int) -> list[Temporary]:
         """Those that transfers use count as one, since their lifetimes are no stretch of one command buffer."""
@@ -168,6 +157,27 @@ class JointProgram:
         if task.step.kernel is None:
             return "transfer" if task.transfer else "copy"
         return self._kernels[task.step.kernel, self.devices[task.device]][0].name
+
+
+def _record(
+    task: Task,
+    loaded: tuple[Kernel, KernelImage] | None,
+    symbols: Sequence[int],
+    line: Line | None,
+    fixed: Mapping[int, Buffer],
+    share: Share,
+) -> None:
+    def memory(span: Span) -> Range:
+        whole = fixed[span.memory] if span.memory in fixed else share.parameter(span.memory)
+        return whole[span.offset : span.offset + span.nbytes]
+
+    target, *sources = map(memory, (task.writes, *task.reads))
+    share.lines.append(line)
+    if loaded is None:
+        share.commands.copy(target, sources[0])
+    else:
+        kernel, image = loaded
+        share.commands.dispatch(kernel, [target, *sources, *map(share.parameter, symbols)], image.grid, image.block)
 
 
 def _claim(slots: Collection[int], share: Share) -> None:
