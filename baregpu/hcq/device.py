@@ -270,7 +270,9 @@ class Device(ABC):
             with self._queues_lock:
                 if name not in self._named_queues:
                     kind: QueueKind = "compute" if name == "compute" else "copy"
-                    self._named_queues[name] = self.create_queue(kind, ring_bytes)
+                    queue = self.create_queue(kind, ring_bytes)
+                    queue.name = name
+                    self._named_queues[name] = queue
         return self._named_queues[name]
 
     def create_queue(self, kind: QueueKind, ring_bytes: int = RING_BYTES) -> Queue:

@@ -80,6 +80,7 @@ class Queue(ABC):
     def __init__(self, device: Device, kind: QueueKind) -> None:
         self.device = device
         self.kind = kind
+        self.name: str = kind
         self.timeline = Signal(device, f"{kind} timeline")
         self.phase = Word(device, f"{kind} progress")
         self.submitted = 0

@@ -24,17 +24,17 @@ class BaseTransport(ABC, Generic[ChannelT]):
     @abstractmethod
     def free_bytes(self, host: bool) -> int: ...
 
+    @abstractmethod
     def map_host(self, region: Region) -> Window:
-        """Host memory of any other device."""
-        raise NotImplementedError
+        """Host memory of any other device. Unless that has the same driver, these are ordinary pages."""
 
+    @abstractmethod
     def reaches(self, peer: object) -> bool:
         """Whether it can map the VRAM behind another transport, of any kind."""
-        return False
 
+    @abstractmethod
     def map_peer(self, peer: object, region: Region) -> Window:
         """VRAM behind a transport that it reaches."""
-        raise NotImplementedError
 
     @abstractmethod
     def open_channel(self, kind: QueueKind, ring_bytes: int) -> ChannelT:

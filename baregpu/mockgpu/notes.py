@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from baregpu.core.units import CpuAddress, GpuAddress
 from baregpu.host.interface import LaunchNote, Temporary
 from baregpu.mockgpu.diagnostics import BufferNames
+from baregpu.mockgpu.sanitizer.aliases import Alias
 from baregpu.mockgpu.turns import Turns
 
 if TYPE_CHECKING:
@@ -54,6 +55,30 @@ class SanitizerNotes(SeededNotes):
         super().released(device, address)
         if device != CPU:
             self._buffers.released(address)
+            self._sanitizer.order.polled.discard(address)
+
+    def shared(self, device: str, address: GpuAddress, owner: str, owners_address: GpuAddress, size: int) -> None:
+        order, alias = self._sanitizer.order, Alias(address, address + size, None if owner == CPU else owners_address)
+        with order.lock:
+            if device != CPU and alias.home != address and order.aliases.add(device, alias):
+                if alias.home is None:
+                    self._buffers.adopted(address, size, "memory of cpu")
+                else:
+                    self._buffers.aliased(address, alias.home, size)
+
+    def unshared(self, device: str, address: GpuAddress) -> None:
+        order = self._sanitizer.order
+        with order.lock:
+            if alias := order.aliases.remove(device, address):
+                if alias.home is None:
+                    self._buffers.returned(address, alias.end - address)
+                else:
+                    self._buffers.unaliased(address)
+
+    def polled(self, device: str, address: GpuAddress) -> None:
+        if device == CPU:
+            self._sanitizer.order.polled.add(address)
+            self._sanitizer.order.cpu_awaited(address)
 
     def returned(self, device: str, address: GpuAddress, size: int) -> None:
         if device != CPU:

@@ -77,6 +77,8 @@ class Options:
     cus: int | None = None
     vram: int | None = None
     bar: str = "large"
+    p2p: str | None = None
+    """With "off", no card reaches another's memory. With "patched", NVIDIA's driver lets GeForce cards do so."""
     linux: str = "6.12"
     deny: str | None = None
     state: str | None = None
@@ -150,7 +152,7 @@ def check_options_apply(text: str, gpus: list[GpuSpec]) -> None:
                 f"MOCKGPU_OPTIONS: {item!r} serves no card of this machine; drop it, or add {served[0]} to MOCKGPU"
             )
         for_amd = name in AMD_OPTIONS or (name == "deny" and value in AMD_NODES)
-        for_nvidia = name in NVIDIA_OPTIONS or (name == "deny" and value in NVIDIA_NODES)
+        for_nvidia = name in NVIDIA_OPTIONS or (name == "deny" and value in NVIDIA_NODES) or item == "p2p=patched"
         if (for_amd or for_nvidia) and not any(gpu.nvidia == for_nvidia for gpu in gpus):
             vendor, chips = ("NVIDIA", NVIDIA_CHIPS) if for_nvidia else ("AMD", AMD_CHIPS)
             raise Error(f"MOCKGPU_OPTIONS: {item!r} needs an {vendor} card; drop it, or add {chips[0]} to MOCKGPU")
@@ -235,6 +237,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "cus": _read_compute_units,
     "vram": _read_vram,
     "bar": partial(_read_choice, ("large", "small", "resizable")),
+    "p2p": partial(_read_choice, ("off", "patched")),
     "linux": partial(_read_choice, ("6.1", "6.12", "7.2")),
     "deny": partial(_read_choice, AMD_NODES + NVIDIA_NODES),
     "state": _read_folder,

@@ -17,6 +17,7 @@ from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Flush, Path
 from baregpu.mockgpu.sanitizer.inbox import Reports
 from baregpu.mockgpu.sanitizer.ordering import Ordering
 from baregpu.mockgpu.spec import Options
+from baregpu.mockgpu.traffic import FLUSH_REGISTERS, GpuSpace, Traffic
 
 if TYPE_CHECKING:
     from baregpu.mockgpu.sanitizer.machine import Sanitizer
@@ -41,6 +42,7 @@ class MemoryWatch:
         self.sanitizer: Sanitizer | None = None
         self.turns: Turns | None = None
         self.options = Options()
+        self.traffic = Traffic()
 
     def written(self) -> None:
         """Wake the queues that wait on memory."""
@@ -179,11 +181,15 @@ class MemoryWorker(Worker):
         for done in range(0, size, COPY_CHUNK_BYTES):
             self.check_stopped()
             self.space.copy(destination + done, source + done, min(size - done, COPY_CHUNK_BYTES))
+        if isinstance(self.space, GpuSpace):
+            self.watch.traffic.count(self.space, destination, source, size)
         self.watch.written()
 
     def fill(self, destination: int, pattern: bytes, size: int, path: Path = Path.MEMORY) -> None:
         self._take_turn()
-        if self.sanitizer and not self.sanitizer.allows_write(destination, size, path):
+        if isinstance(self.space, GpuSpace) and self.space.place_of(destination) == FLUSH_REGISTERS:
+            self.watch.traffic.flushes[self.space.gpu] += 1
+        elif self.sanitizer and not self.sanitizer.allows_write(destination, size, path):
             return
         step = COPY_CHUNK_BYTES - COPY_CHUNK_BYTES % len(pattern)
         for done in range(0, size, step):

@@ -15,6 +15,7 @@ class Access(ABC):
 
     name: str
     isolated = False
+    dma_bits: int
     config: ConfigSpace
     dma: DmaSource
 

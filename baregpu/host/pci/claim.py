@@ -35,6 +35,7 @@ def claim(host: Host, info: PciInfo, *, dma_bits: int = 44) -> PciFunction:
         undo.callback(lock.release, host, info.address)
         access = VfioAccess(host, info) if info.driver else SysfsAccess(host, info)
         undo.enter_context(access.files)
+        access.dma_bits = dma_bits
         access.open(dma_bits)
         access.config.check_responds()
         _power_up(host, access.config)

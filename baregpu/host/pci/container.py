@@ -152,7 +152,14 @@ class IommuMemory(DmaSource):
         return mapping, self._container.map(mapping, self._limit, self._windows)
 
     def share(self, memory: DmaMemory) -> Grant:
-        return self._container.map(memory.mapping, self._limit, self._windows)
+        return self.pin(memory.mapping)
+
+    def pin(self, mapping: Mapping) -> Grant:
+        return self._container.map(mapping, self._limit, self._windows)
+
+    def reach_bar(self, mapping: Mapping, physical: int) -> Grant:
+        """VFIO follows the CPU's page tables to a BAR too (vaddr_get_pfns)."""
+        return self.pin(mapping)
 
     def reclaim_abandoned(self) -> None:
         """There is never any."""

@@ -73,6 +73,14 @@ class DmaSource(ABC):
     def share(self, memory: DmaMemory) -> Grant: ...
 
     @abstractmethod
+    def pin(self, mapping: Mapping) -> Grant:
+        """Ordinary pages of this process."""
+
+    @abstractmethod
+    def reach_bar(self, mapping: Mapping, physical: int) -> Grant:
+        """Pages of another function's BAR: as the CPU has mapped them, and where they lie."""
+
+    @abstractmethod
     def reclaim_abandoned(self) -> None: ...
 
     @abstractmethod

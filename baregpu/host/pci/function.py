@@ -12,7 +12,7 @@ from baregpu.core.errors import DeviceUnavailable, OutOfMemory
 from baregpu.core.units import MIB, CpuAddress, align_up, format_bytes
 from baregpu.host.limits import available_memory, memory_groups
 from baregpu.host.memory import PAGE_BYTES, Mapping, Registers
-from baregpu.host.pci import link, lock, process, sysfs
+from baregpu.host.pci import link, lock, peers, process, sysfs
 from baregpu.host.pci.access import Access
 from baregpu.host.pci.dma import HUGE_PAGE_BYTES, DmaMemory, Grant
 from baregpu.host.pci.interrupts import InterruptCounter
@@ -156,6 +156,24 @@ class PciFunction:
             raise ValueError("this DMA memory has been freed")
         with self._doing("cannot share DMA memory"), self._short_of_memory(memory.size):
             return self._track(memory.mapping, self._access.dma.share(memory), owned=False)
+
+    def pin_dma(self, address: CpuAddress, size: int) -> DmaMemory:
+        """Let this card reach ordinary pages of the process. Free the result before they are unmapped."""
+        mapping = Mapping(address, align_up(size, PAGE_BYTES))
+        with self._doing("cannot pin host memory"), self._short_of_memory(size):
+            return self._track(mapping, self._access.dma.pin(mapping), owned=False)
+
+    def reaches(self, other: "PciFunction") -> bool:
+        """Whether this card can read and write the other's BARs."""
+        end = max(bar.address + bar.size for bar in other.info.bars.values())
+        addressable = self.isolated or end <= 1 << self._access.dma_bits
+        with explained(f"{self._name}: cannot find the way to {other._name}"):
+            return addressable and peers.routed(self._host, self.info.address, other.info.address)
+
+    def reach_bar(self, mapping: Mapping, physical: int) -> DmaMemory:
+        """Whole pages of a BAR of a function that it `reaches`: as the CPU has mapped them, and where they lie."""
+        with self._doing("cannot reach another card's BAR"), self._short_of_memory(mapping.size):
+            return self._track(mapping, self._access.dma.reach_bar(mapping, physical), owned=False)
 
     def reclaim_abandoned_memory(self) -> None:
         """Give Linux back the DMA memory of owners that were killed.

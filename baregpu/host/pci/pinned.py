@@ -52,6 +52,14 @@ class PinnedMemory(DmaSource):
             undo.callback(self._remove, path)
             return self._pin(memory.mapping, path, undo)
 
+    def pin(self, mapping: Mapping) -> Grant:
+        """No file keeps these if the process is killed."""
+        with ExitStack() as undo:
+            return self._pin(mapping, None, undo)
+
+    def reach_bar(self, mapping: Mapping, physical: int) -> Grant:
+        return Grant([DmaRun(DmaAddress(physical), mapping.size)], revoke=lambda: None)
+
     def reclaim_abandoned(self) -> None:
         for name in self._host.list_dir(SHARED_MEMORY):
             if name.startswith(self._prefix) and not name.startswith(self._own_prefix):
@@ -63,7 +71,7 @@ class PinnedMemory(DmaSource):
         for table in self._tables:
             table.close()
 
-    def _pin(self, mapping: Mapping, path: str, undo: ExitStack) -> Grant:
+    def _pin(self, mapping: Mapping, path: str | None, undo: ExitStack) -> Grant:
         for offset in range(0, mapping.size, PinTable.MAX_SLOT_BYTES):
             table, slot = self._take_slot()
             undo.callback(self._free_slots.append, (table, slot))

@@ -11,8 +11,9 @@ from baregpu.host.memory import Mapping
 from baregpu.mockgpu.diagnostics import Refusal
 from baregpu.mockgpu.kfd.doorbells import Doorbells
 from baregpu.mockgpu.kfd.gpu import PAGE, Gpu
-from baregpu.mockgpu.memory import Access, AddressSpace
+from baregpu.mockgpu.memory import Access
 from baregpu.mockgpu.pages import Pages, fresh_vram
+from baregpu.mockgpu.traffic import FLUSH_REGISTERS, HOST, GpuSpace
 
 VM_BYTES = 1 << 48
 KERNEL_VM_BYTES = 4 * MIB + 0x10000  # AMDGPU_VA_RESERVED_TOP: the trap handler and more lie at the very top.
@@ -56,6 +57,12 @@ class Buffer:
         return Access.READ | write | execute
 
     @property
+    def place(self) -> int:
+        if self.kind in (kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT, kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR):
+            return HOST
+        return FLUSH_REGISTERS if self.kind == kfd.KFD_IOC_ALLOC_MEM_FLAGS_MMIO_REMAP else self.owner.gpu.place
+
+    @property
     def host_address(self) -> int:
         return (self.pinned or self.pages(for_cpu=False)).address
 
@@ -86,7 +93,7 @@ class Vm:
     def __init__(self, gpu: Gpu, render_file: object) -> None:
         self.gpu = gpu
         self.render_file = render_file
-        self.space = AddressSpace()
+        self.space = GpuSpace(gpu.place)
         self.doorbells = Doorbells()
         self.mmio_page = Pages(PAGE, shared=True)
         self.vram_used = 0
@@ -105,16 +112,18 @@ class Vm:
             raise Refusal(errno.EINVAL, f"{start:#x} is not page-aligned (amdgpu_vm_verify_parameters)")
         if end > VM_BYTES - KERNEL_VM_BYTES:
             raise Refusal(errno.EINVAL, f"{start:#x} to {end:#x} leaves the address space (amdgpu_vm_bo_map)")
-        system_memory = buffer.kind in (kfd.KFD_IOC_ALLOC_MEM_FLAGS_GTT, kfd.KFD_IOC_ALLOC_MEM_FLAGS_USERPTR)
-        if buffer.owner is not self and not system_memory and not buffer.owner.gpu.card.large_bar:
-            raise Refusal(errno.EINVAL, "a GPU with a small BAR has no peers (amdgpu_device_is_peer_accessible)")
+        owner = buffer.owner.gpu
+        over_xgmi = buffer.kind == kfd.KFD_IOC_ALLOC_MEM_FLAGS_VRAM and owner.shares_hive(self.gpu)
+        if buffer.owner is not self and buffer.place != HOST and not over_xgmi and not owner.open_to_peers:
+            cause = "a GPU with a small BAR has no peers" if owner.has_peers else "the chipset joins no peers"
+            raise Refusal(errno.EINVAL, f"{cause} (amdgpu_device_is_peer_accessible)")
         for address in buffer.starts:
             try:
                 self.space.map(address, buffer.host_address, buffer.size, buffer.permissions)
             except ValueError as overlap:
                 self.space.unmap(start, address - start)
                 raise Refusal(errno.EINVAL, f"{overlap} (amdgpu_vm_bo_map)") from None
-        self._buffer_at[start] = buffer
+        self._buffer_at[start], self.space.places[start] = buffer, buffer.place
         buffer.mapped_in.add(self)
 
     def unmap(self, buffer: Buffer) -> None:
@@ -123,7 +132,7 @@ class Vm:
         if buffer in self.queue_buffers:
             raise Refusal(errno.EBUSY, f"a queue uses the buffer at {buffer.address:#x} (unmap_bo_from_gpuvm)")
         self.space.unmap(buffer.address, buffer.span)
-        del self._buffer_at[buffer.address]
+        del self._buffer_at[buffer.address], self.space.places[buffer.address]
         buffer.mapped_in.remove(self)
 
     def refresh(self, buffer: Buffer) -> None:

@@ -27,7 +27,8 @@ KFD_MAJOR = 238  # Linux picks a free one.
 class KfdDriver:
     def __init__(self, host: MockHost, cards: dict[int, Card], options: Options) -> None:
         self._host = host
-        self._gpus = [Gpu(index, card, place) for index, (place, card) in enumerate(cards.items())]
+        has_peers = options.p2p != "off"
+        self._gpus = [Gpu(index, card, place, has_peers) for index, (place, card) in enumerate(cards.items())]
         self._kernel = KERNELS[options.linux]
         for card in cards.values():
             if not self._kernel.drives(card):

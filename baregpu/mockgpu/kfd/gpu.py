@@ -65,6 +65,16 @@ class Gpu:
     card: Card
     place: int
     """Its number among all GPUs of the machine, those that amdgpu does not hold included."""
+    has_peers: bool = True
+    """Whether the chipset passes PCIe between cards, and CDNA cards are joined by XGMI."""
+
+    def shares_hive(self, other: "Gpu") -> bool:
+        return self.has_peers and self.card.cdna and other.card.cdna
+
+    @property
+    def open_to_peers(self) -> bool:
+        """Over PCIe (amdgpu_device_is_peer_accessible)."""
+        return self.has_peers and self.card.large_bar
 
     @property
     def gpu_id(self) -> int:

@@ -19,7 +19,8 @@ from baregpu.mockgpu.kfd.render import DRM_MAJOR
 TOPOLOGY_ROOTS = ("/sys/devices/virtual/kfd/kfd/topology", "/sys/class/kfd/kfd/topology")
 CPU_NODE = 0
 FIRST_SIMD_ID = 0x80001000
-PCIE_WEIGHT = 20
+PCIE_WEIGHT, XGMI_WEIGHT = 20, 15
+HIVE_ID = 0x5EED_0000_0942
 PCIE_MEGABYTES_PER_SECOND = 32000
 GC_HWID, SDMA0_HWID, NBIF_HWID = 11, 42, 108  # soc15_hw_ip.h
 DISPLAY_CLASS, ACCELERATOR_CLASS = 0x030000, 0x120000
@@ -85,11 +86,13 @@ def _publish_cpu_node(host: MockHost, folder: str, gpus: Sequence[Gpu], kernel: 
 def _publish_gpu_node(host: MockHost, folder: str, gpu: Gpu, gpus: Sequence[Gpu], kernel: Kernel) -> None:
     card = gpu.card
     major, minor, stepping = card.gfx_version
-    peers = [peer for peer in gpus if peer is not gpu and peer.card.large_bar]
+    hive = [peer for peer in gpus if peer is not gpu and peer.shares_hive(gpu)]
+    peers = [peer for peer in gpus if peer is not gpu and peer not in hive and peer.open_to_peers]
     properties = _blank_properties(kernel) | {
         "simd_count": card.compute_units * card.simds_per_compute_unit,
         "mem_banks_count": 1,
-        "io_links_count": 1,
+        "io_links_count": 1 + len(hive),
+        "hive_id": HIVE_ID if hive else 0,
         "p2p_links_count": len(peers),
         "simd_id_base": FIRST_SIMD_ID + gpu.index * card.compute_units,
         "max_waves_per_simd": card.waves_per_simd,
@@ -124,6 +127,8 @@ def _publish_gpu_node(host: MockHost, folder: str, gpu: Gpu, gpus: Sequence[Gpu]
     heap = kfd.HSA_MEM_HEAP_TYPE_FB_PUBLIC if card.large_bar else kfd.HSA_MEM_HEAP_TYPE_FB_PRIVATE
     _publish_bank(host, folder, heap, card.vram_bytes, card.memory_bus_bits, card.memory_clock_mhz)
     _publish_link(host, f"{folder}/io_links/0", gpu.node, CPU_NODE, PCIE_WEIGHT)
+    for number, peer in enumerate(hive, 1):
+        _publish_link(host, f"{folder}/io_links/{number}", gpu.node, peer.node, XGMI_WEIGHT, xgmi=True)
     for number, peer in enumerate(peers):
         _publish_link(host, f"{folder}/p2p_links/{number}", gpu.node, peer.node, 2 * PCIE_WEIGHT)
 
@@ -146,9 +151,9 @@ def _publish_bank(host: MockHost, node: str, heap: int, size: int, width: int, c
     host.add_text(f"{node}/mem_banks/0/properties", _lines(properties))
 
 
-def _publish_link(host: MockHost, folder: str, source: int, target: int, weight: int) -> None:
+def _publish_link(host: MockHost, folder: str, source: int, target: int, weight: int, *, xgmi: bool = False) -> None:
     properties = {
-        "type": kfd.HSA_IOLINK_TYPE_PCIEXPRESS,
+        "type": kfd.HSA_IOLINK_TYPE_XGMI if xgmi else kfd.HSA_IOLINK_TYPE_PCIEXPRESS,
         "version_major": 0,
         "version_minor": 0,
         "node_from": source,

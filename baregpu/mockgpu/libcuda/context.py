@@ -32,9 +32,9 @@ class Handles(dict[int, T]):
 
 
 class Context:
-    def __init__(self, host: MockHost, card: Card, options: Options) -> None:
+    def __init__(self, host: MockHost, card: Card, memory: Memory, options: Options) -> None:
         self.card = card
-        self.memory = Memory(card.vram_bytes)
+        self.memory = memory
         self.modules: Handles[Module] = Handles()
         self.functions: Handles[Function] = Handles()
         self.streams: Handles[Stream] = Handles()

@@ -9,8 +9,10 @@ from baregpu.mockgpu.host import MockHost
 from baregpu.mockgpu.libcuda import constants
 from baregpu.mockgpu.libcuda.constants import DeviceAttribute, Failure, FunctionAttribute, Result, require
 from baregpu.mockgpu.libcuda.context import Context, Handles
+from baregpu.mockgpu.libcuda.memory import Memories, Memory
 from baregpu.mockgpu.libcuda.module import Module
 from baregpu.mockgpu.nv.card import Card
+from baregpu.mockgpu.nvrm.gpu import peer_link
 from baregpu.mockgpu.pci.kernel import card_bus
 from baregpu.mockgpu.spec import Options
 from baregpu.native.loader import ffi
@@ -55,7 +57,9 @@ class Library:
         self._host, self._options = host, options
         self._numbers, self._cards = sorted(cards), cards
         self._primary: dict[int, int] = {}
+        self._memories = Memories()
         self._lock = threading.Lock()
+        host.unmaps.listeners.append(self._memories.forget)
         self._thread = threading.local()
 
     def _card(self, device: int) -> Card:
@@ -135,7 +139,8 @@ class Library:
         card = self._card(device)
         with self._lock:
             if device not in self._primary:
-                self._primary[device] = self.contexts.add(Context(self._host, card, self._options))
+                memory = Memory(self._memories, self._numbers[device], card.vram_bytes)
+                self._primary[device] = self.contexts.add(Context(self._host, card, memory, self._options))
         _put(handle, self._primary[device])
 
     @export("uintptr_t")
@@ -169,6 +174,41 @@ class Library:
     def cuMemFreeHost(self, address: int) -> None:
         self._context.synchronize()
         self._context.memory.free(address, host=True)
+
+    @export("uintptr_t, size_t, unsigned")
+    def cuMemHostRegister_v2(self, address: int, size: int, flags: int) -> None:
+        known = constants.CU_MEMHOSTREGISTER_PORTABLE | constants.CU_MEMHOSTREGISTER_DEVICEMAP
+        require(flags == known, "the mock registers memory only as portable and mapped")
+        self._context.memory.register(address, size)
+
+    @export("uintptr_t")
+    def cuMemHostUnregister(self, address: int) -> None:
+        self._context.synchronize()
+        self._context.memory.unregister(address)
+
+    @export("uint64_t *, uintptr_t, unsigned")
+    def cuMemHostGetDevicePointer_v2(self, result: Any, address: int, flags: int) -> None:
+        require(flags == 0, "the flags must be 0")
+        require(self._context.memory.is_host(address, 1), f"{address:#x} is not pinned host memory")
+        _put(result, address)
+
+    # Peers.
+
+    @export("int *, int, int")
+    def cuDeviceCanAccessPeer(self, result: Any, device: int, peer: int) -> None:
+        link = peer_link(self._card(device), self._card(peer), self._options)
+        _put(result, int(device != peer and link is not None))
+
+    @export("uintptr_t, unsigned")
+    def cuCtxEnablePeerAccess(self, handle: int, flags: int) -> None:
+        context, peer = self._context, self.contexts.get(handle)
+        require(flags == 0, "the flags must be 0")
+        if peer is None or peer is context:
+            raise Failure(Result.INVALID_CONTEXT, f"{handle:#x} is no other context")
+        link = peer_link(context.card, peer.card, self._options)
+        require(link, "the GPUs cannot be peers", Result.PEER_ACCESS_UNSUPPORTED)
+        require(peer.memory not in context.memory.peers, "", Result.PEER_ACCESS_ALREADY_ENABLED)
+        context.memory.peers.add(peer.memory)
 
     # Modules. Loading "might require context synchronization" (the programming guide, on lazy loading).
 

@@ -1,5 +1,6 @@
 """A card as the kernel driver knows it before anybody has opened it."""
 
+import enum
 import hashlib
 import uuid
 from collections.abc import Mapping
@@ -19,6 +20,11 @@ HIDDEN_GPUS = 2
 """The cards of other containers. They have the first minors, so that a container has no /dev/nvidia0."""
 RESERVED_VRAM_DIVISOR = 128  # The GSP and RM keep about this share for themselves.
 HOPPER = 0x180
+
+
+class Link(enum.Enum):
+    PCIE = enum.auto()
+    NVLINK = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,9 +84,15 @@ class Gpu:
         """Of a GPFIFO, and of a context's buffers (max_channel_va in uvm_ampere.c and uvm_hopper.c)."""
         return 1 << (57 if self.hopper_or_later else 40)
 
-    def is_peer_of(self, other: "Gpu") -> bool:
-        """H100s are joined by NVLink. The driver gives GeForce cards no peer access over PCIe."""
-        return self is not other and self.card.architecture == other.card.architecture == HOPPER
+
+def peer_link(first: Card, second: Card, options: Options) -> Link | None:
+    """H100s are joined by NVLink. GeForce cards have none, unless a patched driver sends it through a large BAR1."""
+    if options.p2p == "off" or first.architecture != second.architecture:
+        return None
+    if first.architecture == HOPPER:
+        return Link.NVLINK
+    whole_bars = all(card.bar_bytes >= card.vram_bytes for card in (first, second))
+    return Link.PCIE if options.p2p == "patched" and whole_bars else None
 
 
 def probe(cards: Mapping[int, Card], options: Options) -> list[Gpu]:

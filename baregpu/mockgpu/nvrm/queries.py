@@ -12,7 +12,7 @@ from baregpu.autogen import nv_status as nv
 from baregpu.core.units import KIB, MIB
 from baregpu.mockgpu.nv.card import SMS_PER_TPC, VENDOR_ID, WARP_THREADS, Card, timer_nanoseconds
 from baregpu.mockgpu.nvrm import engines, procfs
-from baregpu.mockgpu.nvrm.gpu import HOPPER
+from baregpu.mockgpu.nvrm.gpu import HOPPER, Link, peer_link
 from baregpu.mockgpu.nvrm.groups import SUBCONTEXTS
 from baregpu.mockgpu.nvrm.objects import Client, Device, Resource, Subdevice, control
 from baregpu.mockgpu.nvrm.process import Adapter
@@ -26,6 +26,7 @@ CORES_PER_SM = 128
 TENSOR_CORES_PER_SM = 4
 MAX_INFO_ENTRIES = 256
 NO_NUMA_NODE = -1
+P2P_CAPS_BITS = {"WRITE": 0, "READ": 1, "NVLINK": 3, "ATOMICS": 4, "PCI": 6, "PCI_BAR1": 13}  # ctrl0000system.h
 
 
 def classes(card: Card) -> list[int]:
@@ -108,6 +109,22 @@ def _get_pci_address(client: Client, params: rm.NV0000_CTRL_GPU_GET_PCI_INFO_PAR
     if params.gpuId not in buses:
         raise Failed(nv.NV_ERR_INVALID_ARGUMENT, f"no GPU has the id {params.gpuId:#x} (gpu_mgr.c)")
     params.domain, params.bus, params.slot = 0, buses[params.gpuId], 0
+
+
+@control(rm.NV0000_CTRL_CMD_SYSTEM_GET_P2P_CAPS_V2)
+def _get_peer_capabilities(client: Client, params: Any) -> None:
+    if not 0 < params.gpuCount <= len(params.gpuIds):
+        raise Failed(nv.NV_ERR_INVALID_ARGUMENT, f"there cannot be {params.gpuCount} GPUs (CliGetSystemP2pCaps)")
+    cards = [_attached(client, gpu_id).card for gpu_id in dict.fromkeys(params.gpuIds[: params.gpuCount])]
+    if len(cards) != 2:
+        raise not_modelled("the peer capabilities of other than two GPUs")
+    link = peer_link(cards[0], cards[1], client.process.options)
+    supported = {Link.NVLINK: ("NVLINK", "ATOMICS"), Link.PCIE: ("PCI", "PCI_BAR1")}
+    params.p2pCaps = params.p2pOptimalReadCEs = params.p2pOptimalWriteCEs = 0
+    params.p2pCapsStatus[:] = [rm.NV0000_P2P_CAPS_STATUS_NOT_SUPPORTED] * len(params.p2pCapsStatus)
+    for name in ("READ", "WRITE", *supported[link]) if link else ():
+        params.p2pCapsStatus[getattr(rm, f"NV0000_CTRL_P2P_CAPS_INDEX_{name}")] = rm.NV0000_P2P_CAPS_STATUS_OK
+        params.p2pCaps |= 1 << P2P_CAPS_BITS[name]
 
 
 @control(rm.NV0080_CTRL_CMD_GPU_GET_CLASSLIST)

@@ -11,11 +11,13 @@ from typing import Any
 from baregpu.autogen import nv_rm as rm
 from baregpu.autogen import nv_status as nv
 from baregpu.core.units import GIB, MIB, align_up
-from baregpu.mockgpu.memory import Access, AddressSpace
+from baregpu.mockgpu.memory import Access
 from baregpu.mockgpu.nvrm.gpu import HUGE_PAGE, PAGE
 from baregpu.mockgpu.nvrm.memory import Backing, Memory
 from baregpu.mockgpu.nvrm.objects import Client, Device, Resource, Site, Subdevice
+from baregpu.mockgpu.nvrm.process import Adapter
 from baregpu.mockgpu.nvrm.status import Failed, not_modelled
+from baregpu.mockgpu.traffic import HOST, GpuSpace
 
 DEFAULT_BASE = 1 * MIB
 FIRST_CHOSEN_ADDRESS = 8 * GIB  # Above the part that RM keeps for the GSP.
@@ -33,8 +35,8 @@ class Extent:
 class PageTables:
     """An address space whose mappings keep their memory alive."""
 
-    def __init__(self) -> None:
-        self.space = AddressSpace()
+    def __init__(self, adapter: Adapter) -> None:
+        self.space = GpuSpace(adapter.gpu.place)
         self._extents: list[Extent] = []
 
     def overlapping(self, start: int, end: int) -> list[Extent]:
@@ -51,6 +53,7 @@ class PageTables:
             self.space.unmap(start, end - start)
         for extent in extents:
             del self._extents[bisect.bisect_left(self._extents, extent.start, key=lambda each: each.start)]
+            del self.space.places[extent.start]
             if extent.start < start:
                 self._add(Extent(extent.start, start, extent.backing, extent.offset))
             if end < extent.end:
@@ -61,7 +64,11 @@ class PageTables:
         for extent in [extent for extent in self._extents if unwanted(extent.backing)]:
             self.unmap(extent.start, extent.end)
 
+    def unmap_vram_of(self, adapter: Adapter) -> None:
+        self.unmap_if(lambda backing: backing.in_vram and backing.adapter is adapter)
+
     def _add(self, extent: Extent) -> None:
+        self.space.places[extent.start] = extent.backing.adapter.gpu.place if extent.backing.in_vram else HOST
         bisect.insort(self._extents, extent, key=lambda each: each.start)
         extent.backing.users[extent] = partial(self.unmap, extent.start, extent.end)
 
@@ -72,7 +79,7 @@ class VaSpace(Resource):
 
     def __init__(self, site: Site, params: Any) -> None:
         super().__init__(site)
-        self.tables = PageTables()
+        self.tables = PageTables(self.adapter)
         self.external = bool(params.flags & rm.NV_VASPACE_ALLOCATION_FLAGS_IS_EXTERNALLY_OWNED)
         self.has_page_directory = not self.external
         self.limit = 1 << self.adapter.gpu.address_bits

@@ -11,7 +11,7 @@ from baregpu.autogen import nv_uvm as uvm
 from baregpu.core.units import align_up
 from baregpu.mockgpu.nvrm import engines
 from baregpu.mockgpu.nvrm.channels import GpuChannel
-from baregpu.mockgpu.nvrm.gpu import HUGE_PAGE, PAGE
+from baregpu.mockgpu.nvrm.gpu import HUGE_PAGE, PAGE, Link, peer_link
 from baregpu.mockgpu.nvrm.groups import Group
 from baregpu.mockgpu.nvrm.memory import Backing, Memory
 from baregpu.mockgpu.nvrm.process import Adapter, Process
@@ -43,6 +43,7 @@ class UvmSpace:
         self._mm_held = self._shut_down = False
         self._gpus: dict[bytes, Adapter] = {}
         self._spaces: dict[Adapter, VaSpace] = {}
+        self._pcie_peers: set[frozenset[Adapter]] = set()
         self._ranges: list[Range] = []
         self._channels: dict[tuple[int, int], Registration] = {}
 
@@ -78,6 +79,7 @@ class UvmSpace:
             self._drop_space(adapter)
         for space in self._spaces.values():
             space.tables.unmap_if(lambda backing: backing.adapter is adapter)
+        self._pcie_peers = {pair for pair in self._pcie_peers if adapter not in pair}
         del self._gpus[adapter.gpu.uuid]
 
     def register_space(self, args: uvm.UVM_REGISTER_GPU_VASPACE_PARAMS) -> None:
@@ -114,9 +116,25 @@ class UvmSpace:
             raise Failed(nv.NV_ERR_INVALID_CHANNEL, "the channel is not registered (uvm_unregister_channel)")
         self._drop_channel((args.hClient, args.hChannel))
 
-    def set_peer_access(self, args: uvm.UVM_ENABLE_PEER_ACCESS_PARAMS) -> None:
-        reason = "it is for peers over PCIe, which no mock cards are (uvm_gpu_retain_pcie_peer_access)"
-        raise Failed(nv.NV_ERR_INVALID_DEVICE, reason)
+    def enable_peer_access(self, args: uvm.UVM_ENABLE_PEER_ACCESS_PARAMS) -> None:
+        first, second = self._gpu(args.gpuUuidA), self._gpu(args.gpuUuidB)
+        link, pair = self._link(first, second), frozenset((first, second))
+        if first is second or pair in self._pcie_peers:
+            raise Failed(nv.NV_ERR_INVALID_DEVICE, "the GPUs are one, or peers already (uvm_api_enable_peer_access)")
+        if link is None:
+            raise Failed(nv.NV_ERR_NOT_SUPPORTED, "the GPUs cannot be peers (parent_peers_init)")
+        if link is Link.NVLINK:
+            raise Failed(nv.NV_ERR_INVALID_DEVICE, "it is for peers over PCIe (uvm_gpu_retain_pcie_peer_access)")
+        self._pcie_peers.add(pair)
+
+    def disable_peer_access(self, args: uvm.UVM_DISABLE_PEER_ACCESS_PARAMS) -> None:
+        pair = frozenset((self._gpu(args.gpuUuidA), self._gpu(args.gpuUuidB)))
+        if pair not in self._pcie_peers:
+            raise Failed(nv.NV_ERR_INVALID_DEVICE, "the GPUs are no peers over PCIe (uvm_api_disable_peer_access)")
+        self._pcie_peers.remove(pair)
+        for adapter in pair & self._spaces.keys():
+            (other,) = pair - {adapter}
+            self._spaces[adapter].tables.unmap_vram_of(other)
 
     def create_range(self, args: uvm.UVM_CREATE_EXTERNAL_RANGE_PARAMS) -> None:
         start, end = _whole_pages(args)
@@ -163,6 +181,9 @@ class UvmSpace:
             raise Failed(nv.NV_ERR_INVALID_DEVICE, "UVM_REGISTER_GPU must come first (uvm_va_space_get_gpu_by_uuid)")
         return self._gpus[bytes(uuid)]
 
+    def _link(self, first: Adapter, second: Adapter) -> Link | None:
+        return peer_link(first.card, second.card, self._process.options)
+
     def _space(self, uuid: uvm.NvUuid) -> VaSpace:
         if (adapter := self._gpu(uuid)) not in self._spaces:
             raise Failed(nv.NV_ERR_INVALID_DEVICE, "UVM_REGISTER_GPU_VASPACE must come first (uvm_va_space.c)")
@@ -176,8 +197,10 @@ class UvmSpace:
         gpu = space.adapter.gpu
         if end > 1 << (gpu.address_bits if gpu.hopper_or_later else CPU_ADDRESS_BITS) - 1:
             raise Failed(nv.NV_ERR_OUT_OF_RANGE, f"{end:#x} is not a canonical address (uvm_gpu_can_address)")
-        owner = backing.adapter.gpu
-        if owner.uuid not in self._gpus or (backing.in_vram and owner is not gpu and not owner.is_peer_of(gpu)):
+        owner, pair = backing.adapter, frozenset((backing.adapter, space.adapter))
+        # Registering two GPUs makes them peers if NVLink joins them (uvm_va_space.c).
+        near = owner is space.adapter or pair in self._pcie_peers or self._link(owner, space.adapter) is Link.NVLINK
+        if owner.gpu.uuid not in self._gpus or (backing.in_vram and not near):
             reason = "the memory's GPU is not registered, or is no peer of this one (set_ext_gpu_map_location)"
             raise Failed(nv.NV_ERR_INVALID_DEVICE, reason)
         return space

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from baregpu.mockgpu.diagnostics import KernelLog
 from baregpu.mockgpu.pci.config import ConfigSpace
+from baregpu.mockgpu.traffic import HOST
 
 ALL_ADDRESSES = 1 << 64
 REMEMBERED_FAULTS = 64
@@ -29,6 +30,7 @@ class DmaWindow(NamedTuple):
     start: int
     end: int
     host_address: int
+    place: int = HOST
 
 
 class Domain:
@@ -39,6 +41,8 @@ class Domain:
         self.lock = threading.RLock()
         """While it is held, no window's memory goes away."""
         self.buses: list[Bus] = []
+        self.bars: Callable[[int], DmaWindow | None] = lambda address: None
+        """The cards' own windows, which physical addresses reach too."""
         self._on_miss = on_miss
         self._windows: list[DmaWindow] = []
 
@@ -63,6 +67,8 @@ class Domain:
 
     def find(self, address: int) -> DmaWindow | None:
         if not (found := self.overlapping(address, address + 1)):
+            if bar := self.bars(address):
+                return bar
             self._on_miss()
             found = self.overlapping(address, address + 1)
         return found[0] if found else None
@@ -84,6 +90,10 @@ class Bus:
         self.eventfd: int | None = None
         """Where VFIO sends the card's MSI."""
         self.own_windows: Callable[[], Iterable[range]] = tuple
+        self.number = 0
+        """The card's, among all GPUs of the machine."""
+        self.routes_to_peers = True
+        """Whether the root complex passes requests on to other cards."""
         self._name = address
         self._log = log
         self._domain = domain
@@ -99,8 +109,10 @@ class Bus:
         elif any(address in window for window in self.own_windows()):
             reason = "the address lies in one of the card's own BARs, and so never leaves its switch"
         elif window := self._domain.find(address):
-            self._was_master = True
-            return window
+            if window.place == HOST or self.routes_to_peers:
+                self._was_master = True
+                return window
+            reason = "the address lies in another card's BAR, and this root complex drops that (pci_p2pdma_whitelist)"
         else:
             reason = self._domain.miss_reason
         fault = DmaFault(address, write, reason)

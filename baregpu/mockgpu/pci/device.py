@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from baregpu.mockgpu.host import MockHost
-from baregpu.mockgpu.pci.bus import Bus
+from baregpu.mockgpu.pci.bus import Bus, DmaWindow
 from baregpu.mockgpu.pci.config import Bar, ConfigSpace, Identity
 from baregpu.mockgpu.pci.storage import Storage
 from baregpu.mockgpu.spec import Options
@@ -48,6 +48,10 @@ class PciDevice(ABC):
     @abstractmethod
     def write_register(self, bar: int, offset: int, value: int, width: int) -> None:
         """An aligned store of 4 or 8 bytes."""
+
+    def peer_registers(self, bar: int) -> DmaWindow | None:
+        """The part of a BAR of registers that other cards may write, by its offsets. The mock models no more."""
+        return None
 
     @abstractmethod
     def reset(self) -> None:

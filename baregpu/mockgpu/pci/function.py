@@ -11,6 +11,7 @@ from baregpu.autogen import pci_regs as pci
 from baregpu.core.units import GIB, MIB, CpuAddress, align_up
 from baregpu.host.memory import Mapping, Registers
 from baregpu.mockgpu.diagnostics import Refusal
+from baregpu.mockgpu.pci.bus import DmaWindow
 from baregpu.mockgpu.pci.config import LINK_CONTROL, POWER, ConfigSpace
 from baregpu.mockgpu.pci.device import PciDevice
 from baregpu.mockgpu.pci.storage import Storage
@@ -95,6 +96,7 @@ class CardFunction(Function):
         self._number = number
         self._attached_in: int | None = None
         self._resources: dict[int, range] = {}
+        self._views: list[tuple[Mapping, int, int]] = []
         self._complaint: str | None = None
         if self.memory.fresh:
             for index, bar in self.config.bars.items():
@@ -107,6 +109,7 @@ class CardFunction(Function):
                 raise slot.storage.unfit("linux")
         self._assign()
         device.bus.connect(self.config)
+        device.bus.number, device.bus.routes_to_peers = number, slot.options.p2p != "off"
         device.bus.own_windows = lambda: self._resources.values()
         for function in self.upwards():
             function.config.change_listeners.append(self.refresh)
@@ -161,6 +164,28 @@ class CardFunction(Function):
             raise Refusal(errno.EOPNOTSUPP, f"the card has no memory at {offset:#x} in BAR {index}")
         # A BAR is a power of two, and may be larger than the memory. A touch beyond that gets SIGBUS.
         return memory.map_for_cpu(offset, size, at)
+
+    def window_at(self, physical: int) -> DmaWindow | None:
+        """What another card finds there, if it lies in one of these BARs."""
+        for index, bar in self._resources.items():
+            if physical in bar and not self.silence and self.config.on_bus:
+                memory = self.config.bars[index].memory
+                part = self.device.peer_registers(index)
+                if memory and not self.config.bars[index].doorbells:
+                    part = DmaWindow(0, min(len(bar), memory.size), memory.address, self._number)
+                if part and part.start <= physical - bar.start < part.end:
+                    return part._replace(start=bar.start + part.start, end=bar.start + part.end)
+        return None
+
+    def note_view(self, mapping: Mapping, index: int, offset: int) -> None:
+        self._views = [*(view for view in self._views if view[0].size), (mapping, index, offset)]
+
+    def physical_address(self, address: int, size: int) -> int | None:
+        """If the CPU sees a BAR in this range."""
+        for mapping, index, offset in self._views:
+            if mapping.address <= address and address + size <= mapping.address + mapping.size:
+                return self._resources[index].start + offset + address - mapping.address
+        return None
 
     def check_window(self, index: int, offset: int, size: int) -> None:
         if offset + size > len(self.resources().get(index, ())):

@@ -23,6 +23,8 @@ from baregpu.mockgpu.spec import Options
 ROOT_PORT = Identity(0x1022, 0x14DB, BRIDGE_CLASS, port_type=pci.PCI_EXP_TYPE_ROOT_PORT)
 UPSTREAM_PORT = Identity(0x1002, 0x1478, BRIDGE_CLASS, port_type=pci.PCI_EXP_TYPE_UPSTREAM)
 DOWNSTREAM_PORT = Identity(0x1002, 0x1479, BRIDGE_CLASS, port_type=pci.PCI_EXP_TYPE_DOWNSTREAM)
+DESKTOP_ROOT_PORT = Identity(0x8086, 0xA70D, BRIDGE_CLASS, port_type=pci.PCI_EXP_TYPE_ROOT_PORT)
+"""Of an Intel Core, which Linux does not trust to pass requests between cards."""
 AUDIO = Identity(0x1002, 0xAB30, 0x040300)
 KERNEL_DRIVERS = {0x1002: "amdgpu", 0x10DE: "nvidia"}
 FIRST_GROUP = 14
@@ -59,8 +61,9 @@ class PciKernel:
         host = self._host
         self.process.publish(host)
         self.memory.install()
+        self.memory.domain.bars = lambda at: next(filter(None, (card.window_at(at) for card in self._cards)), None)
         if self._vfio:
-            host.add_device("/dev/vfio/vfio", partial(ContainerFile, host, self.process))
+            host.add_device("/dev/vfio/vfio", partial(ContainerFile, host, self.process, self._cards))
         host.on_exit(self._exit_process)
         for number, build in cards.items():
             self._add_card(number, build)
@@ -68,7 +71,8 @@ class PciKernel:
 
     def _add_card(self, number: int, build: Callable[[Slot], PciDevice]) -> None:
         host, options, bus = self._host, self._options, card_bus(number)
-        root = self._add_plain(f"0000:00:{number + 1:02x}.1", ROOT_PORT, None, "pcieport")
+        port = DESKTOP_ROOT_PORT if options.p2p == "off" else ROOT_PORT
+        root = self._add_plain(f"0000:00:{number + 1:02x}.1", port, None, "pcieport")
         upstream = self._add_plain(f"0000:{bus - 2:02x}:00.0", UPSTREAM_PORT, root, "pcieport")
         downstream = self._add_plain(f"0000:{bus - 1:02x}:00.0", DOWNSTREAM_PORT, upstream, "pcieport")
         audio_driver = "vfio-pci" if self._vfio and options.obstacle != "audio" else "snd_hda_intel"

@@ -1,6 +1,6 @@
 """Physical memory, as far as a card without an IOMMU meets it: /dev/shm, pagemap and long-term pins.
 
-A card reaches a file's pages from when they are first pinned until they have neither a pin nor a name. Any other
+A card reaches pages from when they are first pinned until they have neither a pin nor a name. Any other
 DMA would corrupt a real machine, and faults here. With `state=DIR` the files outlive the process.
 """
 
@@ -13,7 +13,9 @@ import random
 import struct
 import threading
 from array import array
+from collections import Counter
 from contextlib import closing, suppress
+from typing import NamedTuple
 
 from baregpu.core.units import GIB, MIB, CpuAddress, align_up
 from baregpu.host.interface import DeviceFile, PinTable
@@ -24,6 +26,7 @@ from baregpu.mockgpu.pci.bus import DmaWindow, Domain
 from baregpu.mockgpu.pci.files import FileLock, PlainFile
 from baregpu.mockgpu.pci.process import CAP_SYS_ADMIN, MEMORY_BYTES, Process
 from baregpu.mockgpu.pci.storage import Memory, Storage
+from baregpu.mockgpu.user_memory import check_pinnable
 
 HUGE_PAGE_BYTES = 2 * MIB
 SCATTERED_ONE_IN = 8
@@ -53,6 +56,10 @@ def _layout(base: int, size: int) -> list[tuple[int, int]]:
     return runs
 
 
+def _frames(windows: list[DmaWindow]) -> list[int]:
+    return [frame for run in windows for frame in range(run.start // PAGE_BYTES, run.end // PAGE_BYTES)]
+
+
 def _span(size: int) -> int:
     return align_up(size, HUGE_PAGE_BYTES)
 
@@ -71,11 +78,26 @@ class _Inode:
         return int(_WORD.unpack_from(self.memory.view(), self.size)[0])
 
     def windows(self) -> list[DmaWindow]:
-        windows, host_address = [], int(self.memory.address)
-        for address, length in _layout(self.base, self.size):
-            windows.append(DmaWindow(address, address + length, host_address))
-            host_address += length
-        return windows
+        return _windows(self.base, self.size, self.memory.address)
+
+
+class _Anonymous(NamedTuple):
+    """Pinned pages that belong to no file."""
+
+    address: int
+    size: int
+    base: int
+
+    def windows(self) -> list[DmaWindow]:
+        return _windows(self.base, self.size, self.address)
+
+
+def _windows(base: int, size: int, host_address: int) -> list[DmaWindow]:
+    windows = []
+    for address, length in _layout(base, size):
+        windows.append(DmaWindow(address, address + length, host_address))
+        host_address += length
+    return windows
 
 
 class PhysicalMemory(Mount):
@@ -94,6 +116,7 @@ class PhysicalMemory(Mount):
         self._lock = threading.RLock()
         self._names: dict[str, _Inode | None] = {}
         self._adopted: dict[int, _Inode] = {}
+        self._anonymous: Counter[_Anonymous] = Counter()  # Each with the number of its pins
         self._used = 0
         self._views: list[tuple[int, int, int, _Inode]] = []  # Start, end and file offset of each mapping
 
@@ -137,12 +160,8 @@ class PhysicalMemory(Mount):
     def give_pages(self, name: str, fd: int, size: int) -> _Inode:
         if self._used + size > self.capacity:
             raise Refusal(errno.ENOSPC, f"/dev/shm holds {self.capacity} bytes (shmem_fallocate)")
-        with self._lock, closing(FileLock(self._next_frame)) as lock:
-            lock.take(wait=True)
-            base = max(_WORD.unpack_from(self._next_frame.view())[0], FRAMES.start)
-            while base + _span(size) > FRAMES.stop or self.domain.overlapping(base, base + _span(size)):
-                base = FRAMES.start if base + _span(size) > FRAMES.stop else base + HUGE_PAGE_BYTES
-            _WORD.pack_into(self._next_frame.view(), 0, base + _span(size) + HUGE_PAGE_BYTES)
+        with self._lock:
+            base = self._take_frames(size)
             self._used += size
         inode = self._names[name] = _Inode(Memory(os.dup(fd), size + PAGE_BYTES))
         _WORD.pack_into(inode.memory.view(), size, base)
@@ -153,29 +172,61 @@ class PhysicalMemory(Mount):
             view = (mapping.address, mapping.address + mapping.size, offset, inode)
             bisect.insort(self._views, view, key=lambda view: view[0])
 
-    def pin(self, address: int, size: int) -> _Inode:
+    def pin(self, address: int, size: int) -> _Inode | _Anonymous:
         view = self._view(address, size)
         if view is None:
-            raise Refusal(errno.EOPNOTSUPP, "the mock pins only what is mapped from one file in /dev/shm")
+            return self._pin_anonymous(address, size)
         self._process.charge(size, "io_uring/rsrc.c")
         inode = view[0]
         inode.pins += 1
         self._make_reachable(inode)
         return inode
 
-    def unpin(self, inode: _Inode, size: int) -> None:
+    def unpin(self, inode: _Inode | _Anonymous, size: int) -> None:
         self._process.pinned -= size
+        if isinstance(inode, _Anonymous):
+            with self._lock:
+                self._anonymous -= Counter([inode])
+                if inode in self._anonymous:
+                    return
+            self.domain.remove(inode.base, inode.base + _span(inode.size))
+            return
         inode.pins -= 1
         self._free_if_unused(inode)
 
     def frames(self, address: int, count: int) -> list[int]:
         view = self._view(address, count * PAGE_BYTES)
+        end = address + count * PAGE_BYTES
         if view and view[0].pins:
-            inode, first = view[0], view[1] // PAGE_BYTES
-            runs = (range(run.start // PAGE_BYTES, run.end // PAGE_BYTES) for run in inode.windows())
-            return [frame for run in runs for frame in run][first : first + count]
-        pages = range(address, address + count * PAGE_BYTES, PAGE_BYTES)
-        return [(MOVABLE_FRAMES.start + 3 * page % len(MOVABLE_FRAMES)) // PAGE_BYTES for page in pages]
+            return _frames(view[0].windows())[view[1] // PAGE_BYTES :][:count]
+        pages = range(address, end, PAGE_BYTES)
+        frames = [(MOVABLE_FRAMES.start + 3 * page % len(MOVABLE_FRAMES)) // PAGE_BYTES for page in pages]
+        for pinned in list(self._anonymous):
+            if pinned.address < end and address < pinned.address + pinned.size:
+                for page, frame in enumerate(_frames(pinned.windows()), (pinned.address - address) // PAGE_BYTES):
+                    if 0 <= page < count:
+                        frames[page] = frame
+        return frames
+
+    def _pin_anonymous(self, address: int, size: int) -> _Anonymous:
+        check_pinnable(address, size)
+        self._process.charge(size, "io_uring/rsrc.c")
+        with self._lock:
+            pinned = next((each for each in self._anonymous if each[:2] == (address, size)), None)
+            if pinned is None:
+                pinned = _Anonymous(address, size, self._take_frames(size))
+                self.domain.add(pinned.windows())
+            self._anonymous[pinned] += 1
+            return pinned
+
+    def _take_frames(self, size: int) -> int:
+        with closing(FileLock(self._next_frame)) as lock:
+            lock.take(wait=True)
+            base: int = max(_WORD.unpack_from(self._next_frame.view())[0], FRAMES.start)
+            while base + _span(size) > FRAMES.stop or self.domain.overlapping(base, base + _span(size)):
+                base = FRAMES.start if base + _span(size) > FRAMES.stop else base + HUGE_PAGE_BYTES
+            _WORD.pack_into(self._next_frame.view(), 0, base + _span(size) + HUGE_PAGE_BYTES)
+            return base
 
     def _pagemap(self) -> DeviceFile:
         return _Pagemap(self._host, self, shows_frames=self._process.can(CAP_SYS_ADMIN))
@@ -203,6 +254,10 @@ class PhysicalMemory(Mount):
         with self._lock:
             first = bisect.bisect_right(self._views, address, key=lambda view: view[1])
             del self._views[first : bisect.bisect_left(self._views, address + size, key=lambda view: view[0])]
+        # Linux would keep pinned pages for the card alone. The mock cannot, so the card loses them.
+        for pinned in list(self._anonymous):
+            if pinned.address < address + size and address < pinned.address + pinned.size:
+                self.domain.remove(pinned.base, pinned.base + _span(pinned.size))
 
     def _make_reachable(self, inode: _Inode) -> None:
         if not inode.reachable:
@@ -283,7 +338,7 @@ class _Pins(PlainFile, PinTable):
         super().__init__(host, "io_uring")
         self._memory = memory
         self._slots = slots
-        self._pins: dict[int, tuple[_Inode, int]] = {}
+        self._pins: dict[int, tuple[_Inode | _Anonymous, int]] = {}
 
     def pin(self, slot: int, address: CpuAddress, size: int) -> None:
         self.unpin(slot)

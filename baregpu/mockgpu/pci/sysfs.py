@@ -182,6 +182,12 @@ class BarFile(PlainFile):
     def locate(self, offset: int) -> tuple[int, int]:
         """The BAR behind an offset in the file, and the offset in that."""
 
+    def map(self, offset: int, size: int, at: CpuAddress | None = None) -> memory.Mapping:
+        mapping = super().map(offset, size, at)
+        if at is None:
+            self.card.note_view(mapping, *self.locate(offset))
+        return mapping
+
     def map_pages(self, offset: int, size: int, at: CpuAddress | None) -> memory.Mapping:
         return self.card.map_bar(*self.locate(offset), size, at)
 
@@ -192,7 +198,8 @@ class BarFile(PlainFile):
             if self.card.config.bars[bar].memory is None:
                 if start % memory.PAGE_BYTES or size <= 0 or at is not None:
                     raise Refusal(errno.EINVAL, "the mock maps whole pages of registers, where it likes")
-                return CardRegisters(self.host.reserve(size), self.card, bar, start)
+                self.card.note_view(mapping := self.host.reserve(size), bar, start)
+                return CardRegisters(mapping, self.card, bar, start)
         if self.card.config.bars[bar].doorbells:
             return CardRegisters(self.map(offset, size, at), self.card, bar, start)
         return super().map_registers(offset, size, at)

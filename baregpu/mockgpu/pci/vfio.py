@@ -19,6 +19,7 @@ from baregpu.mockgpu.pci.files import FileLock, PlainFile
 from baregpu.mockgpu.pci.function import CardFunction, Function
 from baregpu.mockgpu.pci.process import CAP_SYS_RAWIO, Process
 from baregpu.mockgpu.pci.vfio_device import VfioDeviceFile, sized
+from baregpu.mockgpu.traffic import HOST
 from baregpu.mockgpu.user_memory import UserMemory, check_pinnable
 
 # A 48-bit IOMMU, less the windows for interrupts and for HyperTransport (amd_iommu_get_resv_regions).
@@ -43,8 +44,9 @@ class Group:
 
 
 class ContainerFile(PlainFile):
-    def __init__(self, host: MockHost, process: Process) -> None:
+    def __init__(self, host: MockHost, process: Process, cards: Sequence[CardFunction]) -> None:
         super().__init__(host, "vfio")
+        self._cards = cards
         self.groups: list[Group] = []
         self.kind: int | None = None
         self.domain = Domain(UNMAPPED)
@@ -134,10 +136,22 @@ class ContainerFile(PlainFile):
             raise Refusal(errno.ENOSPC, "dma_entry_limit is reached (vfio_dma_do_map)")
         if not any(start in valid and end - 1 in valid for valid in VALID_RANGES):
             raise Refusal(errno.EINVAL, f"{start:#x} is not in a valid range (vfio_iommu_iova_dma_valid)")
-        check_pinnable(request.vaddr, request.size)
-        self._process.charge(request.size, "vfio_pin_pages_remote")
+        window = self._in_a_bar(request.vaddr, start, end)
+        if window is None:
+            check_pinnable(request.vaddr, request.size)
+            self._process.charge(request.size, "vfio_pin_pages_remote")
         self._count += 1
-        self.domain.add([DmaWindow(start, end, request.vaddr)])
+        self.domain.add([window or DmaWindow(start, end, request.vaddr)])
+
+    def _in_a_bar(self, address: int, start: int, end: int) -> DmaWindow | None:
+        """Such pages are neither pinned nor charged for (vaddr_get_pfns, is_invalid_reserved_pfn)."""
+        for card in self._cards:
+            if (physical := card.physical_address(address, end - start)) is not None:
+                bar = card.window_at(physical)
+                if bar is None or physical + end - start > bar.end:
+                    raise Refusal(errno.EFAULT, "the mock lets other cards reach only VRAM and the HDP flush")
+                return DmaWindow(start, end, bar.host_address + physical - bar.start, bar.place)
+        return None
 
     def _unmap(self, request: vfio.vfio_iommu_type1_dma_unmap) -> None:
         start, end = request.iova, request.iova + request.size
@@ -152,7 +166,7 @@ class ContainerFile(PlainFile):
         self.domain.remove(start, end)
         size = sum(window.end - window.start for window in windows)
         self._count -= len(windows)
-        self._process.pinned -= size
+        self._process.pinned -= sum(window.end - window.start for window in windows if window.place == HOST)
         return size
 
     def _before_unmap(self, address: int, size: int) -> None:

@@ -39,6 +39,12 @@ class Buffer:
         end = self.start if self.is_freed else self.end
         return array("Q", (self.block_start, self.block_end, self.start, end, self.born, self.contents, 0))
 
+    def moved(self, distance: int) -> Buffer:
+        block_start, block_end, start, end = (
+            edge + distance for edge in (self.block_start, self.block_end, self.start, self.end)
+        )
+        return replace(self, block_start=block_start, block_end=block_end, start=start, end=end)
+
     def distance(self, address: int) -> int:
         return max(self.start - address, address - self.end + 1, 0)
 
@@ -107,6 +113,8 @@ class Buffers:
         self._rows = self._buffers[0].row() + self._buffers[1].row()
         self._returned: deque[Buffer] = deque(maxlen=REMEMBERED_RETURNS)
         self._plans: dict[int, _Plan] = {}
+        self._aliases: dict[int, range] = {}
+        """Second addresses of regions, each with the owner's. Every buffer there has a twin at the second."""
 
     def created(
         self,
@@ -141,6 +149,17 @@ class Buffers:
         """The driver has this range back, and may use it for anything."""
         self._notes.append(lambda _: self._return(address, address + size))
 
+    def aliased(self, alias: int, address: int, size: int) -> None:
+        self._notes.append(lambda _: self._alias(alias, range(address, address + size)))
+
+    def unaliased(self, alias: int) -> None:
+        self._notes.append(lambda _: self._replace(*self._overlapping(alias, alias + len(self._aliases.pop(alias)))))
+
+    def adopted(self, address: int, size: int, name: str) -> None:
+        """Memory whose buffers we are not told of, and whose contents count as written."""
+        buffer = Buffer(address, address + size, address, address + size, name, Contents.WRITTEN)
+        self._notes.append(lambda serial: self._add(buffer, serial))
+
     def view(self, serial: int, command: int | None) -> View:
         """For an operation that is about to begin. One whose place in its command buffer is known sees temporaries."""
         while self._notes:
@@ -164,9 +183,9 @@ class Buffers:
 
     def forgive(self, view: View) -> None:
         """An operation was abandoned, so what it left unwritten is no news."""
-        for index, buffer in enumerate(self._buffers[1:-1], 1):
+        for buffer in self._buffers[1:-1]:
             if view.was_written(buffer):
-                self._replace(index, index + 1, replace(buffer, contents=Contents.WRITTEN))
+                self._put(replace(buffer, contents=Contents.WRITTEN))
 
     def written_by_cpu(self, address: int, size: int) -> None:
         """No GPU may have reached the buffer yet, and so it may have no cells."""
@@ -174,11 +193,23 @@ class Buffers:
         if index < end:
             buffer = self._buffers[index]
             if address <= buffer.start and buffer.end <= address + size:
-                self._replace(index, end, replace(buffer, contents=Contents.WRITTEN))
+                self._put(replace(buffer, contents=Contents.WRITTEN))
 
     def _add(self, buffer: Buffer, serial: int) -> None:
         if buffer.block_start < buffer.block_end:
-            self._replace(*self._overlapping(buffer.block_start, buffer.block_end), replace(buffer, born=serial))
+            self._put(replace(buffer, born=serial))
+
+    def _put(self, buffer: Buffer) -> None:
+        """In place of whatever its block overlaps, at all its addresses."""
+        twins = (buffer.moved(alias - own.start) for alias, own in self._aliases.items() if buffer.block_start in own)
+        for each in (buffer, *twins):
+            self._replace(*self._overlapping(each.block_start, each.block_end), each)
+
+    def _alias(self, alias: int, own: range) -> None:
+        self._aliases[alias] = own
+        for buffer in self._buffers[slice(*self._overlapping(own.start, own.stop))]:
+            twin = buffer.moved(alias - own.start)
+            self._replace(*self._overlapping(twin.block_start, twin.block_end), twin)
 
     def _plan(self, address: int, temporaries: Sequence[Temporary]) -> None:
         index, end = self._overlapping(address, address + 1)
@@ -189,7 +220,7 @@ class Buffers:
     def _release(self, address: int) -> None:
         index, end = self._overlapping(address, address + 1)
         if index < end:
-            self._replace(index, end, replace(self._buffers[index], is_freed=True))
+            self._put(replace(self._buffers[index], is_freed=True))
 
     def _return(self, start: int, end: int) -> None:
         first, last = self._overlapping(start, end)

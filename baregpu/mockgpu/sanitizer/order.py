@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baregpu.mockgpu.memory import Access, AddressSpace, MemoryFault
+from baregpu.mockgpu.sanitizer.aliases import Aliases
 from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Clock, Flush, Path, View
 from baregpu.mockgpu.sanitizer.operation import MAX_SOURCES, Operation
 from baregpu.mockgpu.sanitizer.ordering import Ordering
-from baregpu.mockgpu.sanitizer.releases import WORD_BYTES, Release, Releases
+from baregpu.mockgpu.sanitizer.releases import BLOCK_BYTES, WORD_BYTES, Release, Releases
 
 _NO_OPERATIONS = array("Q", bytes(8 * MAX_SOURCES))
 
@@ -35,6 +36,9 @@ class Order:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.releases = Releases()
+        self.aliases = Aliases()
+        self.polled: set[int] = set()
+        """The signals that the cpu device's queues wait for. Those are unseen, so the CPU counts as looking always."""
         self.sources = [Source(0), Source(1, name="the CPU")]
         self.cpu = View()
         self.cpu_reports_waits = False
@@ -137,10 +141,12 @@ class QueueOrder(Ordering):
         with order.lock:
             word, before = self._word(address, Access.WRITE)
             yield
-            with suppress(MemoryFault):  # Whoever waited for it may have freed it already.
-                after = self._word(address, Access.WRITE)[1]
-                order.releases.add(word, address, before, Release(after, view, self._space))
-            if not order.cpu_reports_waits:
+            home = order.aliases.home(address)
+            if home is not None:
+                with suppress(MemoryFault):  # Whoever waited for it may have freed it already.
+                    after = self._word(address, Access.WRITE)[1]
+                    order.releases.add(word, home, before, Release(after, view, self._space))
+            if not order.cpu_reports_waits or home is None or home - home % BLOCK_BYTES in order.polled:
                 order.tell_cpu(view)
 
     def acquired(self, address: int, holds: Callable[[int], bool]) -> None:

@@ -123,10 +123,10 @@ class Gpu:
         function.resize_bar(VRAM_BAR)  # as amdgpu does; the driver also works through 256 MiB
         self.mmio = Mmio(function.map_registers(REGISTER_BAR), self._clock, function.info.address)
         self._doorbells = function.map_registers(DOORBELL_BAR)
-        self._window = function.map_memory(VRAM_BAR)
+        self.window = function.map_memory(VRAM_BAR)
 
     def _discover(self) -> None:
-        vram = Vram(self.mmio, self._window, discovery.wait_for_vram(self.mmio))
+        vram = Vram(self.mmio, self.window, discovery.wait_for_vram(self.mmio))
         self.discovery = discovery.discover(vram)
         discovery.check_versions(self.discovery, self.model)
         self.chip = chip = Chip(self._family, self.mmio, vram, self.discovery)

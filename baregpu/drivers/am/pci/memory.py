@@ -13,10 +13,10 @@ from baregpu.core.units import GIB, KIB, MIB, GpuAddress, align_up
 from baregpu.drivers.am.pci.chip import Chip
 from baregpu.drivers.am.pci.hubs import END_ADDRESS, FIRST_ADDRESS, PAGE_SHIFT, Hub
 from baregpu.drivers.am.pci.vram import GPU_PAGE_BYTES
-from baregpu.hcq.allocator import Region
+from baregpu.hcq.allocator import Region, Window
 from baregpu.hcq.page_tables import Format, Level, PageTables, TableMemory
 from baregpu.hcq.ranges import RangeAllocator, Run
-from baregpu.host.pci.dma import DmaMemory
+from baregpu.host.pci.dma import DmaMemory, DmaRun
 from baregpu.host.pci.function import PciFunction
 
 HUGE_PAGE_BYTES = 2 * MIB
@@ -36,7 +36,7 @@ _addresses_lock = threading.Lock()
 
 
 class Entries(Format[bool]):
-    """A page's one attribute is whether it is host memory. VRAM is given by its offset."""
+    """A page's one attribute is whether it lies on the bus: in host memory, or in a peer's BAR. VRAM is given by its offset."""
 
     levels = (Level(39, 9, False), Level(30, 9, True), Level(21, 9, True), Level(PAGE_SHIFT, 9, True))
 
@@ -123,10 +123,7 @@ class AddressSpace:
                 alignment = HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else granule
                 vram = self.heap.allocate_pieces(size, alignment, granule, high=True)
                 undo.callback(self._free_vram, vram)
-            # Pages and fragments are only as large as both addresses are aligned.
-            with _addresses_lock:
-                reservation = _addresses.allocate(size + GUARD_BYTES, min(1 << size.bit_length() - 1, GIB))
-            undo.callback(_release, reservation)
+            reservation = _reserve(size, undo)
             self.tables.map(reservation.address - FIRST_ADDRESS, dma.runs if dma else vram, host)
             undo.pop_all()
         cpu_address = dma.mapping.address if dma else None
@@ -140,9 +137,35 @@ class AddressSpace:
             region.dma.free()
         _release(region.reservation)
 
+    def open_window(self, parts: Iterable[DmaMemory], address: GpuAddress | None = None) -> Window:
+        """Map memory on the bus that is somebody else's: at the address that another bare card has for it, if any."""
+        with self._chip.mmio.lock, contextlib.ExitStack() as undo:
+            runs: list[DmaRun] = []
+            for part in parts:
+                undo.callback(part.free)
+                runs += part.runs
+            start = address or GpuAddress(_reserve(sum(run.size for run in runs), undo).address)
+            self.tables.map(start - FIRST_ADDRESS, runs, True)
+            grants = undo.pop_all()
+
+        def close() -> None:
+            with self._chip.mmio.lock:
+                self.tables.unmap(start - FIRST_ADDRESS)
+            grants.close()
+
+        return Window(start, close)
+
     def _free_vram(self, runs: Sequence[Run]) -> None:
         for run in runs:
             self.heap.free(run)
+
+
+def _reserve(size: int, undo: contextlib.ExitStack) -> Run:
+    # Pages and fragments are only as large as both addresses are aligned.
+    with _addresses_lock:
+        reservation = _addresses.allocate(size + GUARD_BYTES, min(1 << size.bit_length() - 1, GIB))
+    undo.callback(_release, reservation)
+    return reservation
 
 
 def _release(reservation: Run) -> None:

@@ -27,6 +27,11 @@ PROTOTYPES = {
     "cuMemFree_v2": "uint64_t",
     "cuMemHostAlloc": "uintptr_t *, size_t, unsigned",
     "cuMemFreeHost": "uintptr_t",
+    "cuMemHostRegister_v2": "uintptr_t, size_t, unsigned",
+    "cuMemHostUnregister": "uintptr_t",
+    "cuMemHostGetDevicePointer_v2": "uint64_t *, uintptr_t, unsigned",
+    "cuDeviceCanAccessPeer": "int *, int, int",
+    "cuCtxEnablePeerAccess": "uintptr_t, unsigned",
     "cuModuleLoadData": "uintptr_t *, char *",
     "cuModuleUnload": "uintptr_t",
     "cuModuleGetFunction": "uintptr_t *, uintptr_t, char *",
@@ -47,6 +52,8 @@ PROTOTYPES = {
 CU_STREAM_NON_BLOCKING = 1
 CU_MEMHOSTALLOC_PORTABLE = 1
 CU_MEMHOSTALLOC_DEVICEMAP = 2
+CU_MEMHOSTREGISTER_PORTABLE = 1
+CU_MEMHOSTREGISTER_DEVICEMAP = 2
 
 
 class Status(enum.IntEnum):
@@ -55,6 +62,7 @@ class Status(enum.IntEnum):
     CUDA_ERROR_STUB_LIBRARY = 34
     CUDA_ERROR_NO_DEVICE = 100
     CUDA_ERROR_NOT_READY = 600
+    CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704
 
 
 class Attribute(enum.IntEnum):

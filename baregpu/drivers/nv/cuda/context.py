@@ -23,6 +23,7 @@ Reply = queue.SimpleQueue[tuple[Any, Exception | None]]
 class Context:
     def __init__(self, api: Api, device: int) -> None:
         self.api = api
+        self.device = device
         # The primary context is the one that PyTorch uses: a second would cost memory, and take turns with it.
         self.handle = api.get("cuDevicePrimaryCtxRetain", device)
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Reply]] = queue.SimpleQueue()

@@ -6,6 +6,7 @@ import functools
 from baregpu.core.chips import Chip
 from baregpu.core.errors import DeviceFault, DeviceUnavailable, OutOfMemory
 from baregpu.core.units import CpuAddress, GpuAddress
+from baregpu.drivers.nv.cuda import peers
 from baregpu.drivers.nv.cuda.api import CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, Api, Attribute
 from baregpu.drivers.nv.cuda.context import Context
 from baregpu.drivers.nv.cuda.kernel import CudaKernel, Loader, clock_image
@@ -25,6 +26,7 @@ class CudaDevice(Device):
         self.context = Context(api, handle)
         self._loader = Loader(self, self.context, api.attribute(handle, Attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN))
         self._groups = memory_groups(host)
+        self._peers: dict[Device, bool] = {}
         atexit.register(self._leave)
 
     def allocate_region(self, size: int, host: bool) -> Region:
@@ -40,8 +42,15 @@ class CudaDevice(Device):
     def free_region(self, region: Region) -> None:
         self.context.call("cuMemFree_v2" if region.cpu_address is None else "cuMemFreeHost", region.address)
 
+    def reaches_peer(self, other: Device) -> bool:
+        if other not in self._peers:
+            self._peers[other] = isinstance(other, CudaDevice) and peers.enable_access(self.context, other.context)
+        return self._peers[other]
+
     def open_window(self, owner: Device, region: Region) -> Window:
-        raise NotImplementedError
+        if region.cpu_address is None or (isinstance(owner, CudaDevice) and owner.host is self.host):
+            return Window(region.address, close=lambda: None)
+        return peers.register(self.host, self.context, region.cpu_address, region.size)
 
     def free_bytes(self, host: bool) -> int:
         if not host:

@@ -51,7 +51,14 @@ class AddressSpace:
         self.handle = client.alloc(gpu.device, abi.FERMI_VASPACE_A, abi.NV_VASPACE_ALLOCATION_PARAMETERS(flags=flags))
         self._call("REGISTER_GPU_VASPACE", gpuUuid=self._uuid, hVaSpace=self.handle, **self._owner)
 
-    def map(self, memory: Handle, size: int, *, cached: bool) -> GpuAddress:
+    def admit(self, peer: "AddressSpace", *, over_pcie: bool) -> None:
+        """Allow for mappings of another GPU's VRAM. Over NVLink, to register it is enough (uvm_va_space.c)."""
+        self._call("REGISTER_GPU", gpu_uuid=peer._uuid, rmCtrlFd=-1)
+        if over_pcie:
+            self._call("ENABLE_PEER_ACCESS", gpuUuidA=self._uuid, gpuUuidB=peer._uuid)
+
+    def map(self, memory: Handle, size: int, *, cached: bool, peer: "AddressSpace | None" = None) -> GpuAddress:
+        """With `peer`, the handle is of that one's client."""
         abi = self._abi
         attributes = abi.UvmGpuMappingAttributes(
             gpuUuid=self._uuid,
@@ -71,7 +78,7 @@ class AddressSpace:
                 hMemory=memory,
                 perGpuAttributes=(attributes,),
                 gpuAttributesCount=1,
-                **self._owner,
+                **(peer or self)._owner,
             )
             undo.pop_all()
         return GpuAddress(run.address)

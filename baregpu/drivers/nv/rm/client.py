@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from baregpu.autogen import nv_abi
 from baregpu.core.errors import DeviceUnavailable, OutOfMemory
+from baregpu.core.units import CpuAddress
 from baregpu.drivers.nv.rm.files import CONTROL_NODE, escape, gpu_node, open_node
 from baregpu.drivers.nv.rm.interface import Handle, Rm, check
 from baregpu.drivers.nv.rm.probing import Node
@@ -26,7 +27,7 @@ class Client(Rm):
         check("RM_ALLOC of NV01_ROOT_CLIENT", root.status)
         self.client = root.hObjectNew
         # RM knows a GPU only while somebody has its file open.
-        undo.enter_context(contextlib.closing(self.open_gpu_file()))
+        self._gpu_file = undo.enter_context(contextlib.closing(self.open_gpu_file()))
         self.instance = self.control(
             self.client, "NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2", gpuId=node.gpu_id
         ).deviceInstance
@@ -53,6 +54,29 @@ class Client(Rm):
         return self._send(
             "RM_FREE", self.abi.NVOS00_PARAMETERS(hRoot=self.client, hObjectParent=parent, hObjectOld=target)
         )
+
+    def pin(self, device: Handle, address: CpuAddress, size: int) -> Handle:
+        """A memory object made of this process's own pages (RmAllocOsDescriptor)."""
+        abi, new = self.abi, Handle(next(self._handles))
+        wanted = abi.NVOS02_PARAMETERS(
+            hRoot=self.client,
+            hObjectParent=device,
+            hObjectNew=new,
+            hClass=abi.NV01_MEMORY_SYSTEM_OS_DESCRIPTOR,
+            flags=abi.NVOS02_FLAGS.encode(
+                PHYSICALITY="NONCONTIGUOUS", LOCATION="PCI", COHERENCY="CACHED", MAPPING="NO_MAP"
+            ),
+            pMemory=address,
+            limit=size - 1,
+        )
+        request = abi.nv_ioctl_nvos02_parameters_with_fd(params=wanted, fd=-1)
+        try:
+            escape(self._gpu_file, "RM_ALLOC_MEMORY", request)
+        except KeyboardInterrupt:  # as in `alloc`
+            self.send_free(device, new)
+            raise
+        check("RM_ALLOC_MEMORY", request.params.status, request.params)
+        return new
 
     def map(self, device: Handle, memory: Handle, size: int, *, host: bool) -> Mapping:
         with self._file_showing(device, memory, size, host) as file:

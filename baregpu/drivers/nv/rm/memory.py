@@ -4,12 +4,12 @@ import contextlib
 from dataclasses import dataclass
 
 from baregpu.core.errors import OutOfMemory
-from baregpu.core.units import KIB, MIB, align_up, format_bytes
+from baregpu.core.units import KIB, MIB, CpuAddress, align_up, format_bytes
 from baregpu.drivers.nv.rm.address_space import HUGE_PAGE_BYTES, AddressSpace
 from baregpu.drivers.nv.rm.client import Client
 from baregpu.drivers.nv.rm.gpu import Gpu
 from baregpu.drivers.nv.rm.interface import Handle
-from baregpu.hcq.allocator import Region
+from baregpu.hcq.allocator import Region, Window
 from baregpu.host.interface import Host
 from baregpu.host.limits import available_memory
 from baregpu.host.memory import PAGE_BYTES, Mapping
@@ -35,7 +35,8 @@ class Memory:
         self._gpu = gpu
         self._space = space
 
-    def allocate(self, size: int, host: bool) -> RmRegion:
+    def allocate(self, size: int, host: bool, *, user_pages: bool = False) -> RmRegion:
+        """Other drivers can pin user pages, but not RM's own, which it maps as VM_IO."""
         size = align_up(
             size, PAGE_BYTES if host else HUGE_PAGE_BYTES if size >= SMALLEST_ROUNDED_UP else BIG_PAGE_BYTES
         )
@@ -43,22 +44,54 @@ class Memory:
         if host and size > (available_memory(self._host) or size):
             raise OutOfMemory(f"no {format_bytes(size)} of host memory left")
         with contextlib.ExitStack() as undo:
-            handle = self._create(size, host, undo)
-            mapping = self._map(handle, size, host, undo) if host else None
+            mapping: Mapping | None
+            if host and user_pages:
+                mapping = self._user_pages(size, undo)
+                handle = self._pin(mapping.address, size, undo)
+            else:
+                handle = self._create(size, host, undo)
+                mapping = self._map(handle, size, host, undo) if host else None
             address = self._space.map(handle, size, cached=not host)
             undo.pop_all()
         return RmRegion(address, size, mapping.address if mapping else None, handle, mapping)
 
     def free(self, region: RmRegion) -> None:
         self._space.unmap(region.address, region.size)
+        self._client.free(self._gpu.device, region.handle)
         if region.mapping:
             region.mapping.unmap()
-        self._client.free(self._gpu.device, region.handle)
+
+    def pin(self, address: CpuAddress, size: int) -> Window:
+        """Ordinary pages of this process."""
+        size = align_up(size, PAGE_BYTES)
+        with contextlib.ExitStack() as undo:
+            mapped = self._space.map(self._pin(address, size, undo), size, cached=False)
+            undo.callback(self._space.unmap, mapped, size)
+            return Window(mapped, undo.pop_all().close)
+
+    def share(self, region: RmRegion, peer: AddressSpace) -> Window:
+        """A peer's VRAM. Its own L2 is coherent with what arrives from outside, while ours would go stale."""
+        mapped = self._space.map(region.handle, region.size, cached=False, peer=peer)
+        return Window(mapped, lambda: self._space.unmap(mapped, region.size))
 
     def page(self, undo: contextlib.ExitStack, *, host: bool) -> tuple[Handle, Mapping]:
         """One that the CPU sees, and that the GPU reaches by its physical address."""
         handle = self._create(PAGE_BYTES, host, undo)
         return handle, self._map(handle, PAGE_BYTES, host, undo)
+
+    def _user_pages(self, size: int, undo: contextlib.ExitStack) -> Mapping:
+        try:
+            place = self._host.reserve(size, HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else PAGE_BYTES)
+            undo.callback(place.unmap)
+            self._host.allocate_pinnable(place.address, size)
+        except OSError as error:
+            raise OutOfMemory(f"no {format_bytes(size)} of host memory left: {error.strerror}") from None
+        return place
+
+    def _pin(self, address: CpuAddress, size: int, undo: contextlib.ExitStack) -> Handle:
+        handle = self._client.pin(self._gpu.device, address, size)
+        undo.callback(self._client.free, self._gpu.device, handle)
+        return handle
 
     def _create(self, size: int, host: bool, undo: contextlib.ExitStack) -> Handle:
         abi = self._client.abi

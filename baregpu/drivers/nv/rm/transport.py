@@ -1,17 +1,19 @@
 """One GPU behind NVIDIA's kernel driver."""
 
 import contextlib
+import threading
 
 from baregpu.core.errors import DeviceFault
 from baregpu.drivers.nv.rm.address_space import AddressSpace
 from baregpu.drivers.nv.rm.channel import RmChannel, Services
 from baregpu.drivers.nv.rm.client import Client
 from baregpu.drivers.nv.rm.gpu import Gpu
+from baregpu.drivers.nv.rm.interface import RmError
 from baregpu.drivers.nv.rm.interrupts import Interrupts
 from baregpu.drivers.nv.rm.memory import Memory, RmRegion
 from baregpu.drivers.nv.rm.probing import Node
 from baregpu.drivers.nv.transport import Channel, Transport
-from baregpu.hcq.allocator import Region
+from baregpu.hcq.allocator import Region, Window
 from baregpu.hcq.queue import QueueKind
 from baregpu.host.interface import Host
 from baregpu.host.limits import available_memory
@@ -23,10 +25,12 @@ class IoctlTransport(Transport):
         self._host = host
         self._node = node
         self._channels: list[RmChannel] = []
+        self._peers: dict[IoctlTransport, bool] = {}
+        self._peers_lock = threading.Lock()
         with contextlib.ExitStack() as undo:
             client = Client(host, node, undo)
             gpu = self._gpu = Gpu(client, client.instance)
-            space = AddressSpace(host, client, gpu, undo)
+            space = self._space = AddressSpace(host, client, gpu, undo)
             self._memory = Memory(host, client, gpu, space)
             usermode = _map_usermode(client, gpu)
             undo.callback(usermode.unmap)
@@ -35,7 +39,38 @@ class IoctlTransport(Transport):
         self.card = gpu.card
 
     def allocate(self, size: int, host: bool) -> Region:
-        return self._memory.allocate(size, host)
+        return self._memory.allocate(size, host, user_pages=True)
+
+    def map_host(self, region: Region) -> Window:
+        assert region.cpu_address is not None
+        return self._memory.pin(region.cpu_address, region.size)
+
+    def reaches(self, peer: object) -> bool:
+        if not isinstance(peer, IoctlTransport):
+            return False
+        with self._peers_lock:
+            if peer not in self._peers:
+                try:
+                    self._peers[peer] = self._befriend(peer)
+                except RmError:  # For one, a GPU has room for only eight peers.
+                    self._peers[peer] = False
+            return self._peers[peer]
+
+    def map_peer(self, peer: object, region: Region) -> Window:
+        assert isinstance(peer, IoctlTransport) and isinstance(region, RmRegion)
+        return self._memory.share(region, peer._space)
+
+    def _befriend(self, peer: "IoctlTransport") -> bool:
+        rm, ids = self._gpu.rm, (self._node.gpu_id, peer._node.gpu_id)
+        answer = rm.control(rm.client, "NV0000_CTRL_CMD_SYSTEM_GET_P2P_CAPS_V2", gpuIds=ids, gpuCount=len(ids))
+        reads, writes, nvlink = (
+            answer.p2pCapsStatus[getattr(rm.abi, f"NV0000_CTRL_P2P_CAPS_INDEX_{name}")]
+            == rm.abi.NV0000_P2P_CAPS_STATUS_OK
+            for name in ("READ", "WRITE", "NVLINK")
+        )
+        if reads and writes:
+            self._space.admit(peer._space, over_pcie=not nvlink)
+        return bool(reads and writes)
 
     def free(self, region: Region) -> None:
         assert isinstance(region, RmRegion)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 from collections.abc import Callable, Mapping
@@ -15,13 +16,17 @@ from baregpu.mockgpu.amd.pci.doorbells import DOORBELL_BYTES, Doorbells
 from baregpu.mockgpu.amd.pci.firmware import firmware_files
 from baregpu.mockgpu.amd.pci.journal import Counters, new_journal
 from baregpu.mockgpu.amd.pci.vram import Vram
+from baregpu.mockgpu.pci.bus import DmaWindow
 from baregpu.mockgpu.pci.config import Bar, Identity
 from baregpu.mockgpu.pci.device import PciDevice, Slot
+from baregpu.mockgpu.traffic import FLUSH_REGISTERS
 
 if TYPE_CHECKING:
     from baregpu.mockgpu.amd.pci.chip import Chip
 
 VRAM_BAR, DOORBELL_BAR, REGISTER_BAR = 0, 2, 5
+REMAP_PAGE = range(0x7F000, 0x80000)
+"""The hole among the registers to which drivers move the HDP flush (nbio_v4_3_set_reg_remap)."""
 FAULTS = (
     "offbus",  # After the Nth register write, everything reads as all ones.
     "die",  # After the Nth register write, the process is killed.
@@ -43,6 +48,7 @@ class AmdDevice(PciDevice):
         """The latest register writes, mailbox messages, firmware loads, resets and refusals, in order."""
         self.vram = Vram(card.vram_bytes, slot.storage)
         self._chip: Chip | None = None
+        self._remap_page = ctypes.create_string_buffer(len(REMAP_PAGE))
         doorbells = slot.storage.memory("doorbells", self.asic.doorbell_bar_bytes)
         self._doorbells = Doorbells(doorbells)
         largest = self.vram.memory.size
@@ -67,6 +73,11 @@ class AmdDevice(PciDevice):
 
     def firmware_files(self) -> Mapping[str, Callable[[], bytes]]:
         return firmware_files(self.asic, foreign=self.slot.options.firmware == "foreign")
+
+    def peer_registers(self, bar: int) -> DmaWindow | None:
+        if bar != REGISTER_BAR:
+            return None
+        return DmaWindow(REMAP_PAGE.start, REMAP_PAGE.stop, ctypes.addressof(self._remap_page), FLUSH_REGISTERS)
 
     def read_register(self, bar: int, offset: int) -> int:
         return self._attached().read(offset // WORD_BYTES) if bar == REGISTER_BAR else 0

@@ -10,9 +10,10 @@ import numpy.typing as npt
 
 from baregpu.autogen import amd_vm as vm
 from baregpu.mockgpu.amd.pci.core import Core
-from baregpu.mockgpu.memory import ADDRESS_LIMIT, READ_WRITE, Access, AddressSpace, Mapping
+from baregpu.mockgpu.memory import ADDRESS_LIMIT, READ_WRITE, Access, Mapping
 from baregpu.mockgpu.pages import GARBAGE_WORD
 from baregpu.mockgpu.pci.bus import DmaFault
+from baregpu.mockgpu.traffic import GpuSpace
 
 PAGE_SHIFT = 12
 LEVEL_BITS = 9
@@ -64,11 +65,11 @@ class _Leaf(NamedTuple):
         return (self.entry & PAGE_MASK) + offset % (1 << self.shift)
 
 
-class Translator(AddressSpace):
+class Translator(GpuSpace):
     """Its mappings are the TLB, which keeps them until `clear`. One mapping covers a whole run of like entries."""
 
     def __init__(self, core: Core, hub: str, vmid: int) -> None:
-        super().__init__(self._walk)
+        super().__init__(core.slot.bus.number, self._walk)
         self.misses: dict[int, Miss] = {}
         """The latest ones, by address."""
         self._core, self._registers, self._hub, self._vmid = core, core.registers, hub, vmid
@@ -82,6 +83,7 @@ class Translator(AddressSpace):
     def clear(self) -> None:
         with self._lock:
             self._dma.clear()
+            self.places.clear()
             super().clear()
 
     def forget_dma(self, start: int, size: int) -> None:
@@ -93,8 +95,14 @@ class Translator(AddressSpace):
                 self.unmap(address, length)
             self.unmap(0, 0)  # An invalidation on another thread may not yet have waited for the engines.
 
+    def _fit(self, mapping: Mapping, index: int) -> Mapping:
+        fitted = super()._fit(mapping, index)
+        self.places[fitted.start] = self._walked_to
+        return fitted
+
     def _walk(self, address: int) -> Mapping | None:
         self._core.counters.tlb_misses += 1
+        self._walked_to = self.gpu
         try:
             return self._translate(address)
         except Miss as miss:
@@ -271,6 +279,7 @@ class Translator(AddressSpace):
         except DmaFault as fault:
             raise Miss("VALID", str(fault)) from None
         below, above = min(below, dma - window.start), min(above, window.end - dma)
+        self._walked_to = window.place
         self._dma.append((dma - below, below + above, address - below))
         return _mapping(address, window.host_address + dma - window.start, below, above, permissions)
 
