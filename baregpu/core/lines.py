@@ -13,6 +13,8 @@ Line = tuple[str, int, str]
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PROGRAMS = tuple(f"{_PACKAGE}{name}{os.sep}" for name in ("models", "cli"))
 """These use baregpu as anybody would, so their lines are worth showing."""
+_LAYERS = tuple(os.path.join(_PACKAGE, "models", name) for name in ("layers.py", "quantised.py"))
+"""As with `nn`, the line that calls one of these tells more."""
 
 wanted: list[None] = []
 """While it is not empty, each new node of a graph notes its line."""
@@ -39,4 +41,4 @@ def user_line() -> Line | None:
 
 @functools.lru_cache(maxsize=4096)
 def _is_internal(file: str) -> bool:
-    return file == contextlib.__file__ or (file.startswith(_PACKAGE) and not file.startswith(_PROGRAMS))
+    return file in (contextlib.__file__, *_LAYERS) or (file.startswith(_PACKAGE) and not file.startswith(_PROGRAMS))

@@ -4,7 +4,6 @@ The two clocks have crystals of their own, which part by tens of microseconds a 
 So the device is asked for the time again and again. Each answer was made between two times that the host knows.
 """
 
-import contextlib
 import math
 import threading
 import time
@@ -47,9 +46,14 @@ class DeviceClock:
         if self._device.name == "cpu":  # Its timestamps are the host's.
             time_now = now()
             self.readings.append(Reading(time_now, time_now, time_now))
-        elif self._device.failure is None:
-            with self._lock, contextlib.suppress(Error):
+        # The caller may hold a queue's lock, which a recovery that holds up another reader would need.
+        elif self._device.failure is None and self._lock.acquire(blocking=False):
+            try:
                 self._ask(PATIENT_NS if patiently else BRIEF_NS)
+            except Error:
+                pass  # The program's own next call raises it.
+            finally:
+                self._lock.release()
         self.due = now() + INTERVAL_NS
 
     def _ask(self, patience: int) -> None:

@@ -5,7 +5,6 @@ One timestamp serves as the end of a command and the start of the next. That hal
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -50,6 +49,8 @@ class _TimedRecorder(Recorder):
     def __init__(self, queue: Queue, parameters: int, stamps: Buffer) -> None:
         super().__init__(queue, parameters)
         self.timed: list[Command] = []
+        self._alike: dict[object, Command] = {}
+        """Equal layers share their commands, which are then described once."""
         self._first_stamp = stamps.address
         self.allocations.add(stamps.allocation)
         self.encoder.timestamp(stamps.address)
@@ -58,12 +59,16 @@ class _TimedRecorder(Recorder):
         self, kernel: Kernel, args: Sequence[Range | Late | bytes], grid: Dim3, block: Dim3, shared: int
     ) -> None:
         super().dispatch(kernel, args, grid, block, shared)
-        scalars = [
+        scalars = tuple(
             value if isinstance(value, Late) else int.from_bytes(value, "little")
             for slot, value in zip(kernel.signature.args, args, strict=True)
             if kernel.count_work and slot.kind is ArgKind.VALUE and isinstance(value, (Late, bytes))
-        ]
-        self._ended(Command("kernel", kernel.name, _launch(grid, block), tuple(scalars), kernel.count_work))
+        )
+        key = kernel, grid, block, scalars
+        if key not in self._alike:
+            launch = {"grid": "x".join(map(str, grid)), "block": "x".join(map(str, block))}
+            self._alike[key] = Command("kernel", kernel.name, launch, scalars, kernel.count_work)
+        self._ended(self._alike[key])
 
     def copy(self, dst: Range, src: Range) -> None:
         super().copy(dst, src)
@@ -85,11 +90,6 @@ class _TimedRecorder(Recorder):
     def _ended(self, command: Command) -> None:
         self.timed.append(command)
         self.encoder.timestamp(GpuAddress(self._first_stamp + STAMP_BYTES * len(self.timed)))
-
-
-@functools.lru_cache(maxsize=1024)
-def _launch(grid: Dim3, block: Dim3) -> dict[str, object]:
-    return {"grid": "x".join(map(str, grid)), "block": "x".join(map(str, block))}
 
 
 def _signal(signal: Signal) -> dict[str, object]:

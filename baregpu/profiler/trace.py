@@ -68,9 +68,9 @@ class _Writer:
             yield f'{{"ph":"i","s":"g","name":"the profile is full","pid":{HOST},"tid":{HOST},"ts":{time}}}'
 
     def _queue(self, queue: Queue, process: int) -> Iterator[str]:
-        track, name = next(self._ids), _queue_name(queue)
-        yield _metadata("thread_name", process, track, name=name)
-        title = json.dumps(f"submit to {queue.device.name} {name}")
+        track = next(self._ids)
+        yield _metadata("thread_name", process, track, name=queue.name)
+        title = json.dumps(f"submit to {queue.device.name} {queue.name}")
         for run, slices in self._timeline.slices(queue):
             flow = next(self._flows)
             yield from self._submission(run, title, f'"bind_id":"{flow:#x}","flow_out":true,' if slices else "")
@@ -102,10 +102,6 @@ class _Writer:
                     f'{{"ph":"C","pid":{process},"tid":{process},"ts":{_microseconds(time - self._origin)},'
                     f'"name":"{COUNTERS[pinned]}","args":{{"bytes":{used[device, pinned]}}}}}'
                 )
-
-
-def _queue_name(queue: Queue) -> str:
-    return getattr(queue, "name", queue.kind)
 
 
 def _microseconds(nanoseconds: int) -> str:

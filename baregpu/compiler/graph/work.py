@@ -1,5 +1,6 @@
 """How much arithmetic and memory traffic a fused kernel stands for, whatever its schedule makes of them."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ def count_work(kernel: Node, values: Sequence[int]) -> Work:
     order = topological([kernel])
     bindings = dict(zip(symbols(order), values, strict=True))
 
+    @functools.cache
     def size(shape: Shape) -> int:
         return math.prod(upper(substitute(length, bindings)) for length in shape)
 
