@@ -4,7 +4,7 @@
 # isort: skip_file
 from math import e, inf, nan, pi
 
-from baregpu import autograd, models, nn, optim, random
+from baregpu import autograd, collectives, distributed, models, nn, optim, random
 from baregpu.checkpoint import load, save
 from baregpu.core.dtypes import (
     bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32,
@@ -15,6 +15,7 @@ from baregpu.core.errors import (
     CompileError, DeviceFault, DeviceTimeout, DeviceUnavailable, Error, OutOfMemory, SanitizerError,
 )
 from baregpu.machine import device
+from baregpu.profiler import profile
 from baregpu.tensor.creation import (
     arange, asarray, astype, empty, empty_like, eye, full, full_like, linspace, meshgrid, ones, ones_like, tril, triu,
     zeros, zeros_like,
@@ -40,6 +41,7 @@ from baregpu.tensor.manipulation import (
     stack, tile, unstack,
 )
 from baregpu.tensor.padding import pad, sliding_window_view
+from baregpu.tensor.sharding import from_shards
 from baregpu.tensor.sorting import (
     argsort, nonzero, searchsorted, sort, topk, unique_all, unique_counts, unique_inverse, unique_values,
 )
@@ -56,19 +58,19 @@ __all__ = [
     "Tensor", "__array_api_version__", "__array_namespace_info__", "abs", "acos", "acosh", "add", "all", "any",
     "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autograd",
     "bfloat16", "bitcast", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
-    "bitwise_xor", "bool", "broadcast_arrays", "broadcast_to", "can_cast", "ceil", "clip", "concat", "conj", "copysign",
-    "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum", "device", "diff", "divide", "e", "einsum",
-    "empty", "empty_like", "enable_grad", "equal", "erf", "eval", "exp", "expand_dims", "expm1", "eye", "finfo", "flip",
-    "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full",
-    "full_like", "gather", "greater", "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32",
-    "int64", "is_grad_enabled", "isdtype", "isfinite", "isinf", "isnan", "jit", "less", "less_equal", "linspace",
-    "load", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "models", "moveaxis",
-    "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "not_equal", "ones", "ones_like",
-    "optim", "pad", "permute_dims", "pi", "positive", "pow", "prod", "random", "real", "reciprocal", "remainder",
-    "repeat", "reshape", "result_type", "roll", "round", "save", "scatter", "scatter_add", "searchsorted", "sign",
-    "signbit", "sin", "sinh", "sliding_window_view", "sort", "sqrt", "square", "squeeze", "stack", "std", "subtract",
-    "sum", "symbol", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc",
-    "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
-    "var", "vecdot", "where", "zeros", "zeros_like",
+    "bitwise_xor", "bool", "broadcast_arrays", "broadcast_to", "can_cast", "ceil", "clip", "collectives", "concat",
+    "conj", "copysign", "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum", "device", "diff",
+    "distributed", "divide", "e", "einsum", "empty", "empty_like", "enable_grad", "equal", "erf", "eval", "exp",
+    "expand_dims", "expm1", "eye", "finfo", "flip", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64",
+    "floor", "floor_divide", "from_dlpack", "from_shards", "full", "full_like", "gather", "greater", "greater_equal",
+    "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "is_grad_enabled", "isdtype", "isfinite",
+    "isinf", "isnan", "jit", "less", "less_equal", "linspace", "load", "log", "log1p", "log2", "log10", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean",
+    "meshgrid", "min", "minimum", "models", "moveaxis", "multiply", "nan", "negative", "newaxis", "nextafter", "nn",
+    "no_grad", "nonzero", "not_equal", "ones", "ones_like", "optim", "pad", "permute_dims", "pi", "positive", "pow",
+    "prod", "profile", "random", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round",
+    "save", "scatter", "scatter_add", "searchsorted", "sign", "signbit", "sin", "sinh", "sliding_window_view", "sort",
+    "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "symbol", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "tile", "topk", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vecdot", "where", "zeros", "zeros_like",
 ]

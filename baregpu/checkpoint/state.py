@@ -15,9 +15,8 @@ from baregpu.checkpoint.atomic import replacing
 from baregpu.core.dtypes import as_dtype
 from baregpu.core.errors import Error
 from baregpu.hcq.buffer import as_bytes
-from baregpu.hcq.device import Device
-from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor.context import refuse_while_recording
+from baregpu.tensor.placement import DeviceLike, Place, resolve
 from baregpu.tensor.tensor import Array, Tensor, from_numpy
 
 FORMAT_VERSION = "1"
@@ -53,10 +52,10 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         file.write(head())  # as long as before, since checksums have a fixed width
 
 
-def load(path: str | os.PathLike[str], device: str | Device | None = None) -> Any:
+def load(path: str | os.PathLike[str], device: DeviceLike = None) -> Any:
     """What `save` was given, with its tensors on `device`. Any other safetensors file gives a dict of tensors."""
     refuse_while_recording("load a checkpoint")
-    path, target = Path(path), REGISTRY.device(device)
+    path, target = Path(path), resolve(device)
     if path.exists() and not path.is_file():
         raise Error(f"cannot load {path}, which is not a regular file")
     with path.open("rb") as file:
@@ -111,7 +110,7 @@ def _read(file: BinaryIO, layout: header.Layout) -> Array:
 
 class _Reader:
     def __init__(
-        self, file: BinaryIO, layouts: dict[str, header.Layout], metadata: dict[str, str], device: Device
+        self, file: BinaryIO, layouts: dict[str, header.Layout], metadata: dict[str, str], device: Place
     ) -> None:
         self._file, self._layouts, self._device = file, layouts, device
         self._tree, self._checksums = metadata[TREE], json.loads(metadata[CHECKSUMS])

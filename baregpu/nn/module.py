@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, Self
 
 from baregpu.core.dtypes import DType
 from baregpu.nn.parameter import Parameter, convert, overwrite, snapshot
+from baregpu.nn.sharding import Cut, shard_tensors
 from baregpu.tensor.cell import evaluate_cells
 from baregpu.tensor.context import context
 from baregpu.tensor.creation import DeviceLike
+from baregpu.tensor.placement import Devices
 from baregpu.tensor.tensor import Tensor
 from baregpu.tensor.watched import Watched, attributes
 
@@ -211,6 +213,21 @@ class Module(Watched):
         for tensor in (*self.parameters(), *self.buffers()):
             convert(tensor, device, dtype if tensor.dtype.is_float else None)
         return self
+
+    def shard(self, devices: Devices, axes: Mapping[str, Cut] | None = None) -> Self:
+        """Splits in place the tensors whose names match a pattern in `axes`, and replicates the others.
+
+        A value is an axis, or an axis and sizes, as for `Tensor.shard`. The first pattern that matches counts.
+        """
+        shard_tensors(self._named_tensors(), devices, axes or {})
+        return self
+
+    def _named_tensors(self) -> dict[str, Tensor]:
+        return {
+            _joined(path, name): tensor
+            for path, module in self.named_modules(remove_duplicate=False)
+            for name, tensor in (module._members(_Role.PARAMETER) | module._members(_Role.BUFFER)).items()
+        }
 
     # State.
 

@@ -4,8 +4,10 @@ from typing import Any
 
 from baregpu.core.dtypes import DType
 from baregpu.tensor.cell import Cell
-from baregpu.tensor.creation import DeviceLike, asarray, astype, full, zeros
+from baregpu.tensor.creation import DeviceLike, asarray, asarray_like, astype, full, zeros
 from baregpu.tensor.gradients.mode import no_grad
+from baregpu.tensor.placement import Place
+from baregpu.tensor.sharding import Layout, placed
 from baregpu.tensor.tensor import Tensor, shape_of
 
 
@@ -23,9 +25,9 @@ def blank(shape: Any, device: DeviceLike, dtype: DType | None) -> Parameter:
 
 
 def snapshot(value: Any, like: Tensor) -> Tensor:
-    """A new tensor with no history, in the dtype and on the device of `like`."""
+    """A new tensor with no history, in the dtype and with the placement of `like`."""
     with no_grad():
-        return asarray(value, dtype=like.dtype, device=like.device, copy=True)
+        return asarray_like(value, like, like.dtype)
 
 
 def overwrite(tensor: Tensor, value: Tensor | float) -> Tensor:
@@ -44,3 +46,12 @@ def convert(tensor: Tensor, device: DeviceLike, dtype: DType | None) -> None:
         tensor.data = asarray(tensor, dtype=dtype, device=device)
         if gradient is not None:
             tensor.grad = asarray(gradient, dtype=dtype, device=device)
+
+
+def lay_out(tensor: Tensor, place: Place, layout: Layout) -> None:
+    """In place, along with its gradient."""
+    gradient = tensor.grad
+    with no_grad():
+        tensor.data = placed(tensor, place, layout)
+        if gradient is not None:
+            tensor.grad = placed(gradient, place, layout)

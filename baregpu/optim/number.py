@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from baregpu.core.dtypes import float64
-from baregpu.hcq.device import Device
 from baregpu.tensor.context import context
 from baregpu.tensor.creation import astype, full
 from baregpu.tensor.elementwise import where
 from baregpu.tensor.manipulation import reshape
+from baregpu.tensor.parts import parts_in
+from baregpu.tensor.placement import Place
 from baregpu.tensor.tensor import Tensor, derived, from_numpy
 from baregpu.tensor.trace import outside
 
@@ -22,7 +23,7 @@ WORD_BYTES = 4
 
 
 class Number:
-    def __init__(self, value: float, device: Device) -> None:
+    def __init__(self, value: float, device: Place) -> None:
         self._host = value
         self._device = device
         self._tensor: Tensor | None = None
@@ -63,10 +64,12 @@ class Number:
 
 def _overwrite(tensor: Tensor, value: float) -> None:
     """In the queue's order, where a write from the host would wait for the step before."""
-    storage, commands = tensor._cell.own().arg, tensor.device.commands()
-    for number, word in enumerate(np.array([value]).view(np.uint32)):
-        commands.fill(storage.buffer[number * WORD_BYTES : (number + 1) * WORD_BYTES], word)
-    storage.writer = tensor.device.submit(commands)
+    for storage in parts_in(tensor._cell.own().arg):
+        device = storage.buffer.device
+        commands = device.commands()
+        for number, word in enumerate(np.array([value]).view(np.uint32)):
+            commands.fill(storage.buffer[number * WORD_BYTES : (number + 1) * WORD_BYTES], word)
+        storage.writer = device.submit(commands)
 
 
 def checked(name: str, value: Any, below: float | None = None) -> Value:
@@ -81,7 +84,7 @@ def checked(name: str, value: Any, below: float | None = None) -> Value:
     return value
 
 
-def as_tensor(value: Value, device: Device) -> Tensor:
+def as_tensor(value: Value, device: Place) -> Tensor:
     if isinstance(value, Tensor):
         return reshape(astype(value, float64), ())
     return full((), float(value), dtype=float64, device=device)

@@ -11,7 +11,7 @@ from baregpu.optim.group import Group
 from baregpu.tensor.arithmetic import working_dtype
 from baregpu.tensor.cell import evaluate_cells
 from baregpu.tensor.context import context, refuse_while_recording, state_changed
-from baregpu.tensor.creation import asarray, astype, zeros
+from baregpu.tensor.creation import asarray_like, astype, zeros
 from baregpu.tensor.gradients.mode import enable_grad, no_grad
 from baregpu.tensor.tensor import Tensor, derived
 from baregpu.tensor.trace import outside
@@ -100,7 +100,9 @@ class Optimizer(Watched):
             for name in names:
                 if name not in self.state[parameter]:
                     shape, dtype = _layout(parameter, name)
-                    self.state[parameter][name] = zeros(shape, dtype=dtype, device=parameter.device)
+                    self.state[parameter][name] = asarray_like(
+                        zeros(shape, dtype=dtype, device=parameter.device), parameter, dtype
+                    )
                     state_changed()
 
     def state_dict(self) -> dict[str, Any]:
@@ -163,7 +165,7 @@ def _restored(value: Any, parameter: Tensor, name: str) -> Any:
     if not isinstance(value, Tensor | np.ndarray) and name != "step":
         return value
     shape, dtype = _layout(parameter, name)
-    tensor = asarray(_snapshot(value), dtype=dtype, device=parameter.device)
+    tensor = asarray_like(_snapshot(value), parameter, dtype)
     if tensor.shape != shape:
         raise ValueError(f"the state dict's {name!r} has shape {tensor.shape}, but must have shape {shape}")
     return tensor

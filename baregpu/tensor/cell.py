@@ -14,12 +14,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from baregpu.compiler.graph import build
 from baregpu.compiler.graph.history import with_zero_gradient
 from baregpu.compiler.graph.node import Kind, Node, Tracked, buffer, topological, untracked
+from baregpu.compiler.graph.sharding.layout import CROSSINGS
 from baregpu.compiler.index import Shape
 from baregpu.core.dtypes import DType
 from baregpu.core.errors import Error
-from baregpu.hcq.device import Device
 from baregpu.tensor.context import context, state_changed
 from baregpu.tensor.eager import evaluate
+from baregpu.tensor.parts import ShardedStorage, copied, laid_out_like
+from baregpu.tensor.placement import Place
 from baregpu.tensor.program import Storage
 
 if TYPE_CHECKING:
@@ -46,7 +48,7 @@ class Cell:
     moves = 0
     """Counts the times that a `recorded` cell left its buffer, so that replays need not look at each one."""
 
-    def __init__(self, device: Device, node: Node | None, view: View | None = None) -> None:
+    def __init__(self, device: Place, node: Node | None, view: View | None = None) -> None:
         self.device = device
         self._node = node
         self.view = view
@@ -190,16 +192,30 @@ class Cell:
     def own(self) -> Node:
         """Make the storage this cell's alone, by copying it if anything else refers to it. Not for views."""
         leaf = self.leaf()
+        if isinstance(leaf.arg, ShardedStorage):
+            del leaf
+            return self._own_parts()
         shared, private = weakref.ref(leaf.arg), Storage(leaf.arg.buffer, leaf.arg.writer)
         dtype, shape = leaf.dtype, leaf.shape
         self._node = buffer(private, dtype, shape)
         del leaf
         if (storage := shared()) is not None:
             self._node = buffer(storage, dtype, shape)
-            storage.check_writer()
-            copy = self.device.alloc(storage.buffer.nbytes, name="tensor")
-            writer = self.device.submit(self.device.commands().copy(copy, storage.buffer))
-            self.replace(buffer(Storage(copy, writer), dtype, shape))
+            self.replace(buffer(copied(storage), dtype, shape))
+        return self._node
+
+    def _own_parts(self) -> Node:
+        leaf = self.leaf()
+        layout, dtype, shape = leaf.arg.layout, leaf.dtype, leaf.shape
+        shared = list(map(weakref.ref, leaf.arg.parts))
+        private = [Storage(part.buffer, part.writer) for part in leaf.arg.parts]
+        self._node = buffer(ShardedStorage(private, layout), dtype, shape)
+        del leaf
+        if any(held := [ref() for ref in shared]):
+            pairs = list(zip(held, private, strict=True))
+            self._node = buffer(ShardedStorage([old or new for old, new in pairs], layout), dtype, shape)
+            parts = [copied(old) if old else new for old, new in pairs]
+            self.replace(buffer(ShardedStorage(parts, layout), dtype, shape))
         return self._node
 
     def writable_anchor(self) -> Cell:
@@ -228,19 +244,19 @@ class Cell:
         return root, views
 
     def write(self, value: Cell) -> None:
-        """`assign`, with no regard for histories."""
+        """`assign`, with no regard for histories. A sharded tensor keeps its layout."""
         root, views = self._writable_chain()
         if value.value is self.value:
             return
         if context.trace is not None or not views:
-            root.replace(_written(root.value, views, value.value))
+            root.replace(laid_out_like(self.device, _written(root.value, views, value.value), root.value))
             if context.trace is None:
                 context.assigned[root] = None
             return
         # Done at once, or each later reader would make a copy of its own. The value goes first: it may read `root`.
         source = value.value if build.is_constant(value.value) else value.leaf()
         old = root.own()
-        new = _written(old, views, source)
+        new = laid_out_like(self.device, _written(old, views, source), old)
         root.replace(new if new.op is Kind.BUFFER else evaluate(self.device, [new], old)[0])
 
 
@@ -262,7 +278,7 @@ def _lazy_products(history: Tracked) -> list[Tracked]:
         each = stack.pop()
         if each.op is Kind.MATMUL:
             found.append(each)
-        for source in each.sources:
+        for source in () if each.op in CROSSINGS else each.sources:
             if isinstance(source, Tracked) and source not in seen and source.value.op is not Kind.BUFFER:
                 seen.add(source)
                 stack.append(source)
@@ -271,9 +287,17 @@ def _lazy_products(history: Tracked) -> list[Tracked]:
 
 def evaluate_cells(cells: Sequence[Cell]) -> None:
     """Queue the work of several cells together, so that what they share is computed once."""
-    for device in dict.fromkeys(cell.device for cell in cells):
-        if lazy := [cell for cell in cells if cell.device is device and cell.value.op is not Kind.BUFFER]:
-            leaves = evaluate(device, [cell.value for cell in lazy])
-            # Views last, since they note the node of their root.
-            for cell, leaf in sorted(zip(lazy, leaves, strict=True), key=lambda pair: pair[0].view is not None):
-                cell.settle(leaf)
+    lazy = [cell for cell in cells if cell.value.op is not Kind.BUFFER]
+    places = dict.fromkeys(cell.device for cell in lazy)
+    if len(places) > 1 and any(each.op in CROSSINGS for each in topological(cell.value for cell in lazy)):
+        _evaluate(tuple(cell.device for cell in lazy), lazy)
+    else:
+        for place in places:
+            _evaluate(place, [cell for cell in lazy if cell.device is place])
+
+
+def _evaluate(place: Place | tuple[Place, ...], cells: list[Cell]) -> None:
+    leaves = evaluate(place, [cell.value for cell in cells])
+    # Views last, since they note the node of their root.
+    for cell, leaf in sorted(zip(cells, leaves, strict=True), key=lambda pair: pair[0].view is not None):
+        cell.settle(leaf)

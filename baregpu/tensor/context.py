@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from baregpu.core.errors import Error
@@ -48,6 +50,15 @@ _turns: weakref.WeakKeyDictionary[Device, threading.RLock] = weakref.WeakKeyDict
 def turn_on(device: Device) -> threading.RLock:
     """Held from reading shared state until its update is queued. Even unrelated steps share the random state."""
     return _turns.get(device) or _turns.setdefault(device, threading.RLock())
+
+
+@contextlib.contextmanager
+def turns_on(devices: Iterable[Device]) -> Iterator[None]:
+    """All threads take them in the same order."""
+    with contextlib.ExitStack() as stack:
+        for device in sorted(devices, key=id):
+            stack.enter_context(turn_on(device))
+        yield
 
 
 def refuse_while_recording(action: str) -> None:

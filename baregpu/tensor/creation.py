@@ -12,24 +12,23 @@ from baregpu.compiler.graph.node import Node, untracked
 from baregpu.compiler.index import Shape, lower, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import DType, as_dtype, float64, int64
-from baregpu.hcq.device import Device
-from baregpu.hcq.registry import REGISTRY
-from baregpu.tensor import arithmetic
+from baregpu.tensor import arithmetic, sharding
 from baregpu.tensor.arithmetic import DEFAULT_FLOAT, DEFAULT_INTEGER
 from baregpu.tensor.cell import Cell
 from baregpu.tensor.context import context
+from baregpu.tensor.parts import laid_out_like
+from baregpu.tensor.placement import DeviceLike as DeviceLike
+from baregpu.tensor.placement import Place, resolve
 from baregpu.tensor.shapes import as_shape, within_limits
 from baregpu.tensor.symbol import Varying, is_size, unwrap
 from baregpu.tensor.tensor import Tensor, derived, from_numpy, host_array, node_of
 
-DeviceLike = str | Device | None
 
-
-def chosen_device(device: DeviceLike) -> Device:
+def chosen_device(device: DeviceLike) -> Place:
     """Inside a jitted function, the default is the device of its tensors."""
     if device is None and context.trace is not None and context.trace.device is not None:
         return context.trace.device
-    return REGISTRY.device(device)
+    return resolve(device)
 
 
 def _tensor(node: Node, device: DeviceLike, requires_grad: bool) -> Tensor:
@@ -66,6 +65,14 @@ def asarray(
     if dtype is None and array.dtype == np.float64 and _holds_python_numbers(obj):
         array = array.astype(DEFAULT_FLOAT.numpy)
     return from_numpy(array, chosen_device(device))
+
+
+def asarray_like(obj: Any, model: Tensor, dtype: DType) -> Tensor:
+    """On the devices of `model`, and sharded like it if it has its shape. Each device is sent only its part."""
+    wanted = sharding.layout(model) if np.shape(obj) == model.shape else None
+    if isinstance(obj, Tensor):
+        return sharding.placed(astype(obj, dtype), model.device, wanted)
+    return from_numpy(host_array(obj, dtype), model.device, wanted)
 
 
 def _holds_python_numbers(obj: Any) -> bool:
@@ -110,14 +117,10 @@ def empty(shape: Any, *, dtype: DType | None = None, device: DeviceLike = None, 
 def full_like(
     x: Tensor, /, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
-    own = node_of(x).dtype
-    return full(
-        x.shape,
-        fill_value,
-        dtype=own if dtype is None else dtype,
-        device=device or x.device,
-        requires_grad=requires_grad,
-    )
+    """On the devices of `x`, it is sharded like `x`."""
+    model, place = node_of(x), x.device if device is None else resolve(device)
+    filled = node_of(full(x.shape, fill_value, dtype=model.dtype if dtype is None else dtype, device=place))
+    return _tensor(laid_out_like(place, filled, model) if place is x.device else filled, place, requires_grad)
 
 
 def zeros_like(

@@ -10,10 +10,9 @@ import numpy as np
 
 from baregpu.compiler.index import upper
 from baregpu.core.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2
-from baregpu.hcq.device import Device
-from baregpu.hcq.registry import REGISTRY
 from baregpu.tensor import tensor
 from baregpu.tensor.context import refuse_while_recording
+from baregpu.tensor.placement import DeviceGroup, DeviceLike, resolve
 from baregpu.tensor.program import Storage
 
 if TYPE_CHECKING:
@@ -68,6 +67,8 @@ def _lent(x: Tensor, read_only: bool) -> Array:
 def _device(self: Tensor, /) -> tuple[DeviceType, int]:
     if self.device.name == "cpu":
         return HOST
+    if isinstance(self.device, DeviceGroup):
+        return DeviceType.EXTENSION, 0
     return DeviceType.EXTENSION, int(self.device.name.partition(":")[2])
 
 
@@ -123,7 +124,7 @@ class _Relabelled:
         return capsule
 
 
-def from_dlpack(x: Any, /, *, device: str | Device | None = None, copy: bool | None = None) -> Tensor:
+def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
     """Another library's array is copied, since it could change before lazy work reads it. The default is cpu."""
     if isinstance(x, tensor.Tensor):
         result = x.detach().to_device(device or x.device)
@@ -136,6 +137,4 @@ def from_dlpack(x: Any, /, *, device: str | Device | None = None, copy: bool | N
         raise BufferError("copy=False, but another library's memory is always copied")
     source = _Relabelled(x)
     array = np.from_dlpack(source)
-    return tensor.from_numpy(
-        array.view(source.dtype.numpy) if source.dtype else array, REGISTRY.device(device or "cpu")
-    )
+    return tensor.from_numpy(array.view(source.dtype.numpy) if source.dtype else array, resolve(device or "cpu"))

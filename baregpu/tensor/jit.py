@@ -30,9 +30,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def jit(function: Function) -> Function:
-    """Record the function's kernels at its first call, and replay them with one submission afterwards.
+    """Record the function's kernels at its first call, and replay them afterwards with one submission per queue.
 
-    Another shape, dtype, device or Python value gives another recording; another value of a `symbol` does not.
+    Another shape, dtype, device, sharding or Python value gives another recording; another value of a `symbol` does not.
     """
     if not callable(function):
         raise TypeError(f"jit takes a function, not {type(function).__name__}")
@@ -68,7 +68,8 @@ class _Jitted:
             if isinstance(value, Tensor):
                 cell = value._cell
                 number, leaf = cells.setdefault(cell, len(cells)), cell.leaf()
-                parts.append((number, cell.device, leaf.dtype, leaf.shape, cell.wanted, cell.requires_grad))
+                layout = getattr(leaf.arg, "layout", None)
+                parts.append((number, cell.device, layout, leaf.dtype, leaf.shape, cell.wanted, cell.requires_grad))
             elif isinstance(value, Symbol):
                 symbols.append(value)
                 parts.append((Symbol, value.max))

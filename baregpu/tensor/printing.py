@@ -18,8 +18,10 @@ MAX_SHOWN_ELEMENTS = 1000
 
 def _described(x: Tensor, values: Array | None = None) -> str:
     shown = "" if values is None else np.array2string(values, separator=", ", prefix="Tensor(") + ", "
+    _, axis, sizes = x.sharding
+    split = "" if axis is None else f", axis={axis}, sizes={sizes}"
     gradient = ", requires_grad=True" if x.requires_grad else ""
-    return f"Tensor({shown}shape={x.shape}, dtype={x.dtype}, device={x.device.name!r}{gradient})"
+    return f"Tensor({shown}shape={x.shape}, dtype={x.dtype}, device={x.device.name!r}{split}{gradient})"
 
 
 def _repr(x: Tensor) -> str:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from baregpu.compiler.graph import build
-from baregpu.compiler.graph.node import Node
+from baregpu.compiler.graph.node import Kind, Node, rebuilt, topological
+from baregpu.compiler.graph.sharding.layout import move
 from baregpu.compiler.index import Shape, capacity
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import DType, as_dtype, float32, float64, int32, uint32, uint64
@@ -22,6 +23,7 @@ from baregpu.tensor.cell import Cell
 from baregpu.tensor.context import context, refuse_while_recording, turn_on
 from baregpu.tensor.creation import DeviceLike, chosen_device
 from baregpu.tensor.gathering import take
+from baregpu.tensor.placement import Place, members
 from baregpu.tensor.shapes import as_shape, broadcast_shapes
 from baregpu.tensor.sorting import argsort
 from baregpu.tensor.statistics import argmax
@@ -45,7 +47,10 @@ class _Stream(NamedTuple):
 
 
 class Generator:
-    """Each device counts its own draws, from 0 at each seeding. With no seed, the system gives one."""
+    """Each device counts its own draws, from 0 at each seeding. With no seed, the system gives one.
+
+    A group of devices draws what its first one would.
+    """
 
     def __init__(self, seed: int | None = None) -> None:
         self._lock = threading.RLock()
@@ -75,7 +80,7 @@ class Generator:
                 raise ValueError(f"{name!r}: {value!r} is no part of a generator's state")
         starts = {name.removeprefix(DRAWS_PREFIX): int(value) for name, value in state.items() if name != "seed"}
         if device is not None:
-            starts[chosen_device(device).name] = max(starts.values(), default=0)
+            starts[members(chosen_device(device))[0].name] = max(starts.values(), default=0)
         self._restore(int(state["seed"]), starts)
 
     def _restore(self, seed: int, starts: dict[str, int]) -> None:
@@ -99,19 +104,20 @@ class Generator:
         )
         self._starts[device.name] = 0
 
-    def _draw(self, shape: Shape, device: Device, make: Callable[[Block], Node]) -> Tensor:
+    def _draw(self, shape: Shape, place: Place, make: Callable[[Block], Node]) -> Tensor:
+        device = members(place)[0]
         with self._lock, turn_on(device):
             if self._starts and device.name not in self._starts:
                 self._warn_of_restart(device)
             if device not in self._streams:
                 self._streams[device] = self._new_stream(device)
             seed, draws = self._streams[device]
-            counter = [_positions(shape), *(build.broadcast(node_of(each), shape) for each in (draws, seed))]
+            counter = [_positions(shape), *(build.broadcast(_shared(each, place), shape) for each in (draws, seed))]
             result = make((build.elementwise(Op.PHILOX_LOW, *counter), build.elementwise(Op.PHILOX_HIGH, *counter)))
             draws += 1
             if context.trace is None:
                 draws._cell.leaf()  # or each draw's graph would be longer than the last, and compile anew
-        return Tensor(Cell(device, result))
+        return Tensor(Cell(place, result))
 
     def uniform(
         self,
@@ -237,7 +243,7 @@ def _float_dtype(what: str, dtype: DType | None) -> DType:
     return kind
 
 
-def _device_of(x: Tensor, device: DeviceLike) -> Device:
+def _device_of(x: Tensor, device: DeviceLike) -> Place:
     if device is not None and chosen_device(device) is not x.device:
         raise ValueError(f"the tensor is on {x.device}, not on {device}; use to_device")
     return x.device
@@ -245,6 +251,16 @@ def _device_of(x: Tensor, device: DeviceLike) -> Device:
 
 def _word(number: int, device: Device) -> Tensor:
     return from_numpy(np.array(number, np.uint64), device)
+
+
+def _shared(word: Tensor, place: Place) -> Node:
+    """Only the word in memory travels, so that one transfer serves all the draws of a recording."""
+    value = node_of(word)
+    if place is word.device:
+        return value
+    order = topological([value])
+    moved = {each: move(each, members(word.device), members(place), None) for each in order if each.op is Kind.BUFFER}
+    return rebuilt(order, moved)[value]
 
 
 def _positions(shape: Shape) -> Node:

@@ -14,15 +14,16 @@ from baregpu.compiler.graph.node import Kind, Node, buffer, symbols, topological
 from baregpu.compiler.index import Dim, Shape, Var, substitute, upper
 from baregpu.core.dtypes import DType
 from baregpu.core.errors import Error
-from baregpu.hcq.buffer import Buffer
-from baregpu.hcq.device import Device
-from baregpu.hcq.registry import REGISTRY
+from baregpu.core.lines import noting_lines
 from baregpu.tensor import trees
 from baregpu.tensor.cell import Cell, evaluate_cells
-from baregpu.tensor.context import context, state_changed, turn_on
+from baregpu.tensor.context import context, state_changed, turn_on, turns_on
 from baregpu.tensor.effects import Effects, resolved
 from baregpu.tensor.gradients.sweep import FROM_OUTSIDE
-from baregpu.tensor.program import Program, Storage
+from baregpu.tensor.parts import home
+from baregpu.tensor.placement import Place
+from baregpu.tensor.program import Storage
+from baregpu.tensor.spanning import compiled
 from baregpu.tensor.symbol import Symbol, Varying, wrap
 from baregpu.tensor.tensor import Tensor
 from baregpu.tensor.trace import Trace, alias, outside
@@ -40,6 +41,7 @@ class _Output(NamedTuple):
     number: int
     dtype: DType
     shape: Shape
+    device: Place
     has_history: bool
 
 
@@ -67,14 +69,15 @@ class Replay:
         """Trace `function`. `values` are the leaves of its arguments, and the tensors among them are evaluated."""
         arguments = list(dict.fromkeys(value._cell for value in values if isinstance(value, Tensor)))
         self._symbols = [Var(f"symbol{n}", value.max) for n, value in enumerate(values) if isinstance(value, Symbol)]
-        self._outputs: list[Node] = []
+        self._outputs: list[tuple[Place, Node]] = []
         self._rewired: list[Owner] = []
         """Tensors that got a new history."""
         leaves = [alias(cell.leaf()) for cell in arguments]
         trace = Trace(arguments[0].device if arguments else None)
         context.trace = trace
         try:
-            finals, devices = self._trace(trace, function, outline, values, arguments, leaves)
+            with noting_lines():
+                finals = self._trace(trace, function, outline, values, arguments, leaves)
             with outside():
                 self.effects = Effects(trace)
             if not self.effects.repeatable:
@@ -91,24 +94,17 @@ class Replay:
         self.repeatable = self.effects.repeatable and not trace.born
         """False if the function left new tensors somewhere, which only running its Python can do again."""
 
-        devices |= {cell.device for cell in (*arguments, *trace.captured, *trace.born)}
-        devices |= {resolved(owner, arguments).device for owner in self._incoming}
-        if len(devices) > 1:
-            raise ValueError(f"a jitted function must stay on one device, but uses {sorted(map(str, devices))}")
-        self._device = devices.pop() if devices else REGISTRY.device()
-
         self._state = list(trace.changed)
         first_state = len(leaves)
         leaves += [trace.captured[cell] for cell in self._state]
         finals += [trace.changed[cell] for cell in self._state]
-        self._changes = {n: self._output(new) for n, new in enumerate(finals) if new is not leaves[n]}
+        self._changes = {n: self._output(home(leaves[n]), new) for n, new in enumerate(finals) if new is not leaves[n]}
         self._changed = set(self._state)
         self._captured = set(trace.captured)
         targets = {n: output.number for n, output in self._changes.items() if n >= first_state}
-        self._program = self._compile(leaves, {leaf: cell for cell, leaf in trace.captured.items()}, targets)
-        self._in_place = {step.writes for step in self._program.plan.steps} & set(self._changes)
+        self._compile(leaves, {leaf: cell for cell, leaf in trace.captured.items()}, targets)
         self._outputs = []
-        self._buffers: list[Buffer] | None = None
+        self._buffers: list[Any] | None = None
         self._moves_seen = -1
 
     def _trace(
@@ -119,7 +115,7 @@ class Replay:
         values: Sequence[Any],
         arguments: list[Cell],
         leaves: list[Node],
-    ) -> tuple[list[Node], set[Device]]:
+    ) -> list[Node]:
         """Returns the arguments' final nodes. No tensor of ours outlives this call, so any that does has escaped."""
         with outside():  # the arguments themselves are no part of the recording
             proxies = {cell: _stand_in(cell, leaf) for cell, leaf in zip(arguments, leaves, strict=True)}
@@ -146,7 +142,7 @@ class Replay:
             )
         self._results = [self._output_of(each._cell) if isinstance(each, Tensor) else each for each in results]
         self._rewired += [number for number, cell in enumerate(cells) if cell.history is not histories[number]]
-        return [cell.value for cell in cells], {r.device for r in results if isinstance(r, Tensor)}
+        return [cell.value for cell in cells]
 
     def _note_gradients(self, trace: Trace, leaves: list[Node], finals: list[Node]) -> None:
         """Earlier gradients that the function used become further arguments, and new ones further results."""
@@ -161,29 +157,32 @@ class Replay:
             if owner not in incoming or new is not incoming[owner][0]
         }
 
-    def _output(self, node: Node, has_history: bool = False) -> _Output:
-        self._outputs.append(node)
-        return _Output(len(self._outputs) - 1, node.dtype, node.shape, has_history)
+    def _output(self, device: Place, node: Node, has_history: bool = False) -> _Output:
+        self._outputs.append((device, node))
+        return _Output(len(self._outputs) - 1, node.dtype, node.shape, device, has_history)
 
     def _output_of(self, cell: Cell) -> _Output:
-        return self._output(cell.value, cell.requires_grad)
+        return self._output(cell.device, cell.value, cell.requires_grad)
 
-    def _compile(self, leaves: list[Node], captured: dict[Node, Cell], targets: dict[int, int]) -> Program:
-        order, varying = topological(self._outputs), set(leaves)
+    def _compile(self, leaves: list[Node], captured: dict[Node, Cell], targets: dict[int, int]) -> None:
+        order, varying = topological(each for _, each in self._outputs), set(leaves)
         fixed = [each for each in order if each.op is Kind.BUFFER and each not in varying]
         # A leaf that belongs to no captured tensor is data that the function uploaded: a constant.
-        self._fixed = [captured.get(leaf) or Cell(self._device, leaf) for leaf in fixed]
+        self._fixed = [captured.get(leaf) or Cell(home(leaf), leaf) for leaf in fixed]
         if not set(symbols(order)) <= set(self._symbols):
             raise Error("a symbol was kept from another jitted call; pass it as an argument")
         donated = set(order).intersection(leaves[number] for number in self._changes)
-        return Program(self._device, leaves + fixed, self._outputs, self._symbols, donated, targets)
+        self._program, self._devices, written = compiled(
+            order, leaves, fixed, self._outputs, self._symbols, donated, targets
+        )
+        self._in_place = written & set(self._changes)
 
     def run(self, arguments: list[Cell], values: list[int]) -> Any:
         if not self._state:
             return self._run(arguments, values)
         if context.assigned:  # a lazy average of the weights would otherwise keep those of every step
             evaluate_cells(context.take_assigned())
-        with turn_on(self._device):
+        with turn_on(self._devices[0]) if len(self._devices) == 1 else turns_on(self._devices):
             return self._run(arguments, values)
 
     def _run(self, arguments: list[Cell], values: list[int]) -> Any:
@@ -218,7 +217,7 @@ class Replay:
 
         def result(each: Any) -> Any:
             if isinstance(each, _Output):
-                return Tensor(Cell(self._device, barrier(leaf(each), THROUGH_JIT) if each.has_history else leaf(each)))
+                return Tensor(Cell(each.device, barrier(leaf(each), THROUGH_JIT) if each.has_history else leaf(each)))
             return bound(each.index) if isinstance(each, Varying) else each
 
         returned = trees.unflatten(self._outline, map(result, self._results))
@@ -229,7 +228,7 @@ class Replay:
         for number, output in self._changes.items():
             target = arguments[number] if number < len(arguments) else cells[number]
             if target.view is not None or slots[output.number] != number:
-                target.write(Cell(self._device, leaf(output)))
+                target.write(Cell(output.device, leaf(output)))
         for cell, output in self._escaped:
             cell.view = cell.anchor = None
             cell.replace(leaf(output))

@@ -14,20 +14,19 @@ import numpy as np
 
 from baregpu.compiler.graph import build
 from baregpu.compiler.graph.node import Node, buffer
-from baregpu.compiler.index import Shape, upper
+from baregpu.compiler.graph.sharding.layout import Layout
+from baregpu.compiler.index import Shape
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import DType, as_dtype
-from baregpu.hcq.buffer import as_bytes
-from baregpu.hcq.device import Device
-from baregpu.hcq.registry import REGISTRY
-from baregpu.tensor import arithmetic, shapes
+from baregpu.tensor import arithmetic, shapes, sharding
 from baregpu.tensor.cell import Cell, View, evaluate_cells
 from baregpu.tensor.context import context, refuse_while_recording, state_changed
 from baregpu.tensor.dlpack import Exchange
-from baregpu.tensor.gradients import custom, leaves, passes
+from baregpu.tensor.gradients import leaves, passes
 from baregpu.tensor.operators import Operators
+from baregpu.tensor.parts import downloaded, uploaded
+from baregpu.tensor.placement import Place
 from baregpu.tensor.printing import Printing
-from baregpu.tensor.program import Storage
 from baregpu.tensor.subscripts import Subscripts
 from baregpu.tensor.symbol import Varying, wrap
 
@@ -36,8 +35,8 @@ Array = np.ndarray[Any, np.dtype[Any]]
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
 
-class Tensor(Operators, Printing, Subscripts, Exchange):
-    """A lazy array on one device. Make one with `asarray`, `zeros` and the like."""
+class Tensor(Operators, Printing, Subscripts, Exchange, sharding.Placement):
+    """A lazy array on one device, or sharded over several. Make one with `asarray`, `zeros` and the like."""
 
     __slots__ = ("__weakref__", "_cell")
     __array_priority__ = 100.0
@@ -49,7 +48,7 @@ class Tensor(Operators, Printing, Subscripts, Exchange):
         self._cell = cell
 
     @property
-    def device(self) -> Device:
+    def device(self) -> Place:
         return self._cell.device
 
     @property
@@ -84,28 +83,13 @@ class Tensor(Operators, Printing, Subscripts, Exchange):
     def numpy(self) -> Array:
         """Compute, wait, and return a copy on the host."""
         refuse_while_recording("read a tensor's value")
-        leaf = self._cell.leaf()
-        if leaf.arg.writer is not None:
-            leaf.arg.writer.wait()
-        result = np.empty(tuple(map(upper, leaf.shape)), leaf.dtype.numpy)
-        self.device.download(leaf.arg.buffer, as_bytes(result))
-        return result
+        return downloaded(self._cell.leaf())
 
     def item(self) -> bool | int | float:
         if self.size != 1:
             raise ValueError(f"only a tensor with one element is a Python scalar, not one of shape {self.shape}")
         value: bool | int | float = self.numpy().item()
         return value
-
-    def to_device(self, device: str | Device, /, *, stream: None = None) -> Tensor:
-        if stream is not None:
-            raise ValueError("to_device does not support stream; leave it None")
-        target = REGISTRY.device(device)
-        if target is self.device:
-            return self
-        refuse_while_recording("move a tensor to another device")
-        moved, home = from_numpy(self.numpy(), target), self.device
-        return custom.custom_gradient(moved, [self], lambda gradient, *_: [gradient.to_device(home)])
 
     @property
     def requires_grad(self) -> bool:
@@ -136,7 +120,7 @@ class Tensor(Operators, Printing, Subscripts, Exchange):
     def grad(self, gradient: Tensor | None) -> None:
         if gradient is not None and _layout(gradient) != _layout(self):
             raise ValueError(f"a gradient of {_layout(gradient)} does not fit a tensor of {_layout(self)}")
-        leaves.set_gradient(self._cell, gradient)
+        leaves.set_gradient(self._cell, None if gradient is None else sharding.placed_like(gradient, self))
 
     def backward(
         self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
@@ -156,12 +140,12 @@ class Tensor(Operators, Printing, Subscripts, Exchange):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        """With another shape, dtype or device, the tensor loses its gradient, and its views keep the old value."""
+        """With another shape, dtype or placement, the tensor loses its gradient, and its views keep the old value."""
         old = self._cell
-        if _layout(new) == _layout(self):
+        if _layout(new) == _layout(self) and sharding.layout(new) == sharding.layout(self):
             old.write(new._cell)
             return
-        refuse_while_recording("give a tensor another shape, dtype or device")
+        refuse_while_recording("give a tensor another shape, dtype, device or sharding")
         self._cell = Tensor(Cell(new.device, new._cell.value)).requires_grad_(old.wanted)._cell
         old.retired = True
         state_changed()
@@ -250,27 +234,26 @@ def host_array(obj: Any, dtype: DType) -> Array:
         raise ValueError(str(error)) from None
 
 
-def from_numpy(array: Array, device: Device) -> Tensor:
+def from_numpy(array: Array, device: Place, layout: Layout = None) -> Tensor:
     dtype = as_dtype(array.dtype)
-    memory = device.alloc(array.nbytes, name="tensor")
-    memory.write(np.asarray(array, dtype.numpy))  # converts only a foreign byte order
-    return Tensor(Cell(device, buffer(Storage(memory), dtype, shapes.within_limits(array.shape))))
+    storage = uploaded(np.asarray(array, dtype.numpy), device, layout)  # converts only a foreign byte order
+    return Tensor(Cell(device, buffer(storage, dtype, shapes.within_limits(array.shape))))
 
 
-def operands(*values: Any) -> tuple[Device, list[arithmetic.Operand]]:
+def operands(*values: Any) -> tuple[Place, list[arithmetic.Operand]]:
     """Tensors, NumPy arrays and scalars as nodes and scalars, and the one device of the tensors."""
     device = None
     for value in values:
         if isinstance(value, Tensor):
             if device is not None and value._cell.device is not device:
-                raise ValueError(f"tensors on {device} and {value.device} cannot be combined; use to_device")
+                raise ValueError(f"tensors on {device} and {value.device} cannot be combined; use to_device or shard")
             device = value._cell.device
     if device is None:
         raise TypeError("at least one operand must be a Tensor; make one with bg.asarray")
     return device, [value._cell.node if isinstance(value, Tensor) else _operand(value, device) for value in values]
 
 
-def _operand(value: Any, device: Device) -> arithmetic.Operand:
+def _operand(value: Any, device: Place) -> arithmetic.Operand:
     if isinstance(value, np.ndarray):
         return node_of(from_numpy(value, device))
     value = value.item() if isinstance(value, np.generic) else value

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baregpu.compiler.graph.node import Node, Tracked, buffer
-from baregpu.hcq.device import Device
 from baregpu.tensor.context import context
+from baregpu.tensor.placement import Place
 
 if TYPE_CHECKING:
     from baregpu.tensor.cell import Cell
@@ -29,7 +29,7 @@ class Reading(NamedTuple):
 
 
 class Trace:
-    def __init__(self, device: Device | None) -> None:
+    def __init__(self, device: Place | None) -> None:
         self.device = device
         self.serial = next(Tracked.serials)
         """Any history that is older was made outside."""

@@ -12,6 +12,7 @@ from baregpu.core.units import ceil_div
 from baregpu.nn.windows import Windows, padded
 from baregpu.tensor import statistics
 from baregpu.tensor.manipulation import flip, permute_dims, reshape, stored
+from baregpu.tensor.placement import members
 from baregpu.tensor.tensor import Tensor
 
 MAX_PARTIAL_ELEMENTS = 1 << 20
@@ -70,7 +71,8 @@ def weight_gradient(image: Tensor, values: Tensor, geometry: Geometry) -> Tensor
     """The transpose of `correlate` in its weight."""
     windows, groups = geometry.windows, geometry.groups
     (batch, outputs), inputs, count = values.shape[:2], image.shape[1] // groups, len(geometry.image)
-    parts = _parts(batch, math.prod(windows.counts), outputs * inputs * math.prod(windows.sizes))
+    weights = outputs * inputs * math.prod(windows.sizes)
+    parts = _parts(batch, math.prod(windows.counts), weights, len(members(image.device)))
     patches = _patches(image, windows, groups, parts)
     rows = reshape(stored(_channels_last(values, groups)), (*patches.shape[:3], outputs // groups))
     filters = reshape(statistics.sum(patches.mT @ rows, axis=1), (groups, *windows.sizes, inputs, outputs // groups))
@@ -79,9 +81,11 @@ def weight_gradient(image: Tensor, values: Tensor, geometry: Geometry) -> Tensor
     )
 
 
-def _parts(batch: Any, pixels: int, weights: int) -> Any:
+def _parts(batch: Any, pixels: int, weights: int, devices: int) -> Any:
     if not isinstance(batch, int):
         return batch
+    if devices > 1:  # however the batch is split, no part may lie across two devices
+        return batch if batch * weights <= MAX_PARTIAL_ELEMENTS * devices else 1
     most = min(batch, MAX_PARTIAL_ELEMENTS // weights, batch * pixels // MIN_PARTIAL_DEPTH)
     return next((parts for parts in range(most, 1, -1) if batch % parts == 0), 1)
 

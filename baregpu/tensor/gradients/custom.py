@@ -10,12 +10,12 @@ from baregpu.compiler.graph.history import Gradients, with_gradient, zeros_like
 from baregpu.compiler.graph.node import Node, untracked
 from baregpu.core.dtypes import float32
 from baregpu.core.errors import Error
-from baregpu.hcq.device import Device
 from baregpu.tensor import tensor
 from baregpu.tensor.cell import Cell
 from baregpu.tensor.context import context
 from baregpu.tensor.gradients.mode import Mode
 from baregpu.tensor.gradients.sweep import total
+from baregpu.tensor.placement import Place
 
 if TYPE_CHECKING:
     from baregpu.tensor.tensor import Tensor
@@ -37,11 +37,11 @@ def custom_gradient(result: Tensor, inputs: Sequence[Tensor], rule: Callable[...
     return _tensor(device, with_gradient(result._cell.value, list(map(tensor.node_of, inputs)), on_nodes))
 
 
-def _tensor(device: Device, node: Node) -> Tensor:
+def _tensor(device: Place, node: Node) -> Tensor:
     return tensor.Tensor(Cell(device, node))
 
 
-def _fitted(gradient: Any, source: Node, device: Device, what: str) -> Node | None:
+def _fitted(gradient: Any, source: Node, device: Place, what: str) -> Node | None:
     if gradient is None:
         return None
     if not isinstance(gradient, tensor.Tensor):
@@ -115,7 +115,7 @@ class _Call:
         needed: list[int],
         outputs: Sequence[Any],
     ) -> None:
-        def snapshot(each: Any) -> tuple[Device, Node] | None:
+        def snapshot(each: Any) -> tuple[Place, Node] | None:
             return (each.device, each._cell.value) if isinstance(each, tensor.Tensor) else None
 
         self._kind, self._ctx, self._count = kind, ctx, len(inputs)

@@ -3,11 +3,13 @@
 from baregpu.compiler.graph import build, scans, scatter, windows
 from baregpu.compiler.graph.build import choose, combine
 from baregpu.compiler.graph.history import Gradients, Rule, zeros_like
-from baregpu.compiler.graph.node import Kind, Node
+from baregpu.compiler.graph.node import Kind, Node, untracked
+from baregpu.compiler.graph.sharding.layout import Partial, join, move, part_shapes, parts_of
 from baregpu.compiler.index import Dim, upper
 from baregpu.compiler.ops import Op
 from baregpu.core.dtypes import int32
 from baregpu.tensor.arithmetic import select, working_dtype
+from baregpu.tensor.parts import stated_layout
 
 
 def _broadcast(y: Node, g: Node) -> Gradients:
@@ -99,6 +101,29 @@ def _undivided_products(x: Node, g: Node, axis: int) -> Node:
     return combine(Op.MULTIPLY, scans.exclusive_scan(Op.MULTIPLY, x, axis), g)
 
 
+def _move(y: Node, g: Node) -> Gradients:
+    source, target, _ = y.arg
+    (layout,) = stated_layout(untracked(y.sources[0])) or (None,)
+    return [g if source == target else move(g, target, source, layout)]
+
+
+def _join(y: Node, g: Node) -> Gradients:
+    place, how = y.arg
+    if isinstance(how, Partial):  # of sums and means only
+        share = build.cast(combine(Op.DIVIDE, build.widened(g), len(place)), g.dtype) if how.mean else g
+        return parts_of(share, place, None)
+    parts = parts_of(g, place, how)
+    return parts if how is not None else [parts[0], *map(zeros_like, parts[1:])]
+
+
+def _part(y: Node, g: Node) -> Gradients:
+    """The gradients of all the replicas add up as terms, which one all-reduce combines."""
+    place, layout, number = y.arg
+    parts = [build.constant(0, g.dtype, shape) for shape in part_shapes(y.sources[0].shape, layout, len(place))]
+    parts[number] = g
+    return [join(parts, place, layout or Partial(Op.ADD))]
+
+
 RULES: dict[Kind, Rule] = {
     Kind.RESHAPE: lambda y, g: [build.reshape(g, y.sources[0].shape)],
     Kind.PERMUTE: lambda y, g: [build.permute(g, [y.arg.index(axis) for axis in range(len(y.arg))])],
@@ -116,4 +141,7 @@ RULES: dict[Kind, Rule] = {
     Kind.GATHER: _take,
     Kind.SCATTER: _scatter,
     Kind.SCAN: _scan,
+    Kind.MOVE: _move,
+    Kind.JOIN: _join,
+    Kind.PART: _part,
 }

@@ -15,6 +15,8 @@ from baregpu.tensor.context import context
 from baregpu.tensor.gradients import leaves
 from baregpu.tensor.gradients.mode import Mode
 from baregpu.tensor.gradients.sweep import Sweep, total
+from baregpu.tensor.parts import laid_out_like
+from baregpu.tensor.placement import DeviceGroup
 
 if TYPE_CHECKING:
     from baregpu.tensor.tensor import Tensor
@@ -35,7 +37,7 @@ def backward(
         found = _by_cell(sweep, seeds, lambda each, cell: cell.wanted and not each.sources)
         for cell, gradient in found.items():
             old = leaves.gradient_of(cell)
-            new = Cell(cell.device, gradient if old is None else total([old._cell.node, gradient]))
+            new = _gradient_cell(cell, gradient if old is None else total([old._cell.node, gradient]))
             if old is None or create_graph:
                 leaves.set_gradient(cell, tensor.Tensor(new))
             else:
@@ -65,9 +67,15 @@ def grad(
         found = _by_cell(sweep, seeds, lambda each, cell: cell in asked and cell.history in (None, each))
         if not allow_unused and (unused := [number for number, cell in enumerate(cells) if cell not in found]):
             raise Error(f"the outputs do not depend on input {unused[0]}; pass allow_unused=True to get None for it")
-        results = [Cell(cell.device, found[cell]) if cell in found else None for cell in cells]
+        results = [_gradient_cell(cell, found[cell]) if cell in found else None for cell in cells]
     _finish(sweep, list(filter(None, results)), create_graph if retain_graph is None else retain_graph)
     return tuple(None if cell is None else tensor.Tensor(cell) for cell in results)
+
+
+def _gradient_cell(cell: Cell, gradient: Node) -> Cell:
+    """A gradient is sharded like its tensor."""
+    place = cell.device
+    return Cell(place, laid_out_like(place, gradient, cell.value) if isinstance(place, DeviceGroup) else gradient)
 
 
 def _tensors(given: Tensor | Sequence[Tensor], what: str) -> list[Tensor]:

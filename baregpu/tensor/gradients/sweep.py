@@ -1,11 +1,12 @@
 """The backward sweep over a history: from the gradients of results to those of tensors, as nodes."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from baregpu.compiler.graph import build
 from baregpu.compiler.graph.history import Gradients
 from baregpu.compiler.graph.node import Kind, Node, Tracked, node, topological, untracked
+from baregpu.compiler.graph.sharding.layout import CROSSINGS
 from baregpu.compiler.ops import Op
 from baregpu.core.errors import CompileError, Error
 from baregpu.tensor.arithmetic import working_dtype
@@ -40,6 +41,8 @@ class Sweep:
         self.order = sorted((each for each in seen if each.serial >= oldest), key=lambda each: each.serial)
         """Sources before their users."""
         self._known = {each.formula: each.value for each in self.order if each.value is not each.formula}
+        if self._known and any(each.op in CROSSINGS for each in self.order):
+            self._known = {formula: self._known[formula] for formula in _reading_memory(self._known)}
         self._known |= {value: value for value in self._known.values()}
 
     def gradients(
@@ -84,6 +87,15 @@ class Sweep:
         for each in self.order:
             if each.sources:
                 each.op, each.sources, each.arg, each.formula = Kind.BARRIER, (), RELEASED, each.value
+
+
+def _reading_memory(formulas: Collection[Node]) -> set[Node]:
+    """Any other formula is the same node on every device, and so does not tell whose buffer holds its value."""
+    reading: set[Node] = set()
+    for each in topological(formulas):
+        if each.op is Kind.BUFFER or not reading.isdisjoint(each.sources):
+            reading.add(each)
+    return reading.intersection(formulas)
 
 
 def total(parts: Sequence[Node]) -> Node:

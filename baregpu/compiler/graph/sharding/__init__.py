@@ -1,0 +1,1 @@
+"""From one logical graph to a graph for each device, joined by RECEIVE nodes."""
