@@ -71,7 +71,7 @@ class Timeline:
         self.conversions = {
             device: Conversion(known, device.ticks_per_second) for device, known in readings.items() if known
         }
-        self.devices = sorted({*readings, *collector.memory_at_start}, key=lambda each: (len(each.name), each.name))
+        self.devices = sorted({*readings, *collector.memory_at_start}, key=_family_and_number)
         self._count = functools.lru_cache(CACHED_DESCRIPTIONS)(_count)
         self._describe = functools.lru_cache(CACHED_DESCRIPTIONS)(self._description)
 
@@ -111,6 +111,11 @@ class Timeline:
         elif operands:
             details["value"] = str(operands[0])  # JSON's numbers need not hold 64 bits.
         return Description(command.kind, name, line, work, tuple(details.items()))
+
+
+def _family_and_number(device: Device) -> tuple[str, int]:
+    family, _, number = device.name.partition(":")
+    return family, int(number or 0)
 
 
 def _count(count_work: Callable[[Sequence[int]], Work], operands: tuple[Value, ...]) -> Work:
