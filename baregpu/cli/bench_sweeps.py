@@ -54,7 +54,7 @@ def _heading(title: str, devices: Sequence[Device]) -> str:
 
 
 def _line(*cells: object) -> str:
-    return "".join(f"{cell:{WIDTH}.2f}" if isinstance(cell, float) else f"{cell!s:>{WIDTH}}" for cell in cells)
+    return "".join(f"{cell:{WIDTH}.3f}" if isinstance(cell, float) else f"{cell!s:>{WIDTH}}" for cell in cells)
 
 
 def _table(measure: Callable[[int], Row], largest: int, columns: Mapping[str, str], say: Say) -> list[Row]:
@@ -83,7 +83,7 @@ def _copies(device: Device, largest: int, say: Say) -> Row:
 def _matrix(devices: Sequence[Device], size: int, say: Say) -> list[Row]:
     if len(devices) < 2:
         return []
-    say(_heading(f"Card to card, GB/s at {format_bytes(size)}; * goes through the host", devices))
+    say(_heading(f"Card to card, GB/s at {format_bytes(size)} (* through the host)", devices))
     pairs = list(sweeps.matrix(devices, size))
     cells = {(pair["from"], pair["to"]): f"{pair['gb_per_s']:.2f}{' ' if pair['direct'] else '*'}" for pair in pairs}
     names = [device.name for device in devices]
