@@ -12,8 +12,8 @@ from baregpu.models import LanguageModel
 from benchmarks.report import MOCKS, Result, report
 
 PROMPT = [15496, 11, 314, 1101, 257, 3303, 2746, 11]
-TOKENS = 16
-ROUNDS = 7
+TOKENS = 32
+ROUNDS = 5
 
 
 def decode_seconds(model: LanguageModel, around: contextlib.AbstractContextManager[object]) -> float:

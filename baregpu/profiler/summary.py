@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from baregpu.core.lines import Line
 from baregpu.hcq.device import Device
 from baregpu.profiler import collector
-from baregpu.profiler.timeline import Slice, Timeline, device_label, is_mock
+from baregpu.profiler.timeline import Description, Slice, Timeline, device_label, is_mock
 
 KERNEL_ROWS = 15
 COPY_ROWS = 8
@@ -35,19 +35,26 @@ class Summary:
         self._unfinished = 0
 
     def add(self, device: Device, slices: Sequence[Slice], submitted: int) -> None:
+        durations: defaultdict[Description, list[int]] = defaultdict(list)
+        for start, end, what in slices:
+            durations[what].append(end - start)
         self._unfinished += submitted
-        for start, end, what, finished in slices:
-            self._unfinished -= finished
-            if finished and what.kind in ("kernel", "copy", "fill"):
-                total = (self._kernels if what.kind == "kernel" else self._copies)[what.name, device]
-                total.calls += 1
-                total.nanoseconds += end - start
-                total.lines[what.line] += end - start
-                if what.work:
-                    total.flops += what.work.flops
-                    total.nbytes += what.work.bytes_read + what.work.bytes_written
-                elif what.kind != "kernel":
-                    total.nbytes += int(str(dict(what.details)["bytes"]))
+        for what, times in durations.items():
+            if what.finished:
+                self._unfinished -= len(times)
+                self._add(device, what, len(times), sum(times))
+
+    def _add(self, device: Device, what: Description, calls: int, nanoseconds: int) -> None:
+        if what.kind in ("kernel", "copy", "fill"):
+            total = (self._kernels if what.kind == "kernel" else self._copies)[what.name, device]
+            total.calls += calls
+            total.nanoseconds += nanoseconds
+            total.lines[what.line] += nanoseconds
+            if what.work:
+                total.flops += calls * what.work.flops
+                total.nbytes += calls * (what.work.bytes_read + what.work.bytes_written)
+            elif isinstance(nbytes := what.details.get("bytes"), int):
+                total.nbytes += calls * nbytes
 
     def notes(self) -> list[str]:
         notes = []

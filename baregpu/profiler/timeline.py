@@ -5,7 +5,7 @@ import linecache
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,20 +25,20 @@ MAX_TEXT = 400
 CACHED_DESCRIPTIONS = 1 << 14
 
 
-class Description(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class Description:
+    """Shared by the slices that differ only in their times."""
+
     kind: str
     name: str
     line: Line | None
     work: Work | None
-    details: tuple[tuple[str, object], ...]
+    details: dict[str, object]
+    finished: bool = True
 
 
-class Slice(NamedTuple):
-    start: int
-    """Nanoseconds since the profile began."""
-    end: int
-    what: Description
-    finished: bool
+Slice = tuple[int, int, Description]
+"""Its start and end are nanoseconds since the profile began."""
 
 
 def is_mock(device: Device) -> bool:
@@ -86,20 +86,22 @@ class Timeline:
         for run, part in zip(runs, reached, strict=True):
             edges: list[int] = times[place : place + len(part)].tolist()
             place += len(part)
+            descriptions = self._descriptions(run)
             if 0 < len(edges) <= len(run.commands):  # It faulted, was cancelled, or is still running.
+                descriptions[len(edges) - 1] = replace(descriptions[len(edges) - 1], finished=False)
                 latest = int(times[place]) if place < len(times) else math.inf
                 edges.append(max(edges[-1], int(min(run.collected - origin, latest))))
-            yield run, list(self._slices_of(run, edges, len(part) - 1))
+            yield run, list(zip(edges, edges[1:], descriptions, strict=False))
 
-    def _slices_of(self, run: Run, edges: Sequence[int], finished: int) -> Iterator[Slice]:
-        lines = iter(run.lines)
-        for number, command in enumerate(run.commands[: max(len(edges) - 1, 0)]):
+    def _descriptions(self, run: Run) -> list[Description]:
+        lines, describe, descriptions = iter(run.lines), self._describe, []
+        for command in run.commands:
             line = next(lines, None) if command.kind in ("kernel", "copy") else None
             operands = command.operands and tuple(
-                run.values[each.slot] if isinstance(each, Late) else each for each in command.operands
+                [run.values[each.slot] if isinstance(each, Late) else each for each in command.operands]
             )
-            what = self._describe(command, operands, line or run.caller)
-            yield Slice(edges[number], edges[number + 1], what, number < finished)
+            descriptions.append(describe(command, operands, line or run.caller))
+        return descriptions
 
     def _description(self, command: Command, operands: tuple[Value, ...], line: Line | None) -> Description:
         name, work, details = command.name[:MAX_TEXT], None, dict(command.details)
@@ -110,7 +112,7 @@ class Timeline:
             name = f"copy {operands[0]} to {operands[1]}"
         elif operands:
             details["value"] = str(operands[0])  # JSON's numbers need not hold 64 bits.
-        return Description(command.kind, name, line, work, tuple(details.items()))
+        return Description(command.kind, name, line, work, details)
 
 
 def _family_and_number(device: Device) -> tuple[str, int]:

@@ -76,8 +76,8 @@ class _Writer:
             yield from self._submission(run, title, f'"bind_id":"{flow:#x}","flow_out":true,' if slices else "")
             self._summary.add(queue.device, slices, len(run.commands))
             arrow = f'"bind_id":"{flow:#x}","flow_in":true,'
-            for start, end, what, finished in slices:
-                yield f"{_complete(process, track, start, end)}{arrow}{self._fields(what, finished)}"
+            for start, end, what in slices:
+                yield f"{_complete(process, track, start, end)}{arrow}{self._fields(what)}"
                 arrow = ""
 
     def _submission(self, run: Run, title: str, arrow: str) -> Iterator[str]:
@@ -120,10 +120,10 @@ def _where(line: Line | None) -> dict[str, object]:
     return {"line": format_line(line), "source": source_of(line)} if line else {}
 
 
-def _fields(what: Description, finished: bool) -> str:
+def _fields(what: Description) -> str:
     """The rest of an event, with its closing brace."""
     args: dict[str, object] = {}
     if work := what.work:
         args = work._asdict() | {"bytes": work.bytes_read + work.bytes_written}
-    args |= dict(what.details) | _where(what.line) | ({} if finished else {"unfinished": True})
+    args |= what.details | _where(what.line) | ({} if what.finished else {"unfinished": True})
     return json.dumps({"cat": what.kind, "name": what.name, "args": args}, separators=(",", ":"))[1:]

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from baregpu.compiler.graph.node import Kind, Node, node, rebuilt, topological
 from baregpu.compiler.graph.overwrite import overwriting
 from baregpu.compiler.graph.plan import make_plan
-from baregpu.compiler.graph.work import count_work
+from baregpu.compiler.graph.work import WorkCounter
 from baregpu.compiler.index import Var
 from baregpu.compiler.pipeline import compile_kernel
 from baregpu.core import settings
@@ -57,7 +57,7 @@ def _compile(kernel: Node, chip: Chip) -> KernelImage:
 def _load(kernel: Node, device: Device) -> tuple[Kernel, KernelImage]:
     image = _compile(kernel, device.chip)
     loaded = device.load(image.code, image.name)
-    loaded.count_work = functools.partial(count_work, kernel)
+    loaded.count_work = WorkCounter(kernel)
     return loaded, image
 
 

@@ -1,12 +1,13 @@
 """How much arithmetic and memory traffic a fused kernel stands for, whatever its schedule makes of them."""
 
 import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from baregpu.compiler.graph.node import ROUTINES, Kind, Node, symbols, topological
-from baregpu.compiler.index import Shape, substitute, upper
+from baregpu.compiler.index import Shape, Var, substitute, upper
 from baregpu.compiler.ops import CONVERSIONS, Op
 from baregpu.core.image import Work
 
@@ -14,18 +15,31 @@ _FREE = CONVERSIONS | {Op.WHERE}
 _TWO_OPERATIONS = frozenset([Op.MULTIPLY_ADD, Op.FMA])
 
 
-def count_work(kernel: Node, values: Sequence[int]) -> Work:
-    """`values` are those of the kernel's symbols.
+class WorkCounter:
+    """Costs nothing until it is first called, with the values of the kernel's symbols."""
 
-    One sweep from the result back finds how many elements of each node are needed: a slice or a lookup needs few.
-    """
-    order = topological([kernel])
-    bindings = dict(zip(symbols(order), values, strict=True))
+    def __init__(self, kernel: Node) -> None:
+        self._kernel = kernel
+        self._latest: tuple[dict[Shape, int], Work] | None = None
 
-    @functools.cache
-    def size(shape: Shape) -> int:
-        return math.prod(upper(substitute(length, bindings)) for length in shape)
+    @functools.cached_property
+    def _outline(self) -> tuple[list[Node], list[Var], set[Shape]]:
+        order = topological([self._kernel])
+        return order, symbols(order), {shape for each in order for shape in (each.shape, each.shape[-1:])}
 
+    def __call__(self, values: Sequence[int]) -> Work:
+        order, variables, shapes = self._outline
+        bindings = dict(zip(variables, values, strict=True))
+        lengths = {length: upper(substitute(length, bindings)) for length in set(itertools.chain(*shapes))}
+        sizes = {shape: math.prod(map(lengths.__getitem__, shape)) for shape in shapes}
+        if (latest := self._latest) is None or latest[0] != sizes:  # A symbol that is only an offset changes nothing.
+            latest = self._latest = sizes, _count(order, sizes.__getitem__)
+        return latest[1]
+
+
+def _count(order: Sequence[Node], size: Callable[[Shape], int]) -> Work:
+    """One sweep from the result back finds how many elements of each node are needed: a slice or a lookup needs few."""
+    kernel = order[-1]
     result = kernel.sources[1] if kernel.op is Kind.UPDATE else kernel
     # Uses with the same path need the same elements.
     uses: defaultdict[Node, dict[object, int]] = defaultdict(dict)
