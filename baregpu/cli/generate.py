@@ -15,6 +15,7 @@ from baregpu.cli.devices import open_device
 from baregpu.cli.main import CHAT_TOKENS, TEXT_TOKENS
 from baregpu.core.dtypes import as_dtype
 from baregpu.core.errors import Error
+from baregpu.tensor.placement import Place, members, resolve
 from baregpu.tensor.program import compile_listener
 
 try:
@@ -31,20 +32,19 @@ except ModuleNotFoundError as missing:
 
 
 def run(options: argparse.Namespace) -> None:
-    if "," in (options.device or ""):
-        raise Error("generate runs on one device; name only one with --device")
     if options.temperature is None:
         options.temperature = 0.0 if options.top_p == 1 else 1.0  # or --top-p alone would do nothing
     if options.max_tokens is None:
         options.max_tokens = CHAT_TOKENS if options.chat else TEXT_TOKENS
-    device = open_device(options.device)
+    device = _open_devices(options.device)
+    mock = any(machine.is_mock(each.name) for each in members(device))
     # The hub's client warns of each retry, and the error that follows says it all.
     hub_logging.set_verbosity(logging.ERROR)
     files = ModelFiles(ModelSource(options.model))
     prompt = files.encode([{"role": "user", "content": options.prompt}] if options.chat else options.prompt)
     files.check_length(prompt)
     weights = files.weights()
-    where = f"{device.name} (mock {device.chip.name})" if machine.is_mock(device.name) else device.name
+    where = _described(device)
     with _progress(f"loading onto {where}", "tensors") as bar:
         weights.on_read = bar.update
         model = LanguageModel(files, weights, as_dtype(options.dtype), device)
@@ -72,7 +72,7 @@ def run(options: argparse.Namespace) -> None:
         first = list(itertools.islice(rest, 2))
     pieces = files.tokenizer.pieces(itertools.chain(first, rest), [] if options.chat else prompt)
     if options.json:
-        text, mock = "".join(pieces), machine.is_mock(device.name)
+        text = "".join(pieces)
         result = {"tokens": tokens, "text": text, "decode_tokens_per_s": _decode_rate(times)}
         print(json.dumps(result | {"device": device.name, "mock": mock}))
     else:
@@ -86,6 +86,18 @@ def run(options: argparse.Namespace) -> None:
     if len(tokens) < options.max_tokens and tokens[-1] not in model.end_tokens:
         full = f"the model's context of {model.context_length} tokens is full{files.context_note}"
         print(f"stopped early: {full}", file=sys.stderr)
+
+
+def _open_devices(names: str | None) -> Place:
+    try:
+        return resolve(names) if names and "," in names else open_device(names)
+    except ValueError as error:
+        raise Error(f"--device: {error}") from None
+
+
+def _described(place: Place) -> str:
+    mocks = dict.fromkeys(each.chip.name for each in members(place) if machine.is_mock(each.name))
+    return f"{place.name} (mock {', '.join(mocks)})" if mocks else place.name
 
 
 def _decode_rate(times: list[float]) -> float | None:

@@ -1,16 +1,13 @@
 """GPT-2."""
 
-import functools
 import math
 from dataclasses import dataclass
 
-from baregpu.core.dtypes import DType
-from baregpu.models.decoder import Config, Network, Span
-from baregpu.models.layers import Linear, Loader
+from baregpu.models.decoder import Block, Config, Network, Span
+from baregpu.models.layers import Linear, Loader, PartialLinear, Table
 from baregpu.models.settings import Settings
-from baregpu.models.weights import Weights
+from baregpu.models.shares import scaled
 from baregpu.nn.functional import layer_norm
-from baregpu.tensor.creation import DeviceLike
 from baregpu.tensor.elementwise import tanh
 from baregpu.tensor.manipulation import reshape
 from baregpu.tensor.tensor import Tensor
@@ -48,8 +45,8 @@ class GPT2Config(Config):
             scale_by_layer=settings.flag("scale_attn_by_inverse_layer_idx", False),
         )
 
-    def load(self, weights: Weights, dtype: DType, device: DeviceLike) -> "GPT2":
-        return GPT2(self, Loader(weights, dtype, device))
+    def load(self, load: Loader) -> "GPT2":
+        return GPT2(self, load)
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -65,39 +62,41 @@ class LayerNorm:
         return layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon)
 
 
-class Block:
+class GPT2Block(Block):
     def __init__(self, load: Loader, name: str, number: int, config: GPT2Config) -> None:
-        width, self.heads, self.number = config.width, config.heads, number
-        linear = functools.partial(Linear, load, bias=True, transposed=not load.weights.is_gguf)
+        width, hidden, turned, self.number = config.width, config.hidden, not load.weights.is_gguf, number
+        self.heads, self.hidden = config.heads_of(load.share), load.hidden_units(f"{name}.mlp.c_proj", hidden)
+        thirds = [scaled(self.heads.queries, config.head_size, third * width) for third in range(3)]
         self.attention_norm = LayerNorm(load, f"{name}.ln_1", config)
-        self.attention_in = linear(f"{name}.attn.c_attn", width, 3 * width)
-        self.attention_out = linear(f"{name}.attn.c_proj", width, width)
+        self.attention_in = Linear(load, f"{name}.attn.c_attn", (3 * width, width), thirds, True, turned)
+        self.attention_out = PartialLinear(load, f"{name}.attn.c_proj", (width, width), thirds[0], True, turned)
         self.mlp_norm = LayerNorm(load, f"{name}.ln_2", config)
-        self.mlp_in = linear(f"{name}.mlp.c_fc", width, config.hidden)
-        self.mlp_out = linear(f"{name}.mlp.c_proj", config.hidden, width)
+        self.mlp_in = Linear(load, f"{name}.mlp.c_fc", (hidden, width), [self.hidden], True, turned)
+        self.mlp_out = PartialLinear(load, f"{name}.mlp.c_proj", (width, hidden), self.hidden, True, turned)
         self.scale = config.head_size**-0.5 if config.scale_by_head_size else 1
         if config.scale_by_layer:
             self.scale /= number + 1
 
-    def __call__(self, x: Tensor, span: Span) -> Tensor:
-        parts = reshape(self.attention_in(self.attention_norm(x)), (x.shape[0], 3, self.heads, -1))
-        x = x + self.attention_out(span.attend(self.number, parts[:, 0], parts[:, 1:], self.scale))
-        return x + self.mlp_out(gelu(self.mlp_in(self.mlp_norm(x))))
+    def attend(self, x: Tensor, span: Span) -> Tensor:
+        parts = reshape(self.attention_in(self.attention_norm(x)), (x.shape[0], 3, len(self.heads.queries), -1))
+        return self.attention_out(span.attend(self.number, parts[:, 0], parts[:, 1:], self.scale))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self.mlp_out(gelu(self.mlp_in(self.mlp_norm(x))))
 
 
 class GPT2(Network):
     def __init__(self, config: GPT2Config, load: Loader) -> None:
-        prefix = "transformer." if "transformer.wte.weight" in load.weights else ""
-        self.token_embeddings = load.matrix(f"{prefix}wte.weight", config.vocabulary, config.width)
-        self.position_embeddings = load.matrix(f"{prefix}wpe.weight", config.context, config.width)
-        self.blocks = [Block(load, f"{prefix}h.{number}", number, config) for number in range(config.layers)]
-        self.final_norm = LayerNorm(load, f"{prefix}ln_f", config)
+        self.config, self.prefix = config, "transformer." if "transformer.wte.weight" in load.weights else ""
+        self.token_embeddings = Table(load, f"{self.prefix}wte.weight", config.vocabulary, config.width)
+        self.position_embeddings = Table(load, f"{self.prefix}wpe.weight", config.context, config.width)
+        self.final_norm = LayerNorm(load, f"{self.prefix}ln_f", config)
         self.head = self.token_embeddings
         if not config.tied_embeddings:
-            self.head = load.matrix("lm_head.weight", config.vocabulary, config.width)
+            self.head = Table(load, "lm_head.weight", config.vocabulary, config.width)
 
-    def __call__(self, span: Span) -> Tensor:
-        x = self.token_embeddings.rows(span.tokens) + self.position_embeddings.rows(span.positions)
-        for block in self.blocks:
-            x = block(x, span)
-        return self.head(self.final_norm(x[-1]))
+    def load_block(self, load: Loader, number: int) -> Block:
+        return GPT2Block(load, f"{self.prefix}h.{number}", number, self.config)
+
+    def embed(self, span: Span) -> Tensor:
+        return self.token_embeddings.rows(span.tokens) + self.position_embeddings.rows(span.positions)

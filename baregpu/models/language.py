@@ -14,7 +14,7 @@ from baregpu.models.files import ModelFiles
 from baregpu.models.sampling import Sampler
 from baregpu.models.source import ModelSource
 from baregpu.models.weights import Weights
-from baregpu.tensor.creation import DeviceLike
+from baregpu.tensor.placement import DeviceLike, resolve
 from baregpu.tensor.tensor import Tensor
 
 DTYPES = (float32, float16, bfloat16)
@@ -30,9 +30,9 @@ class LanguageModel:
 
     def __init__(self, files: ModelFiles, weights: Weights, dtype: DType, device: DeviceLike) -> None:
         self._files = files
-        self._decoder = Decoder(files.config, weights, dtype, device)
+        self.device = resolve(device)
+        self._decoder = Decoder(files.config, weights, dtype, self.device)
         self._lock = threading.Lock()
-        self.device = self._decoder.device
         self.context_length = files.config.context
         self.end_tokens = files.end_tokens
 
@@ -40,11 +40,15 @@ class LanguageModel:
     def from_pretrained(
         cls, name: str | os.PathLike[str], *, device: DeviceLike = None, dtype: DType = float32
     ) -> "LanguageModel":
-        """`name` is a folder, a GGUF file, a model on the Hugging Face hub, or OWNER/REPOSITORY/FILE.gguf there."""
+        """`name` is a folder, a GGUF file, a model on the Hugging Face hub, or OWNER/REPOSITORY/FILE.gguf there.
+
+        With a list of devices, each holds a share of every layer.
+        """
         if as_dtype(dtype) not in DTYPES:
             raise TypeError(f"dtype must be one of {', '.join(map(str, DTYPES))}, not {dtype}")
+        place = resolve(device)  # before any download
         files = ModelFiles(ModelSource(name))
-        return cls(files, files.weights(), as_dtype(dtype), device)
+        return cls(files, files.weights(), as_dtype(dtype), place)
 
     def generate(
         self,
@@ -87,7 +91,7 @@ class LanguageModel:
         return self._continued(self._as_prompt(tokens), max_tokens, Sampler(temperature, top_p, seed))
 
     def logits(self, tokens: Iterable[int]) -> Tensor:
-        """Of the token that follows."""
+        """Of the token that follows, on the first device."""
         prompt = self._as_prompt(tokens)
         with self._turn():
             return self._decoder.predict(prompt)[0]

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from baregpu.core.dtypes import DType, float32
-from baregpu.models.decoder import Config, Network, Span
-from baregpu.models.layers import Linear, Loader
+from baregpu.core.dtypes import float32
+from baregpu.models.decoder import Block, Config, Network, Span
+from baregpu.models.layers import Linear, Loader, PartialLinear, Table
 from baregpu.models.rope import Rotation, read_frequencies
 from baregpu.models.settings import Settings
-from baregpu.models.weights import Weights
+from baregpu.models.shares import scaled
 from baregpu.nn.functional import rms_norm, silu
-from baregpu.tensor.creation import DeviceLike, asarray, astype
+from baregpu.tensor.creation import asarray, astype
 from baregpu.tensor.manipulation import concat, reshape
 from baregpu.tensor.tensor import Array, Tensor
 
@@ -62,8 +62,8 @@ class LlamaConfig(Config):
             frequencies=read_frequencies(settings, head_size),
         )
 
-    def load(self, weights: Weights, dtype: DType, device: DeviceLike) -> "Llama":
-        return Llama(self, Loader(weights, dtype, device))
+    def load(self, load: Loader) -> "Llama":
+        return Llama(self, load)
 
 
 def _window(settings: Settings, family: str, layers: int) -> int | None:
@@ -86,48 +86,52 @@ class Norm:
         return rms_norm(x, x.shape[-1:], astype(self.weight, float32), self.epsilon)
 
 
-class Block:
-    def __init__(self, load: Loader, name: str, number: int, config: LlamaConfig) -> None:
-        width, hidden, self.head_size, self.number = config.width, config.hidden, config.head_size, number
+class LlamaBlock(Block):
+    def __init__(self, load: Loader, name: str, number: int, config: LlamaConfig, frequencies: Tensor) -> None:
+        self.number, self.frequencies, self.head_size = number, frequencies, config.head_size
+        width, hidden, bias = config.width, config.hidden, config.attention_bias
         queries, keys = config.heads * config.head_size, config.key_heads * config.head_size
+        self.heads, self.hidden = config.heads_of(load.share), load.hidden_units(f"{name}.mlp.down_proj", hidden)
+        own_queries, own_keys = (scaled(heads, config.head_size) for heads in self.heads)
         self.attention_norm = Norm(load, f"{name}.input_layernorm", config)
-        self.query = Linear(load, f"{name}.self_attn.q_proj", width, queries, config.attention_bias)
-        self.key = Linear(load, f"{name}.self_attn.k_proj", width, keys, config.attention_bias)
-        self.value = Linear(load, f"{name}.self_attn.v_proj", width, keys, config.attention_bias)
-        self.attention_out = Linear(load, f"{name}.self_attn.o_proj", queries, width, config.attention_out_bias)
+        self.query = Linear(load, f"{name}.self_attn.q_proj", (queries, width), [own_queries], bias)
+        self.key = Linear(load, f"{name}.self_attn.k_proj", (keys, width), [own_keys], bias)
+        self.value = Linear(load, f"{name}.self_attn.v_proj", (keys, width), [own_keys], bias)
+        self.attention_out = PartialLinear(
+            load, f"{name}.self_attn.o_proj", (width, queries), own_queries, config.attention_out_bias
+        )
         self.mlp_norm = Norm(load, f"{name}.post_attention_layernorm", config)
-        self.gate = Linear(load, f"{name}.mlp.gate_proj", width, hidden, config.mlp_bias)
-        self.up = Linear(load, f"{name}.mlp.up_proj", width, hidden, config.mlp_bias)
-        self.down = Linear(load, f"{name}.mlp.down_proj", hidden, width, config.mlp_bias)
+        self.gate = Linear(load, f"{name}.mlp.gate_proj", (hidden, width), [self.hidden], config.mlp_bias)
+        self.up = Linear(load, f"{name}.mlp.up_proj", (hidden, width), [self.hidden], config.mlp_bias)
+        self.down = PartialLinear(load, f"{name}.mlp.down_proj", (width, hidden), self.hidden, config.mlp_bias)
 
-    def __call__(self, x: Tensor, span: Span, rotate: Rotation) -> Tensor:
-        x = x + self.attention_out(self.attend(self.attention_norm(x), span, rotate))
-        normed = self.mlp_norm(x)
-        return x + self.down(silu(self.gate(normed)) * self.up(normed))
-
-    def attend(self, x: Tensor, span: Span, rotate: Rotation) -> Tensor:
+    def attend(self, x: Tensor, span: Span) -> Tensor:
+        normed, rotate = self.attention_norm(x), Rotation.at(span.positions, self.frequencies)
         shape = (x.shape[0], -1, self.head_size)
-        queries, keys, values = (reshape(layer(x), shape) for layer in (self.query, self.key, self.value))
+        queries, keys, values = (reshape(layer(normed), shape) for layer in (self.query, self.key, self.value))
         pairs = concat([rotate(keys)[:, None], values[:, None]], axis=1)
-        return span.attend(self.number, rotate(queries), pairs, self.head_size**-0.5)
+        return self.attention_out(span.attend(self.number, rotate(queries), pairs, self.head_size**-0.5))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        normed = self.mlp_norm(x)
+        return self.down(silu(self.gate(normed)) * self.up(normed))
 
 
 class Llama(Network):
     def __init__(self, config: LlamaConfig, load: Loader) -> None:
-        prefix = "" if "embed_tokens.weight" in load.weights else "model."
+        self.config, self.prefix = config, "" if "embed_tokens.weight" in load.weights else "model."
         frequencies = config.frequencies
         if FREQUENCY_DIVISORS in load.weights:
             frequencies = frequencies / load.weights.read(FREQUENCY_DIVISORS, frequencies.shape)
         self.frequencies = asarray(frequencies, dtype=float32, device=load.device)
-        self.embeddings = load.matrix(f"{prefix}embed_tokens.weight", config.vocabulary, config.width)
-        self.blocks = [Block(load, f"{prefix}layers.{number}", number, config) for number in range(config.layers)]
-        self.final_norm = Norm(load, f"{prefix}norm", config)
+        self.embeddings = Table(load, f"{self.prefix}embed_tokens.weight", config.vocabulary, config.width)
+        self.final_norm = Norm(load, f"{self.prefix}norm", config)
         self.head = self.embeddings
         if not config.tied_embeddings:
-            self.head = load.matrix("lm_head.weight", config.vocabulary, config.width)
+            self.head = Table(load, "lm_head.weight", config.vocabulary, config.width)
 
-    def __call__(self, span: Span) -> Tensor:
-        x, rotate = self.embeddings.rows(span.tokens), Rotation.at(span.positions, self.frequencies)
-        for block in self.blocks:
-            x = block(x, span, rotate)
-        return self.head(self.final_norm(x[-1]))
+    def load_block(self, load: Loader, number: int) -> Block:
+        return LlamaBlock(load, f"{self.prefix}layers.{number}", number, self.config, self.frequencies)
+
+    def embed(self, span: Span) -> Tensor:
+        return self.embeddings.rows(span.tokens)

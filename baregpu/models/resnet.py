@@ -17,6 +17,7 @@ from baregpu.nn.parameter import overwrite
 from baregpu.tensor.creation import DeviceLike, asarray, astype
 from baregpu.tensor.elementwise import clip
 from baregpu.tensor.manipulation import permute_dims, reshape
+from baregpu.tensor.placement import members
 from baregpu.tensor.statistics import mean
 from baregpu.tensor.tensor import Array, Tensor, shape_of
 
@@ -149,7 +150,8 @@ class ResNet(nn.Module):
         model._preprocessing = preprocessing
         for key, tensor in model.to(dtype=dtype).state_dict(keep_vars=True).items():
             if tensor.dtype.is_float:  # the rest only counts the batches of its training
-                overwrite(tensor, weights.load(key, tensor.shape, dtype, tensor.device))
+                loaded = weights.load(key, tensor.shape, dtype, members(tensor.device)[0])
+                overwrite(tensor, loaded.to_device(tensor.device))
         return model.eval()
 
     def preprocess(self, image: Array | Tensor) -> Tensor:
