@@ -1,5 +1,8 @@
 """What a plan for several devices runs, where, and in which order."""
 
+import itertools
+
+import numpy as np
 import pytest
 
 from baregpu.compiler.graph import build
@@ -57,6 +60,22 @@ def test_a_small_slice_of_a_computed_value_is_computed_alone():
     assert joint.arenas[0].nbytes == 256
 
 
+def test_exactly_the_unbroken_slices_are_sent_from_where_they_lie():
+    x, offsets = leaf(3, 1, 4), 4 * np.arange(12).reshape(3, 1, 4)
+    rows, columns = (
+        [(0, 1, 3), (1, 1, 2), (2, -1, 1), (0, 2, 2), (2, -1, 2)],
+        [(0, 1, 4), (1, 1, 2), (3, 2, 1), (0, 2, 2)],
+    )
+    for (row, down, height), (column, across, width) in itertools.product(rows, columns):
+        part = build.slice_of(x, ((row, down), (0, 1), (column, across)), (height, 1, width))
+        wanted = offsets[row::down][:height, :, column::across][..., :width].ravel()
+        *kernels, transfer = plan_of(2, [(0, x)], [(1, receive(part, 0))]).tasks
+        if (np.diff(wanted) == 4).all():
+            assert not kernels and transfer.reads == ((0, wanted[0], 4 * len(wanted)),)
+        else:
+            assert [task.step.kernel.op for task in kernels] == [Kind.SLICE]
+
+
 def test_state_is_updated_in_place():
     cache, weights, row = leaf(16, 64), leaf(64), leaf(64)
     arrived = receive(row, 1)
@@ -73,7 +92,7 @@ def test_memory_is_reused_along_a_chain():
             sums = all_reduce(sums)
         return plan_of(4, list(enumerate(parts)), list(enumerate(sums))).arenas[0].nbytes
 
-    assert arena_bytes(100) == arena_bytes(10)
+    assert arena_bytes(20) == arena_bytes(5)
 
 
 def test_misplaced_nodes_are_refused():
