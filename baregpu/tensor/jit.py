@@ -32,7 +32,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def jit(function: Function) -> Function:
     """Record the function's kernels at its first call, and replay them afterwards with one submission per queue.
 
-    Another shape, dtype, device, sharding or Python value gives another recording; another value of a `symbol` does not.
+    Another shape, dtype, placement or Python value gives another recording; another value of a `symbol` does not.
     """
     if not callable(function):
         raise TypeError(f"jit takes a function, not {type(function).__name__}")

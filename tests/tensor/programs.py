@@ -15,6 +15,13 @@ def same(tensor, expected, note=""):
     np.testing.assert_array_equal(tensor.numpy(), np.asarray(expected), err_msg=str(note), strict=True)
 
 
+def upload(array, device, dtype=None):
+    """`device` may be a function that places a tensor."""
+    if callable(device):
+        return device(bg.asarray(array, dtype=dtype, device="cpu"))
+    return bg.asarray(array, dtype=dtype, device=device)
+
+
 def data(rng, shape, dtype="int32"):
     return np.random.default_rng(rng.getrandbits(32)).integers(-4, 5, shape).astype(dtype)
 
@@ -85,12 +92,12 @@ def check_expression(seed, device):
     rng = random.Random(seed)
     dtype = rng.choice(["int32", "float32", "float32", "int64", "float64", "int8"])
     array = data(rng, random_shape(rng), dtype)
-    tensor = bg.asarray(array, device=device)
+    tensor = upload(array, device)
     for _ in range(rng.randint(2, 7)):
         step = random_step(rng, array.shape, dtype)
         following = np.asarray(step(np, array, np.asarray))
         if following.size <= MAX_ELEMENTS and np.abs(following).max(initial=0) < 1000:
-            array, tensor = following, step(bg, tensor, lambda host: bg.asarray(host, device=device))
+            array, tensor = following, step(bg, tensor, lambda host: upload(host, device))
     same(tensor, array, seed)
 
 
@@ -132,7 +139,7 @@ def check_mutations(seed, device, wrap):
     """One root is an argument and the other is captured. What was returned or derived before must keep its value."""
     rng = random.Random(seed)
     arrays = [data(rng, (6, 6)) for _ in range(2)]
-    argument, captured = (bg.asarray(array, device=device) for array in arrays)
+    argument, captured = (upload(array, device) for array in arrays)
     function = wrap(lambda x, position: [+each for each in mutate(seed, bg, [x, captured], position)[2:]])
     pairs = []
     for position in (2, 0, 5):
@@ -175,7 +182,7 @@ def check_symbolic(seed, device):
         return x
 
     function = bg.jit(lambda x, w, n: program(bg, x, w, n))
-    x, w = bg.asarray(array, device=device), bg.asarray(weights, device=device)
+    x, w = upload(array, device), upload(weights, device)
     for n in {0, rng.randint(0, limit), limit}:
         same(function(x, w, bg.symbol(n, max=limit)), program(np, array, weights, n), (seed, n))
 
@@ -289,7 +296,7 @@ def check_rearranging(seed, device):
         return np.asarray(np.abs(data(rng, shape)) if dtype.startswith("u") else data(rng, shape), host)
 
     def put(array):
-        return bg.asarray(array, dtype=dtype if array.dtype == host else None, device=device)
+        return upload(array, device, dtype if array.dtype == host else None)
 
     array = make(small_shape(rng))
     tensor = put(array)
