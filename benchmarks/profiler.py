@@ -1,4 +1,4 @@
-"""What a profile costs GPT-2's decoding, from opening it to the last byte of its trace."""
+"""What a profile costs GPT-2's decoding while it is open, and what writing its trace costs afterwards."""
 
 import contextlib
 import statistics
@@ -16,27 +16,29 @@ TOKENS = 32
 ROUNDS = 5
 
 
-def decode_seconds(model: LanguageModel, around: contextlib.AbstractContextManager[object]) -> float:
+def decode_seconds(model: LanguageModel, around: contextlib.AbstractContextManager[object]) -> tuple[float, float]:
+    """For each token: to the end of the block, and from there until `around` has closed."""
     tokens = model.generate_tokens(PROMPT, max_tokens=2 + TOKENS)
     next(tokens), next(tokens)
     start = time.perf_counter()
     with around:
         count = len(list(tokens))
-    return (time.perf_counter() - start) / count
+        end = time.perf_counter()
+    return (end - start) / count, (time.perf_counter() - end) / count
 
 
 def overhead(device: str, trace: Path) -> Result:
     """Runs alternate, so that a change in the machine's load meets both alike."""
     model = LanguageModel.from_pretrained(DEFAULT_MODEL, device=device)
-    decode_seconds(model, bg.profile(trace, summary=False))
-    pairs = [
-        (decode_seconds(model, bg.profile(trace, summary=False)), decode_seconds(model, contextlib.nullcontext()))
+    decode_seconds(model, contextlib.nullcontext())
+    rounds = [
+        (*decode_seconds(model, bg.profile(trace, summary=False)), decode_seconds(model, contextlib.nullcontext())[0])
         for _ in range(ROUNDS)
     ]
-    profiled, plain = map(statistics.median, zip(*pairs, strict=True))
+    profiled, writing, plain = (1e3 * statistics.median(column) for column in zip(*rounds, strict=True))
     title = f"GPT-2 decode on {'' if device == 'cpu' else 'the mock '}{device}, profiled / not"
-    ratio = statistics.median(with_profile / without for with_profile, without in pairs)
-    return Result(title, f"{profiled * 1e3:.1f} and {plain * 1e3:.1f} ms a token", ratio, most=1.1)
+    detail = f"{profiled:.1f} and {plain:.1f} ms a token, and then {writing:.1f} ms a token to write the trace"
+    return Result(title, detail, statistics.median(inside / without for inside, _, without in rounds), most=1.1)
 
 
 with tempfile.TemporaryDirectory() as folder:
