@@ -49,7 +49,7 @@ def failure_behind(waits: Iterable[Wait]) -> Error | None:
     for signal, value in pending:
         for queue in set(signallers(signal, value)) - queues:
             queues.add(queue)
-            if fault := queue.device.look_for_fault():
+            if (fault := queue.device.look_for_fault()) and signal.load() < value:
                 return fault
             pending += open_waits(queue.unfinished()[:1])
         if (lost := signal.lost) and not any(signallers(signal, value)) and signal.load() < value <= lost.value:

@@ -457,11 +457,14 @@ class Device(ABC):
 
     def look_for_fault(self) -> Error | None:
         """For whoever waits for this device's work from elsewhere."""
-        if not any(queue.locked_by_caller() for device in list(_devices) for queue in device.queues):
-            return self._recover_from(self._find_fault)
-        # Another thread may hold our locks while it wants the caller's, so the recovery is left for later.
-        with self._fault_lock:
-            return None if self.failure else self._find_fault()
+        try:
+            if not any(queue.locked_by_caller() for device in list(_devices) for queue in device.queues):
+                return self._recover_from(self._find_fault) or self.failure
+            # Another thread may hold our locks while it wants the caller's, so the recovery is left for later.
+            with self._fault_lock:
+                return self.failure or self._find_fault()
+        except Error as error:  # It cannot even be asked.
+            return self.failure or error
 
     def cancel_vain_waits(self) -> None:
         """Before new work is queued behind them, and would share their fate."""

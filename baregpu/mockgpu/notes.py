@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 CPU = "cpu"
 """The one device that shares the host, but is no mock."""
+WAIT_ON_THE_CPU = (CPU, "cuda:")
+"""The devices whose queues have a thread of the process poll their signals."""
 
 
 class SeededNotes(BufferNames):
@@ -76,7 +78,7 @@ class SanitizerNotes(SeededNotes):
                     self._buffers.unaliased(address)
 
     def polled(self, device: str, address: GpuAddress) -> None:
-        if device == CPU:
+        if device.startswith(WAIT_ON_THE_CPU):
             self._sanitizer.order.polled.add(address)
             self._sanitizer.order.cpu_awaited(address)
 

@@ -38,7 +38,7 @@ class Order:
         self.releases = Releases()
         self.aliases = Aliases()
         self.polled: set[int] = set()
-        """The signals that the cpu device's queues wait for. Those are unseen, so the CPU counts as looking always."""
+        """The signals that native threads wait for. Those are unseen, so the CPU counts as looking always."""
         self.sources = [Source(0), Source(1, name="the CPU")]
         self.cpu = View()
         self.cpu_reports_waits = False

@@ -36,7 +36,7 @@ _addresses_lock = threading.Lock()
 
 
 class Entries(Format[bool]):
-    """A page's one attribute is whether it lies on the bus: in host memory, or in a peer's BAR. VRAM is given by its offset."""
+    """A page's one attribute is whether it lies on the bus: in host memory, or in a peer's BAR."""
 
     levels = (Level(39, 9, False), Level(30, 9, True), Level(21, 9, True), Level(PAGE_SHIFT, 9, True))
 
