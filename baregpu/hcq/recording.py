@@ -275,11 +275,6 @@ class Recording:
         self._instances = [Instance(self)]
         self.frees_seen = -1
 
-    @property
-    def last_used(self) -> int:
-        """The timeline value of the latest submission of it."""
-        return max(instance.last_used for instance in self._instances)
-
     def check_buffers(self) -> None:
         frees = self.queue.device.frees
         for allocation in self.allocations:

@@ -124,6 +124,18 @@ def test_a_fault_reaches_the_end_of_a_chain_of_waits(name):
         assert words(shared) == [3] * WORDS
 
 
+def test_a_card_that_falls_off_the_bus_fails_those_who_wait_for_it():
+    with machine.mocked("gfx1100:pci,sm_89", ""):
+        lost, healthy = bg.device("amd:0"), bg.device("nv:0")
+        never, ready = healthy.signal(), healthy.signal()
+        lost.submit(lost.commands().wait(never, 1).signal(ready, 1))
+        waiting = healthy.submit(healthy.commands().wait(ready, 1))
+        lost.host.cards[0].config.on_bus = False
+        with pytest.raises(bg.DeviceUnavailable, match=r"^amd:0: "):
+            waiting.wait(60)
+        assert_works(healthy)
+
+
 def test_threads_that_hold_their_queues_do_not_deadlock_on_each_others_faults():
     """Each submits a third replay, which blocks with its queue locked, while it waits for the other card."""
     with machine.mocked("sm_89*2", ""):
