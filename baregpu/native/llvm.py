@@ -51,8 +51,11 @@ def amdgpu_target(chip: str, features: str = "") -> Target:
 
 
 def nvptx_target(chip: str) -> Target:
-    """For `compile_assembly` only, which gives PTX."""
-    return Target("nvptx64-nvidia-cuda", chip)
+    """For `compile_assembly` only, which gives PTX.
+
+    LLVM pads loads to aligned vectors. From PTX 8.3 on it marks the padding, for sanitizers. sm_120 needs 8.7.
+    """
+    return Target("nvptx64-nvidia-cuda", chip, "+ptx87")
 
 
 def compile_object(ir: str, target: Target, effort: Effort = DEFAULT_EFFORT) -> bytes:

@@ -1,10 +1,9 @@
 """NVIDIA's target: LLVM IR that becomes PTX."""
 
 import math
-from dataclasses import replace
 from typing import ClassVar
 
-from baregpu.compiler.ssa.ir import Access, Code, Value
+from baregpu.compiler.ssa.ir import Code, Value
 from baregpu.compiler.ssa.llvm_ir import LlvmPrinter
 from baregpu.compiler.tile.expr import Space
 from baregpu.core.image import CUBIN_ARG_LETTERS, CUBIN_ARGS_PREFIX
@@ -34,12 +33,6 @@ class NvptxPrinter(LlvmPrinter):
                 f'attributes #0 = {{ convergent nounwind "nvvm.reqntid"="{",".join(map(str, function.block))}" }}',
             ]
         )
-
-    def access(self, value: Value, access: Access, operands: list[str]) -> str:
-        if value.op is Code.LOAD and operands:
-            # Given a constant mask and a vector's alignment, LLVM would load it all, even past the buffer's end.
-            access = replace(access, alignment=min(access.alignment, access.array.dtype.itemsize))
-        return super().access(value, access, operands)
 
     def special(self, value: Value) -> str:
         if value.op is Code.BARRIER:

@@ -60,6 +60,11 @@ def test_a_jitted_graph_is_clean(mockgpu):
         np.testing.assert_array_equal(result.numpy(), np.maximum(x @ x, 0).sum(0)[:4] - [1, 2, 2, 1])
 
 
+def test_a_load_that_the_compiler_pads_is_clean(mockgpu):
+    x, y = np.arange(131, dtype=np.int32), np.arange(128, dtype=np.int32)
+    np.testing.assert_array_equal((bg.asarray(y) + bg.asarray(x)[3:])[::-1].numpy(), (y + x[3:])[::-1])
+
+
 def test_memory_that_nothing_touches_has_no_shadow(mockgpu):
     program = f"""
         import resource
