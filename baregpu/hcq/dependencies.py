@@ -45,7 +45,8 @@ def upstream(waits: Iterable[Wait]) -> list[Queue]:
 
 def failure_behind(waits: Iterable[Wait]) -> Error | None:
     """The failure, however many queues away, because of which one of these waits will never end."""
-    pending, queues = list(waits), set()
+    pending = list(waits)
+    queues: set[Queue] = set()
     for signal, value in pending:
         for queue in set(signallers(signal, value)) - queues:
             queues.add(queue)

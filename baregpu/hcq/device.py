@@ -264,8 +264,10 @@ class Device(Recoverable):
         """The latest unfinished one of each queue, on any device. That of a lost device will never finish."""
         found = []
         for queue in allocation.queues():
-            if queue.in_flight and (queue.device is self or not queue.device.await_recovery()):
-                found += next(([s] for s in reversed(queue.unfinished()) if s.uses(allocation)), [])
+            if queue.in_flight:
+                latest = next((s for s in reversed(queue.unfinished()) if s.uses(allocation)), None)
+                if latest and (queue.device is self or not queue.device.await_recovery()):
+                    found.append(latest)
         return found
 
     def wait_for_users(self, buffer: Buffer) -> None:

@@ -87,7 +87,7 @@ def test_addresses_stay_valid_and_apart(machine):
         live.append(function.allocate_dma(chance.choice([4096, MIB, 17 * MIB, 60 * MIB])))
         [(address, size)] = live[-1].runs
         assert address + size <= 1 << 32 and not address <= function.info.bars[5].address < address + size
-        assert host.cards[0].bus.translate(address) == (address, address + size, live[-1].mapping.address)
+        assert host.cards[0].bus.translate(address)[:3] == (address, address + size, live[-1].mapping.address)
     with pytest.raises(OutOfMemory, match="no free addresses"):
         function.allocate_dma(4 * GIB)
 
@@ -134,8 +134,21 @@ def test_two_cards_share_memory_only_when_asked(any_host):
     bus.write(shared.address(8192), b"peer")
     shared.free()
     assert memory.mapping.view()[8192:8196] == b"peer"
-    with pytest.raises(DmaFault):
-        bus.read(first.info.bars[0].address, 4)
+
+
+def test_a_card_reaches_anothers_bar_through_an_iommu_only_when_asked(any_host):
+    first, second, bus = master(any_host), master(any_host, SECOND), any_host.cards[1].bus
+    window, physical = first.map_memory(0, 4096, 4096), first.info.bars[0].address + 4096
+    if second.isolated:
+        with pytest.raises(DmaFault):
+            bus.read(physical, 4)
+    assert second.reaches(first)
+    grant = second.reach_bar(window, physical)
+    bus.write(grant.address(8), b"peer")
+    assert window.view()[8:12] == b"peer"
+    bus.routes_to_peers = False
+    with pytest.raises(DmaFault, match="root complex"):
+        bus.read(grant.address(), 4)
 
 
 def test_memory_of_a_card_that_did_not_stop_is_left_to_the_next_owner(machine):
