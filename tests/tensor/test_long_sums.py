@@ -75,3 +75,9 @@ def test_ties_in_different_chunks_share_the_gradient_evenly():
     x = bg.asarray(np.ones(70000, np.float32), device="cpu", requires_grad=True)
     bg.max(x).backward()
     same(x.grad, np.full(70000, 1 / 70000, np.float32))
+
+
+def test_a_long_sum_from_a_symbol_to_the_end():
+    length = 1 << 19
+    rest = bg.jit(lambda x, start: bg.sum(x[start:]))
+    assert rest(bg.ones(length, device="cpu"), bg.symbol(3, max=length)).item() == length - 3

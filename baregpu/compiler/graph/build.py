@@ -215,7 +215,7 @@ def _reduce_last(op: Op, x: Node) -> Node:
     if length == 1:
         return reshape(x, shape)
     long = LONG_REDUCTION if isinstance(length, int) else VERY_LONG_REDUCTION
-    if upper(length) >= long and capacity(shape) < FEW_OUTPUTS:
+    if upper(length) >= long and capacity(shape) < FEW_OUTPUTS and _has_chunks(length):
         if x.tracked and op in (Op.MAXIMUM, Op.MINIMUM):
             # Ties share the gradient evenly, whichever chunks they lie in.
             return with_gradient(_reduce_last(op, untracked(x)), [x], extreme_gradient)
@@ -234,6 +234,11 @@ def extreme_gradient(gradient: Node, extreme: Node, x: Node) -> list[Node]:
     return [choose(chosen, broadcast(reshape(share, column), x.shape), 0)]
 
 
+def _has_chunks(length: Dim) -> bool:
+    """Not a length that falls as a symbol rises: the bounds of its quotient are no smaller than its own."""
+    return upper(length // REDUCTION_CHUNK) <= upper(length) // REDUCTION_CHUNK
+
+
 def _in_chunks(x: Node) -> tuple[Node, Node]:
     """The last axis as two, of whole chunks, and what is left over."""
     last, length = len(x.shape) - 1, x.shape[-1]
@@ -250,7 +255,7 @@ def matmul(a: Node, b: Node) -> Node:
     shape, depth = (*a.shape[:-1], b.shape[-1]), a.shape[-1]
     if depth in (0, 1) or (capacity(shape[-2:]) == 1 and upper(depth) >= LONG_REDUCTION):
         return plain_matmul(a, b)
-    if upper(depth) >= VERY_LONG_REDUCTION and capacity(shape) < FEW_OUTPUTS:
+    if upper(depth) >= VERY_LONG_REDUCTION and capacity(shape) < FEW_OUTPUTS and _has_chunks(depth):
         # As in a long reduction: each chunk of the depth is a product of its own.
         rows = len(shape) - 2
         (left, left_tail), (right, right_tail) = _in_chunks(a), _in_chunks(move_axis(b, rows, rows + 1))
