@@ -94,11 +94,15 @@ def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: DeviceLike 
 def full(
     shape: Any, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
+    return _tensor(_filled(shape, fill_value, dtype), device, requires_grad)
+
+
+def _filled(shape: Any, fill_value: Any, dtype: DType | None) -> Node:
     value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
     if not isinstance(value, int | float | Varying):
         raise TypeError(f"fill_value must be a number, not {type(value).__name__}")
     scalar = arithmetic.as_node(value, arithmetic.scalar_dtype(value) if dtype is None else as_dtype(dtype))
-    return _tensor(build.broadcast(scalar, as_shape(shape)), device, requires_grad)
+    return build.broadcast(scalar, as_shape(shape))
 
 
 def zeros(shape: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
@@ -119,7 +123,7 @@ def full_like(
 ) -> Tensor:
     """On the devices of `x`, it is sharded like `x`."""
     model, place = node_of(x), x.device if device is None else resolve(device)
-    filled = node_of(full(x.shape, fill_value, dtype=model.dtype if dtype is None else dtype, device=place))
+    filled = _filled(x.shape, fill_value, model.dtype if dtype is None else dtype)
     return _tensor(laid_out_like(place, filled, model) if place is x.device else filled, place, requires_grad)
 
 

@@ -107,8 +107,8 @@ def _of_family(
 ) -> tuple[Made, list[int]]:
     """`key` holds all that matters besides the graph. `make` gets each node with the family's symbols put in."""
     structure, literals = outline(order)
-    numbers = {each: number for number, each in enumerate(order)}
-    key = (key, structure, *map(numbers.__getitem__, roots))
+    numbers: dict[Node, int] = {each: number for number, each in enumerate(order)}
+    key = (key, structure, *(numbers[root] for root in roots))
     pattern, program = _families.get(key, (None, None))
     if pattern is None or program is None or pattern.values(literals) is None:
         pattern = Pattern(literals, pattern)

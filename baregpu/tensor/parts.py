@@ -74,20 +74,28 @@ def copied(storage: Storage) -> Storage:
 
 def uploaded(array: Array, place: Place, layout: Layout) -> Storage | ShardedStorage:
     """Each device gets only its part."""
-    devices = members(place)
-    pieces = [array] * len(devices) if layout is None else _pieces(array, layout)
-    parts = []
-    for device, piece in zip(devices, pieces, strict=True):
-        parts.append(Storage(device.alloc(piece.nbytes, name="tensor")))
-        parts[-1].buffer.write(piece)
-    return storage_of(parts, layout)
+    if isinstance(place, DeviceGroup):
+        pieces = [array] * len(place) if layout is None else _pieces(array, layout)
+        return ShardedStorage(list(map(_uploaded, pieces, place)), layout)
+    return _uploaded(array, place)
+
+
+def _uploaded(array: Array, device: Device) -> Storage:
+    memory = device.alloc(array.nbytes, name="tensor")
+    memory.write(array)
+    return Storage(memory)
 
 
 def downloaded(leaf: Node) -> Array:
-    if (writer := leaf.arg.writer) is not None:
+    storage = leaf.arg
+    if (writer := storage.writer) is not None:
         writer.wait()
-    result, layout = np.empty(tuple(map(upper, leaf.shape)), leaf.dtype.numpy), layout_in(leaf.arg)
-    for part, piece in zip(parts_in(leaf.arg), [result] if layout is None else _pieces(result, layout), strict=False):
+    result = np.empty(tuple(map(upper, leaf.shape)), leaf.dtype.numpy)
+    if not isinstance(storage, ShardedStorage):
+        storage.buffer.device.download(storage.buffer, as_bytes(result))
+        return result
+    pieces = [result] if storage.layout is None else _pieces(result, storage.layout)
+    for part, piece in zip(storage.parts, pieces, strict=False):
         landing = piece if piece.flags.c_contiguous else np.empty(piece.shape, piece.dtype)
         part.buffer.device.download(part.buffer, as_bytes(landing))
         if landing is not piece:

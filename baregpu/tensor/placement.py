@@ -71,11 +71,11 @@ def members(place: Place) -> tuple[Device, ...]:
 
 
 def resolve(device: DeviceLike) -> Place:
-    if isinstance(device, Device | DeviceGroup):
+    if isinstance(device, (Device, DeviceGroup)):
         return device
     if isinstance(device, str) and "," in device:
         device = [name.strip() for name in device.split(",")]
-    if not isinstance(device, list | tuple):
+    elif not isinstance(device, (list, tuple)):
         return REGISTRY.device(device)  # type: ignore[arg-type]
     if None in device:
         raise TypeError("a list of devices holds names such as 'amd:0', not None")

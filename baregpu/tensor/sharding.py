@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from baregpu.compiler.graph import build
 from baregpu.compiler.graph.node import Kind, buffer, untracked
 from baregpu.compiler.graph.sharding.layout import Layout as Layout
-from baregpu.compiler.graph.sharding.layout import Split, balanced, join, move, parts_of
+from baregpu.compiler.graph.sharding.layout import Split, join, move, parts_of
+from baregpu.compiler.graph.sharding.layout import balanced as balanced
 from baregpu.compiler.index import Shape
 from baregpu.tensor import shapes, tensor
 from baregpu.tensor.cell import Cell, evaluate_cells

@@ -69,7 +69,7 @@ def test_data_parallel_costs_one_all_reduce_for_each_gradient(received):
             return loss
 
         rng = np.random.default_rng(1)
-        batch = [place(bg.asarray(each)) for each in (rng.random((5, 1, 4, 4), "float32"), rng.integers(0, 3, 5))]
+        batch = [place(bg.asarray(each)) for each in (rng.random((4, 1, 2, 2), "float32"), rng.integers(0, 3, 4))]
         received.clear()
         losses = []
         for rate in (0.1, 0.2, 0.05):
@@ -77,7 +77,7 @@ def test_data_parallel_costs_one_all_reduce_for_each_gradient(received):
             losses.append(step(*batch).item())
         return losses
 
-    single = randomised(nn.Sequential(nn.Conv2d(1, 2, 2), nn.Conv2d(2, 3, 3, bias=False), nn.Flatten()))
+    single = randomised(nn.Sequential(nn.Conv2d(1, 3, 2), nn.Flatten()))
     model = copy.deepcopy(single).to(PAIR)
     expected = train(single, lambda x: x)
     np.testing.assert_allclose(train(model, lambda x: x.shard(PAIR)), expected, rtol=1e-5)

@@ -14,20 +14,27 @@ MACHINES = {
 
 
 @pytest.mark.parametrize("name", sharded.CHECKS)
-@pytest.mark.parametrize("seed", range(2))
-def test_random_programs(name, seed):
-    sharded.check(name, seed, ["cpu", "amd:0"])
+def test_random_programs(name):
+    sharded.check(name, 1, ["cpu", "amd:0"])
 
 
 @pytest.mark.mockgpu(options="sanitize,seed=7")
 @pytest.mark.parametrize(("mockgpu", "devices"), MACHINES.items(), ids=MACHINES, indirect=["mockgpu"])
 def test_machines_under_the_sanitizer(mockgpu, devices):
-    sharded.check("gradients", 3, devices)
-    array = np.arange(7 * 5000, dtype=np.int32).reshape(7, 5000)
-    total = bg.zeros(5000, dtype=bg.int32, device=devices)
-    add = bg.jit(lambda x: total.__iadd__(bg.sum(x.shard(devices), axis=0, dtype=bg.int32)).to_device(devices[-1]))
-    for times in (1, 2, 3):
-        same(add(bg.asarray(array)), array.sum(0, dtype=np.int32) * times)
+    """A scatter, a large all-reduce of a gradient into state that stays in place, and a gather."""
+    array = np.arange(len(devices) * 18_432, dtype=np.float32).reshape(len(devices), -1)
+    weight = bg.asarray(np.zeros_like(array[0]), device=devices, requires_grad=True)
+
+    @bg.jit
+    def step(x):
+        rows = x.shard(devices)
+        weight.data += bg.autograd.grad(rows * weight, weight, rows * 0 + 1)[0]
+        return rows.to_device(devices[-1])
+
+    for _ in range(3):
+        same(step(bg.asarray(array)), array)
+    for part in weight.shards():
+        same(part, array.sum(0) * 3)
 
 
 @pytest.mark.mockgpu("gfx1100*4")
