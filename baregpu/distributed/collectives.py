@@ -5,7 +5,6 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import overload
 
-from baregpu.compiler.graph.sharding.layout import balanced
 from baregpu.core.dtypes import DType
 from baregpu.distributed import exchange
 from baregpu.distributed.ranks import current_job, world_size
@@ -16,6 +15,7 @@ from baregpu.tensor.gradients.mode import no_grad
 from baregpu.tensor.manipulation import concat, moveaxis, reshape
 from baregpu.tensor.placement import members
 from baregpu.tensor.shapes import as_axis
+from baregpu.tensor.sharding import balanced
 from baregpu.tensor.tensor import Tensor, derived, eval, node_of
 from baregpu.tensor.upload import tensor_in
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from baregpu.compiler.graph.sharding.layout import balanced
+from baregpu.tensor.sharding import balanced
 
 
 def scaled(items: range, factor: int, offset: int = 0) -> range:

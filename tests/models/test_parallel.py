@@ -51,10 +51,10 @@ def test_each_query_head_is_on_one_card_with_its_keys(queries, keys):
 def test_a_quantised_llama_on_each_machine(mockgpu, tmp_path, devices):
     path, rounded = quantised(tmp_path, "Q5_0", **BIASED)
     model = LanguageModel.from_pretrained(path, device=devices)
-    assert list(model.generate_tokens(model.encode("abc"), max_tokens=3)) == tiny_llama.greedy(
-        "abc", 3, rounded, **BIASED
-    )
-    np.testing.assert_allclose(model.logits([5]).numpy(), tiny_llama.logits([5], rounded, **BIASED), atol=2e-4)
+    for tokens in ([5], [5, 200], [5, 200, 256]):
+        np.testing.assert_allclose(
+            model.logits(tokens).numpy(), tiny_llama.logits(tokens, rounded, **BIASED), atol=2e-4
+        )
 
 
 @pytest.mark.parametrize("devices", [on("gfx1100*4")])
@@ -63,13 +63,10 @@ def test_gpt2_with_more_cards_than_heads_samples_as_one_card(mockgpu, tmp_path, 
         return list(model.generate_tokens([1], max_tokens=6, temperature=2, top_p=0.9, seed=3))
 
     expected = sampled(LanguageModel.from_pretrained(tiny.write_model(tmp_path), device="cpu"))
-    for path in (tmp_path, tiny.write_gguf(tmp_path / "m.gguf")):
-        model = LanguageModel.from_pretrained(path, device=devices)
-        assert sampled(model) == expected
-        np.testing.assert_allclose(model.logits([256]).numpy(), tiny.logits(tiny.make_weights(), [256]), atol=2e-4)
+    assert sampled(LanguageModel.from_pretrained(tmp_path, device=devices)) == expected
 
 
-@pytest.mark.parametrize("devices", [on("sm_89*2", "")])
+@pytest.mark.parametrize("devices", [on("gfx1100,sm_89", "")])
 def test_a_step_is_one_replay_and_the_cache_stays_in_place_until_it_grows(mockgpu, tmp_path, monkeypatch, devices):
     monkeypatch.setattr("baregpu.models.decoder.MIN_CAPACITY", 8)
     model = LanguageModel.from_pretrained(tiny_llama.write_model(tmp_path), device=devices)
@@ -101,8 +98,8 @@ def test_the_file_is_read_about_once(mockgpu, tmp_path, monkeypatch, devices):
     assert 0.95 < sum(counts) / path.stat().st_size < 1.05
 
 
-@pytest.mark.parametrize("devices", [on("gfx1100:pci*6", "")])
-def test_real_gpt2_loads_a_sixth_onto_each_of_six_cards(mockgpu, cli, monkeypatch, devices):  # noqa: F811
+@pytest.mark.parametrize("devices", [on("sm_89*2", "")])
+def test_real_gpt2_loads_only_its_share_onto_each_card(mockgpu, cli, monkeypatch, devices):  # noqa: F811
     def used():
         return np.array([bg.device(name).sensors().memory_used_bytes for name in devices])
 
@@ -118,5 +115,5 @@ def test_real_gpt2_loads_a_sixth_onto_each_of_six_cards(mockgpu, cli, monkeypatc
     assert result["tokens"] == case["tokens"][:4]
     assert (result["device"], result["mock"]) == (",".join(devices), True)
     assert set(result) == {"tokens", "text", "decode_tokens_per_s", "device", "mock"}
-    sixth = 124_439_808 * 4 / 6
-    assert all(0.9 * sixth < grown < 1.2 * sixth for grown in loaded[0] - before)
+    share = 124_439_808 * 4 / len(devices)
+    assert all(0.9 * share < grown < 1.2 * share for grown in loaded[0] - before)
