@@ -74,7 +74,7 @@ def _runs_on_remu(chip: str) -> bool:
     from baregpu.mockgpu.host import MockHost
     from baregpu.mockgpu.spec import ENGINE_CHIPS
 
-    engine = mock.memory_watch.options.engine if isinstance(mock, MockHost) else None
+    engine = mock.fabric.options.engine if isinstance(mock, MockHost) else None
     return engine is not None and engine.name == "remu" and chip in ENGINE_CHIPS["remu"]
 
 

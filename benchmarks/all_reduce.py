@@ -22,9 +22,9 @@ def traffic(spec: str, family: str) -> list[Result]:
         parts = [bg.asarray(np.full(SIZE // 4, n, np.float32), device=f"{family}:{n}") for n in range(count)]
         reduce = bg.jit(bg.collectives.all_reduce)
         bg.eval(*reduce(parts))  # This one uploads the kernels.
-        before = [host.memory_watch.traffic.of(n) for n in range(count)]
+        before = [host.fabric.traffic.of(n) for n in range(count)]
         bg.eval(*(sums := reduce(parts)))
-        moved = np.array([host.memory_watch.traffic.of(n) for n in range(count)]) - before
+        moved = np.array([host.fabric.traffic.of(n) for n in range(count)]) - before
         if any((each.numpy() != sum(range(count))).any() for each in sums):
             sys.exit(f"the sum on {spec} is wrong")
     to_peers, _, to_host, from_host = moved.T

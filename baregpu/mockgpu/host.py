@@ -16,9 +16,9 @@ from baregpu.host.interface import DeviceFile, Host, PinTable
 from baregpu.host.memory import PAGE_BYTES, Mapping
 from baregpu.mockgpu import ioctl
 from baregpu.mockgpu.diagnostics import BufferNames, KernelLog, Refusal
+from baregpu.mockgpu.fabric import Fabric
 from baregpu.mockgpu.pages import SharedFile
 from baregpu.mockgpu.user_memory import Caller, UnmapNotifier, UserMemory
-from baregpu.mockgpu.worker import MemoryWatch
 
 if TYPE_CHECKING:
     from baregpu.mockgpu.pci.device import PciDevice
@@ -87,7 +87,7 @@ class MockHost(Host):
         self.buffers = BufferNames()
         self.log = KernelLog()
         self.unmaps = UnmapNotifier()
-        self.memory_watch = MemoryWatch()
+        self.fabric = Fabric()
         self.open_files: dict[int, MockFile] = {}
         self.find_file: Callable[[int], MockFile | None] = self.open_files.get
         """By a descriptor that the caller names in an ioctl."""

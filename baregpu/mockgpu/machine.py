@@ -26,7 +26,7 @@ def create_host(spec: str, options: str) -> MockHost:
         chip = amd[min(amd)].chip
         raise Error(f"MOCKGPU_OPTIONS: `fault` and `obstacle` need a bare card; write MOCKGPU={chip}:pci")
     host = MockHost()
-    host.memory_watch.options = variants
+    host.fabric.options = variants
     if variants.sanitize or variants.seed is not None:
         _add_checks(host, variants)
     host.add_text("/proc/sys/kernel/osrelease", f"{variants.linux}.0\n")
@@ -46,15 +46,15 @@ def _add_checks(host: MockHost, options: Options) -> None:
     from baregpu.mockgpu.notes import SanitizerNotes, SeededNotes
     from baregpu.mockgpu.turns import Turns
 
-    watch = host.memory_watch
+    fabric = host.fabric
     if options.seed is not None:
-        watch.turns = Turns(options.seed)
-        host.buffers = SeededNotes(watch.turns)
+        fabric.turns = Turns(options.seed)
+        host.buffers = SeededNotes(fabric.turns)
     if options.sanitize:
         from baregpu.mockgpu.sanitizer.machine import Sanitizer
 
-        watch.sanitizer = Sanitizer(watch.reports)
-        host.buffers = SanitizerNotes(watch.turns, watch.sanitizer)
+        fabric.sanitizer = Sanitizer(fabric.reports)
+        host.buffers = SanitizerNotes(fabric.turns, fabric.sanitizer)
 
 
 def _load_amdgpu(host: MockHost, cards: dict[int, Card], options: Options) -> None:

@@ -34,11 +34,11 @@ STRANGERS = [
 
 
 def traffic(gpu):
-    return np.array(machine.host().memory_watch.traffic.of(gpu))
+    return np.array(machine.host().fabric.traffic.of(gpu))
 
 
 def flushes(gpu):
-    return machine.host().memory_watch.traffic.flushes[gpu]
+    return machine.host().fabric.traffic.flushes[gpu]
 
 
 @pytest.mark.parametrize(("spec", "options", "names", "through_hdp"), PEERS)

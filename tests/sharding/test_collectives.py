@@ -74,7 +74,7 @@ def test_equal_constants_on_several_devices_keep_their_own_values():
 
 def sent(work):
     """Bytes from each card, to its peers and to the host."""
-    traffic = machine.host().memory_watch.traffic
+    traffic = machine.host().fabric.traffic
     before = np.array([traffic.of(number) for number in range(3)])
     bg.eval(*work())
     return (np.array([traffic.of(number) for number in range(3)]) - before)[:, [0, 2]].T

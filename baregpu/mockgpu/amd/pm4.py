@@ -50,7 +50,7 @@ class Pm4Processor(DataProcessor):
         self.selected_xccs = xccs
         """Those that run the current packet."""
         self.running_program: int | None = None
-        self._engine = new_amd_executor(wiring.watch.options, wiring.card.chip.name)
+        self._engine = new_amd_executor(wiring.fabric.options, wiring.card.chip.name)
         self._predicated = False
         self._fixed_length |= {
             pm4.PACKET3_DISPATCH_DIRECT: (pm4.DISPATCH_DIRECT.words, self._dispatch_direct),

@@ -12,9 +12,10 @@ from baregpu.core.registers import WORD_BYTES
 from baregpu.mockgpu.amd.caches import Caches
 from baregpu.mockgpu.amd.card import Card
 from baregpu.mockgpu.amd.packets import IllegalPacket, Words, check_aligned, decode_atomic
+from baregpu.mockgpu.fabric import Fabric, MemoryWorker
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Flush, Path
-from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS, MemoryWatch, MemoryWorker
+from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS
 
 LENGTH_IN_BODY = -1
 PREFETCH_WORDS = 1024
@@ -47,7 +48,7 @@ class Wiring:
     name: str
     card: Card
     space: AddressSpace
-    watch: MemoryWatch
+    fabric: Fabric
     doorbell: Doorbell
     read_pointer_address: int
     interrupt: Callable[[int], None]
@@ -71,7 +72,7 @@ class Processor(MemoryWorker):
     """The part of a ring that must stay free."""
 
     def __init__(self, wiring: Wiring) -> None:
-        super().__init__(wiring.name, wiring.on_failure, wiring.space, wiring.watch)
+        super().__init__(wiring.name, wiring.on_failure, wiring.space, wiring.fabric)
         self.wiring = wiring
         self.caches = Caches(wiring.card)
         self.in_indirect_buffer = False
@@ -174,7 +175,7 @@ class Processor(MemoryWorker):
         self.wait(attempt)
         if loop:
             self.order.acquired(address, lambda _: False)
-        self.watch.written()
+        self.fabric.written()
         return old
 
     def skip(self, words: Words) -> None:

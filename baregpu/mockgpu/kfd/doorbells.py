@@ -6,9 +6,9 @@ import ctypes
 
 from baregpu.host.memory import Mapping, Registers
 from baregpu.mockgpu.amd.packets import IllegalPacket
+from baregpu.mockgpu.fabric import MemoryWorker
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.pages import Pages
-from baregpu.mockgpu.worker import MemoryWorker
 
 DOORBELL_BYTES = 8
 DOORBELL_COUNT = 1024

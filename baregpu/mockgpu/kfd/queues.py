@@ -100,7 +100,7 @@ class Queues:
             name=f"{'compute' if compute else 'SDMA'} queue {queue_id}",
             card=vm.gpu.card,
             space=vm.space,
-            watch=self._host.memory_watch,
+            fabric=self._host.fabric,
             doorbell=doorbell,
             read_pointer_address=args.read_pointer_address,
             interrupt=self._events.interrupt,

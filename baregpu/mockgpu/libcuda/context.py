@@ -49,7 +49,7 @@ class Context:
 
     def create_stream(self) -> int:
         executor = new_executor(self._options)
-        return self.streams.add(Stream(executor, self._fail, self.memory.space, self._host.memory_watch))
+        return self.streams.add(Stream(executor, self._fail, self.memory.space, self._host.fabric))
 
     def stream(self, handle: int) -> Stream:
         if not handle:

@@ -4,10 +4,11 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from baregpu.mockgpu.fabric import Fabric, MemoryWorker
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.ptx import Executor, Launch
 from baregpu.mockgpu.sanitizer.caches import Flush, Path
-from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, MemoryWatch, MemoryWorker
+from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS
 
 DEPTH = 1024
 """A call that finds this much work waiting blocks. libcuda's own limit is not documented."""
@@ -15,9 +16,9 @@ DEPTH = 1024
 
 class Stream(MemoryWorker):
     def __init__(
-        self, executor: Executor, on_failure: Callable[[Exception], None], space: AddressSpace, watch: MemoryWatch
+        self, executor: Executor, on_failure: Callable[[Exception], None], space: AddressSpace, fabric: Fabric
     ) -> None:
-        super().__init__("a stream of libcuda", on_failure, space, watch)
+        super().__init__("a stream of libcuda", on_failure, space, fabric)
         self._executor = executor
         self.added = 0
         self.finished = 0

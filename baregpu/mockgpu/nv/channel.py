@@ -7,13 +7,14 @@ from array import array
 
 from baregpu.autogen import nv_c56f
 from baregpu.core.registers import WORD_BYTES
+from baregpu.mockgpu.fabric import MemoryWorker
 from baregpu.mockgpu.nv.compute import ComputeEngine
 from baregpu.mockgpu.nv.copy import CopyEngine
 from baregpu.mockgpu.nv.failures import ClassError, HostError
 from baregpu.mockgpu.nv.host import Host, host_class
 from baregpu.mockgpu.nv.unit import Backlog, Fields, Unit, Words, fields
 from baregpu.mockgpu.nv.wiring import Wiring
-from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS, MemoryWorker
+from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS
 
 ENTRY = struct.Struct("<II")
 SEGMENT_ADDRESS_BITS = 40
@@ -33,7 +34,7 @@ class Channel(MemoryWorker):
     """Its thread starts at once, and does nothing before `enable`."""
 
     def __init__(self, wiring: Wiring) -> None:
-        super().__init__(wiring.name, wiring.on_failure, wiring.space, wiring.watch)
+        super().__init__(wiring.name, wiring.on_failure, wiring.space, wiring.fabric)
         self.wiring = wiring
         self._userd = nv_c56f.Nvc56fControl.from_address(wiring.userd_host_address)
         self._reports = wiring.card.channel_class < BLACKWELL_CHANNEL

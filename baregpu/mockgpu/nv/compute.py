@@ -8,6 +8,7 @@ from array import array
 
 from baregpu.core.registers import WORD_BYTES
 from baregpu.core.units import align_up
+from baregpu.mockgpu.fabric import MemoryWorker
 from baregpu.mockgpu.nv.dispatch import Dispatcher
 from baregpu.mockgpu.nv.failures import ClassError
 from baregpu.mockgpu.nv.qmd import ADDRESS_SHIFT
@@ -15,7 +16,6 @@ from baregpu.mockgpu.nv.semaphores import Release, structure_bytes
 from baregpu.mockgpu.nv.unit import Action, Backlog, Fields, Unit, Words, fields
 from baregpu.mockgpu.nv.wiring import Context, Wiring
 from baregpu.mockgpu.sanitizer.caches import Path
-from baregpu.mockgpu.worker import MemoryWorker
 
 _KEPT = (
     "NO_OPERATION PM_TRIGGER SEND_PCAS_A SEND_PCAS_B SET_QMD_VERSION SET_SPA_VERSION SET_CWD_REF_COUNTER "

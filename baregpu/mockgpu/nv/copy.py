@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import importlib
 
+from baregpu.mockgpu.fabric import MemoryWorker
 from baregpu.mockgpu.nv.failures import CopyError
 from baregpu.mockgpu.nv.semaphores import STAMPED_BYTES, Release
 from baregpu.mockgpu.nv.unit import Action, Backlog, Fields, Job, Unit, fields
 from baregpu.mockgpu.nv.wiring import Wiring
 from baregpu.mockgpu.sanitizer.caches import Path
-from baregpu.mockgpu.worker import MemoryWorker
 
 _NUMBERS = {"ONE": 1, "TWO": 2, "THREE": 3, "FOUR": 4}
 _KEPT = (

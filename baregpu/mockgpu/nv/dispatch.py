@@ -10,6 +10,7 @@ from baregpu.autogen import nv_c7c0 as compute  # These methods lie at the same 
 from baregpu.core.nvidia_bits import Method
 from baregpu.core.units import GIB, KIB
 from baregpu.mockgpu.executors import new_executor
+from baregpu.mockgpu.fabric import MemoryWorker
 from baregpu.mockgpu.memory import READ_WRITE, Access, MemoryFault
 from baregpu.mockgpu.nv.card import SMS_PER_TPC, WARP_THREADS
 from baregpu.mockgpu.nv.cubin import RESERVED_SHARED_BYTES, Kernel
@@ -20,7 +21,6 @@ from baregpu.mockgpu.nv.wiring import Context, Wiring
 from baregpu.mockgpu.ptx import Launch
 from baregpu.mockgpu.ptx.launch import WINDOW_BYTES
 from baregpu.mockgpu.sanitizer.caches import Flush, Path
-from baregpu.mockgpu.worker import MemoryWorker
 
 MAX_PARAMETER_BYTES = 4 * KIB  # Of a kernel whose cubin the mock cannot see
 MAX_CACHED = 1 << 14

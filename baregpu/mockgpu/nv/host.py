@@ -6,12 +6,12 @@ from collections.abc import Callable
 from types import ModuleType
 
 from baregpu.autogen import nv_c56f, nv_c86f
+from baregpu.mockgpu.fabric import MemoryWorker
 from baregpu.mockgpu.nv.card import Card
 from baregpu.mockgpu.nv.failures import HostError
 from baregpu.mockgpu.nv.semaphores import STAMPED_BYTES, Release, check_aligned
 from baregpu.mockgpu.nv.unit import Action, Backlog, Unit, fields
 from baregpu.mockgpu.nv.wiring import Wiring
-from baregpu.mockgpu.worker import MemoryWorker
 
 HOPPER_CHANNEL = 0xC86F
 

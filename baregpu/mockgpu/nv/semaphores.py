@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from baregpu.mockgpu.engine.host_atomics import AtomicOperation
+from baregpu.mockgpu.fabric import MemoryWorker
 from baregpu.mockgpu.memory import MemoryFault
 from baregpu.mockgpu.nv.card import timer_nanoseconds
 from baregpu.mockgpu.nv.failures import Refused
 from baregpu.mockgpu.sanitizer.caches import Flush, Path
-from baregpu.mockgpu.worker import MemoryWorker
 
 STAMPED_BYTES = 16
 TIMESTAMP_OFFSET = 8
@@ -54,7 +54,7 @@ class Release(NamedTuple):
         except MemoryFault as fault:
             fault.add_note("in a semaphore's release")
             raise
-        worker.watch.written()
+        worker.fabric.written()
 
     def _write(self, worker: MemoryWorker) -> None:
         size = min(self.payload_bytes, self.structure_bytes)

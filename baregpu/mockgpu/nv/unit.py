@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from baregpu.core.nvidia_bits import Method, NamedBits
+from baregpu.mockgpu.fabric import MemoryWorker
 from baregpu.mockgpu.nv.failures import Refused
 from baregpu.mockgpu.sanitizer.caches import Flush, Path
-from baregpu.mockgpu.worker import MemoryWorker
 
 Words: TypeAlias = "array[int]"
 Action = Callable[[int], None]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
+from baregpu.mockgpu.fabric import Fabric
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.nv.card import Card
 from baregpu.mockgpu.spec import Options
-from baregpu.mockgpu.worker import MemoryWatch
 
 USERD_BYTES = 512
 
@@ -26,7 +26,7 @@ class Wiring:
     card: Card
     options: Options
     space: AddressSpace
-    watch: MemoryWatch
+    fabric: Fabric
     gpfifo_address: int
     gpfifo_entries: int
     userd_host_address: int

@@ -62,7 +62,7 @@ class GpuChannel(Resource):
                 card=adapter.card,
                 options=process.options,
                 space=self.space.tables.space,
-                watch=process.host.memory_watch,
+                fabric=process.host.fabric,
                 gpfifo_address=params.gpFifoOffset,
                 gpfifo_entries=params.gpFifoEntries,
                 userd_host_address=userd.address + userd_offset,

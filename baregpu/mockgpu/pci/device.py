@@ -19,7 +19,7 @@ from baregpu.mockgpu.spec import Options
 
 class Slot(NamedTuple):
     host: MockHost
-    """For `log`, `buffers` and `memory_watch`."""
+    """For `log`, `buffers` and `fabric`."""
     address: str
     options: Options
     bus: Bus

@@ -63,7 +63,7 @@ class Server:
         self._traces = settings.debugging("ioctl")
         Pages.for_another_process = True
         host.log, host.find_file, host.new_caller = _LoudLog(), self._find_file, lambda: self
-        host.memory_watch.reports.listen(self._report)
+        host.fabric.reports.listen(self._report)
 
     def run(self) -> NoReturn:
         """The spawner ends this process when the client has gone."""
@@ -87,11 +87,11 @@ class Server:
         return self._client.signal_pending()
 
     def allocated(self, address: int, size: int, name: str) -> None:
-        if sanitizer := self._host.memory_watch.sanitizer:
+        if sanitizer := self._host.fabric.sanitizer:
             sanitizer.shadow.buffers.allocated(address, size, name)
 
     def freed(self, address: int, size: int) -> None:
-        if sanitizer := self._host.memory_watch.sanitizer:
+        if sanitizer := self._host.fabric.sanitizer:
             sanitizer.shadow.buffers.returned(address, size)
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 Clock = Mapping[int, int]
 """For each source, the number up to which its operations are meant. Never changed once made."""
+NEVER: Clock = {}
 
 
 class Path(enum.Enum):
@@ -48,12 +49,12 @@ def join(a: Clock, b: Clock) -> Clock:
 class View(NamedTuple):
     """All but the first are the writes that a reader finds at that level."""
 
-    ended: Clock = {}
-    memory: Clock = {}
-    l2: Clock = {}
-    l1: Clock = {}
-    vector: Clock = {}
-    scalar: Clock = {}
+    ended: Clock = NEVER
+    memory: Clock = NEVER
+    l2: Clock = NEVER
+    l1: Clock = NEVER
+    vector: Clock = NEVER
+    scalar: Clock = NEVER
 
     def after(self, operations: Clock, path: Path) -> View:
         """Once these have ended."""

@@ -152,7 +152,7 @@ def test_a_copy_queue_in_an_endless_poll_takes_a_reset(cold, chip, reset):
     rig = cold(chip).boot()
     queue = CopyQueue(rig)
     queue.push(sdma_poll(queue.signal, 100))
-    eventually(lambda: rig.host.memory_watch.waiting)
+    eventually(lambda: rig.host.fabric.waiting)
     rig.update("SDMA0_QUEUE0_RB_CNTL", RB_ENABLE=0)
     assert not rig.read("SDMA0_QUEUE0_CONTEXT_STATUS", "IDLE")
     CopyQueue(rig)

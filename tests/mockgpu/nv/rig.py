@@ -12,13 +12,13 @@ from elftools.elf.elffile import ELFFile
 
 from baregpu.autogen import nv_c86f as host
 from baregpu.mockgpu.diagnostics import BufferNames
+from baregpu.mockgpu.fabric import Fabric
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.nv.card import CARDS
 from baregpu.mockgpu.nv.channel import Channel
 from baregpu.mockgpu.nv.failures import explain
 from baregpu.mockgpu.nv.wiring import USERD_BYTES, Context, Wiring
 from baregpu.mockgpu.spec import Options
-from baregpu.mockgpu.worker import MemoryWatch
 from baregpu.native import nvjitlink
 
 COMPUTE, COPY = 1, 4
@@ -58,8 +58,8 @@ class Rig:
         self.card = CARDS[chip]
         self.compute = importlib.import_module(f"baregpu.autogen.nv_{self.card.compute_class:x}")
         self.copy = importlib.import_module(f"baregpu.autogen.nv_{self.card.copy_class:x}")
-        self.space, self.watch, self.memory = (
-            (beside.space, beside.watch, beside.memory) if beside else (AddressSpace(), MemoryWatch(), [])
+        self.space, self.fabric, self.memory = (
+            (beside.space, beside.fabric, beside.memory) if beside else (AddressSpace(), Fabric(), [])
         )
         self.userd = (ctypes.c_uint32 * (USERD_BYTES // 4))()
         self.gpfifo = self.alloc(ENTRIES * 8)
@@ -70,7 +70,7 @@ class Rig:
             card=self.card,
             options=Options(),
             space=self.space,
-            watch=self.watch,
+            fabric=self.fabric,
             gpfifo_address=self.gpfifo,
             gpfifo_entries=ENTRIES,
             userd_host_address=ctypes.addressof(self.userd),

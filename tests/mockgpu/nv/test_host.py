@@ -101,7 +101,7 @@ def test_an_acquire_stalls_until_another_channel_releases(make_rig, operation, s
     other = make_rig(compute=False, beside=rig)
     signal, flag = rig.alloc(struct.pack("<Q", blocked)), rig.alloc(8)
     rig.start(semaphore(signal, payload, operation, PAYLOAD_SIZE=size) + semaphore(flag, 1))
-    until(lambda: rig.watch.waiting)
+    until(lambda: rig.fabric.waiting)
     assert rig.space.load64(flag) == 0
     other.run(semaphore(signal, passing))
     until(lambda: rig.space.load64(flag) == 1)
@@ -109,10 +109,10 @@ def test_an_acquire_stalls_until_another_channel_releases(make_rig, operation, s
 
 def test_a_stalled_channel_stops_without_a_failure(rig):
     rig.start(semaphore(rig.alloc(8), 1, "ACQUIRE"))
-    until(lambda: rig.watch.waiting)
+    until(lambda: rig.fabric.waiting)
     rig.channel.stop()
     rig.channel.join()
-    assert not rig.watch.waiting and not rig.failures
+    assert not rig.fabric.waiting and not rig.failures
 
 
 def test_releases_write_4_8_or_16_bytes(rig):

@@ -1,7 +1,7 @@
 """The doorbell BAR. It is plain memory that the queues poll, because any store rings a real doorbell."""
 
+from baregpu.mockgpu.fabric import MemoryWorker
 from baregpu.mockgpu.pci.storage import Memory
-from baregpu.mockgpu.worker import MemoryWorker
 
 DOORBELL_BYTES = 8
 

@@ -136,7 +136,7 @@ class Queue(ABC, Generic[Kind]):
                 name=self.name,
                 card=core.card,
                 space=links.hub.translator(setup.vmid),
-                watch=core.slot.host.memory_watch,
+                fabric=core.slot.host.fabric,
                 doorbell=self,
                 read_pointer_address=setup.read_pointer_address or 0,
                 interrupt=lambda context: core.transact(self._completed, processor, context),

@@ -91,7 +91,7 @@ class CopyQueue(Queue[SdmaProcessor]):
             self._start(control)
         elif self.enabled and not control["RB_ENABLE"]:
             # The engine finishes its packet, which one that waits on memory may never do.
-            self.hung |= self.processor in self._core.slot.host.memory_watch.waiting
+            self.hung |= self.processor in self._core.slot.host.fabric.waiting
             self.halt()
         self._registers.set(name, value)
 
