@@ -17,7 +17,7 @@ from baregpu.hcq.buffer import Buffer, as_bytes
 from baregpu.hcq.device import Device
 from baregpu.hcq.joint import JointSubmission
 from baregpu.hcq.queue import Submission
-from baregpu.tensor.placement import DeviceGroup, Place, members, place_of
+from baregpu.tensor.placement import DeviceGroup, Place, place_of
 from baregpu.tensor.program import Storage
 
 Array = np.ndarray[Any, np.dtype[Any]]

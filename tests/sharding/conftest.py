@@ -2,6 +2,17 @@ import pytest
 
 from baregpu.compiler.graph.node import Kind
 from baregpu.tensor import eager, spanning
+from tests.sharding import interpreter
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Graphs are partitioned as always, but run in NumPy."""
+    for module in (eager, spanning):
+        monkeypatch.setattr(module, "Program", interpreter.Program)
+        monkeypatch.setattr(module, "JointProgram", interpreter.JointProgram)
+    monkeypatch.setattr(eager, "_programs", {})
+    monkeypatch.setattr(eager, "_families", {})
 
 
 @pytest.fixture

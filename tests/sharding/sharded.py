@@ -33,6 +33,7 @@ def smooth_step(rng, shape):
     return rng.choice(
         [
             lambda xp, x, put: xp.cumulative_sum(x, axis=axis),
+            lambda xp, x, put: xp.sort(xp.repeat(x, 16 // size + 1, axis=axis), axis=axis),  # long enough to merge
             lambda xp, x, put: xp.sliding_window_view(x, width, axis=axis),
             lambda xp, x, put: xp.scatter_add(x, axis, put(picks), put(values) * xp.gather(x, axis, put(picks))),
             lambda xp, x, put: xp.scatter(x, axis, put(picks), put(values)),

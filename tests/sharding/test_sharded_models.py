@@ -87,7 +87,7 @@ def test_data_parallel_costs_one_all_reduce_for_each_gradient(received):
         assert len({part.numpy().tobytes() for part in each.shards()}) == 1
 
 
-def test_optimizers_and_checkpoints_keep_the_layout(tmp_path):
+def test_optimizers_and_checkpoints_keep_the_layout(interpreted, tmp_path):
     def start():
         model = randomised(nn.Linear(3, 4, bias=False)).shard(PAIR, {"weight": (1, (2, 1))})
         return model, bg.optim.Adam(model.parameters())

@@ -13,8 +13,9 @@ MACHINES = {
 }
 
 
-@pytest.mark.parametrize("name", sharded.CHECKS)
+@pytest.mark.parametrize("name", ["expression", "symbolic", "mutations", "jitted mutations"])
 def test_random_programs(name):
+    """test_partitioning.py has many more, which it does not compile."""
     sharded.check(name, 1, ["cpu", "amd:0"])
 
 

@@ -75,7 +75,7 @@ def test_looking_up_rows_keeps_their_bits():
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((70_001,), 0), ((3, 30_000), 1), ((2, 1 << 16), 1)])
-def test_long_reductions_send_only_their_results(received, shape, axis):
+def test_long_reductions_send_only_their_results(interpreted, received, shape, axis):
     array = np.random.default_rng(0).integers(-9, 9, shape, np.int32)
     x = bg.asarray(array, device="cpu").shard(PAIR, axis)
     received.clear()
@@ -83,7 +83,7 @@ def test_long_reductions_send_only_their_results(received, shape, axis):
     assert received == [(), ()]
 
 
-def test_very_many_rows_get_their_gradient_where_they_are(received):
+def test_very_many_rows_get_their_gradient_where_they_are(interpreted, received):
     tokens = np.random.default_rng(0).integers(0, 5, 20_001)
     table, picks = bg.zeros((5, 2), device=PAIR, requires_grad=True), bg.asarray(tokens, device="cpu").shard(PAIR)
     rows = bg.take(table, picks, axis=0) * bg.astype(picks, bg.float32)[:, None]
