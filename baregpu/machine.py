@@ -45,7 +45,8 @@ def _create_host(spec: str, options: str) -> Host:
 def mocked(spec: str, options: str) -> Iterator[None]:
     """Meanwhile, the names of GPUs mean those of another mock machine. It is kept for next time if it still works."""
     cpu, outer = device("cpu"), REGISTRY.opened
-    mock, opened = _idle_mocks.pop((spec, options), None) or (_create_host(spec, options), Opened({"cpu": cpu}))
+    idle = _idle_mocks.pop((spec, options), None)
+    mock, opened = idle or (_create_host(spec, options), Opened({"cpu": cpu}))
     _hosts.append(mock)
     REGISTRY.opened = opened
     try:

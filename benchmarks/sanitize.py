@@ -45,7 +45,9 @@ else:
         for work in WORK:
             (plain, plain_peak), (checked, checked_peak) = (measure(work, device, each) for each in ("", "sanitize"))
             title = f"{work} on the mock {chip}, with `sanitize` / without"
-            results.append(Result(f"time of {title}", f"{checked * 1e3:.0f} and {plain * 1e3:.0f} ms", checked / plain, most=10))
+            results.append(
+                Result(f"time of {title}", f"{checked * 1e3:.0f} and {plain * 1e3:.0f} ms", checked / plain, most=10)
+            )
             detail = f"{checked_peak:.0f} and {plain_peak:.0f} MiB"
             results.append(Result(f"peak memory of {title}", detail, checked_peak / plain_peak, most=6))
     report(*results)

@@ -83,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     command("devices", "list the devices, and why any cannot be used")
     command("smi", "show each card's clocks, temperature, power and memory")
     command("selftest", "climb from opening a device to a replayed graph", "D")
-    generate = command("generate", "continue a text, or answer a question", "D")
+    generate = command("generate", "continue a text, or answer a question", "D[,D...]")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument(
         "--model",

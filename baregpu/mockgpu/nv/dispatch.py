@@ -13,13 +13,13 @@ from baregpu.mockgpu.executors import new_executor
 from baregpu.mockgpu.fabric import MemoryWorker
 from baregpu.mockgpu.memory import READ_WRITE, Access, MemoryFault
 from baregpu.mockgpu.nv.card import SMS_PER_TPC, WARP_THREADS
-from baregpu.mockgpu.nv.cubin import RESERVED_SHARED_BYTES, Kernel
+from baregpu.mockgpu.nv.cubin import Kernel
 from baregpu.mockgpu.nv.failures import LaunchError
 from baregpu.mockgpu.nv.programs import Program, find_program
 from baregpu.mockgpu.nv.qmd import Qmd, QmdFormat, Shape
 from baregpu.mockgpu.nv.wiring import Context, Wiring
 from baregpu.mockgpu.ptx import Launch
-from baregpu.mockgpu.ptx.launch import WINDOW_BYTES
+from baregpu.mockgpu.ptx.launch import RESERVED_SHARED_BYTES, WINDOW_BYTES
 from baregpu.mockgpu.sanitizer.caches import Flush, Path
 
 MAX_PARAMETER_BYTES = 4 * KIB  # Of a kernel whose cubin the mock cannot see
