@@ -64,7 +64,7 @@ def _table(measure: Callable[[int], Row], largest: int, columns: Mapping[str, st
     for size in sweeps.sizes_to(largest):
         try:
             rows.append(measure(size))
-        except OutOfMemory as error:
+        except (OutOfMemory, MemoryError) as error:
             if not rows:
                 raise
             print(f"baregpu: stopping before {format_bytes(size)}: {error}", file=sys.stderr)

@@ -40,9 +40,10 @@ def pattern(size: int) -> Words:
 
 def copies(device: Device, size: int, share: float = TIME_SHARE) -> Row:
     """GB/s in each direction. Each copy's destination is cleared first, and compared afterwards."""
-    source, result = pattern(size), np.empty(size // 4, np.uint32)
-    pinned = device.pinned(size // 4, np.uint32)
+    # The device first: it refuses what does not fit, where Linux would end the process.
     first, second = device.alloc(size), device.alloc(size)
+    pinned = device.pinned(size // 4, np.uint32)
+    source, result = pattern(size), np.empty(size // 4, np.uint32)
     within = device.commands().copy(second, first)
 
     def rate(name: str, action: Callable[[], object], destination: Buffer | Words) -> tuple[str, float]:

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import operator
 import os
+import re
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 CHUNK_BYTES = 4 * MIB
 CHUNKS_IN_FLIGHT = 2
 """The CPU works on one chunk while the copy engine moves the other."""
+FIELD_NAME = re.compile(":[^:]*:")
+"""In a memoryview's format, where an `O` outside these stands for a pointer to a Python object."""
 
 Mover = Callable[[memoryview, int], None]
 """Fills or empties memory that the CPU sees. The offset says where in the whole transfer that lies."""
@@ -65,7 +68,7 @@ def read_into(buffer: Buffer, out: Any) -> None:
         view = memoryview(out)
     except (TypeError, ValueError):
         raise TypeError(f"expected a contiguous array or a bytearray, not {type(out).__name__}") from None
-    if view.readonly or not view.c_contiguous or view.format == "O":
+    if view.readonly or not view.c_contiguous or "O" in FIELD_NAME.sub("", view.format):
         raise TypeError("the destination must be writable, contiguous, and hold numbers")
     if view.nbytes > buffer.nbytes:
         raise ValueError(f"cannot read {view.nbytes} bytes from a buffer of {buffer.nbytes}")

@@ -1,9 +1,12 @@
 """`baregpu bench copy` and `bench allreduce`."""
 
+import json
+
 import pytest
 
 import baregpu as bg
-from baregpu.cli import timing
+from baregpu.cli import sweeps, timing
+from baregpu.cli.main import main
 from baregpu.hcq import transfer
 
 
@@ -39,6 +42,15 @@ def test_a_copy_that_loses_data_fails(cli, monkeypatch):
     upload = transfer.upload
     monkeypatch.setattr(transfer, "upload", lambda buffer, source: upload(buffer, source[:-1]))
     assert "(to_device) gave wrong data" in cli.error("bench", "copy", "--json", "--device=amd:0")
+
+
+def test_a_sweep_keeps_its_results_when_the_host_runs_out_of_memory(capsys, monkeypatch):
+    pattern = sweeps.pattern
+    monkeypatch.setattr(sweeps, "pattern", lambda size: pattern(size) if size == 4096 else bytearray(1 << 60))
+    assert main(["bench", "copy", "--json", "--device=cpu"]) == 0
+    out, err = capsys.readouterr()
+    assert [row["bytes"] for row in json.loads(out)["results"][0]["sizes"]] == [4096]
+    assert "stopping before 16.0 KiB" in err
 
 
 def test_a_wrong_sum_fails(cli, monkeypatch):

@@ -1,5 +1,6 @@
 """Between a buffer and arrays, pinned arrays and files."""
 
+import ctypes
 import os
 import tracemalloc
 
@@ -66,3 +67,12 @@ def test_reading_holds_no_second_copy(engine):
 def test_a_destination_that_cannot_be_filled_is_refused(out, error):
     with pytest.raises(error):
         bg.device("cpu").alloc(8).read_into(out)
+
+
+def test_pointers_to_python_objects_are_never_overwritten():
+    (buffer := bg.device("cpu").alloc(16)).write(bytes(16))
+    for out in (np.array([None]), np.array([(1, None)], "i8,O"), (ctypes.py_object * 1)()):
+        with pytest.raises(TypeError, match="hold numbers"):
+            buffer.read_into(out)
+    buffer.read_into(records := np.ones(2, [("O", "i8")]).data)
+    assert records.tobytes() == bytes(16)
