@@ -164,7 +164,8 @@ class JointRecording:
         self.rounds = 1
         """Submissions for each queue. A ring must take each one whole, since it may wait for those that follow."""
         lane = self._record()
-        while not all(_fits(recording) for recording, _ in lane.parts):
+        # A command that has a round to itself waits only for what is queued already, so it need not fit.
+        while self.rounds < len(commands) and not all(_fits(recording) for recording, _ in lane.parts):
             self.rounds *= 2
             lane = self._record()
         self._lanes = [lane]

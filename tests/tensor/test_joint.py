@@ -1,5 +1,6 @@
 """Programs on several devices: their results, their order with other work, and their failures."""
 
+import contextlib
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 import baregpu as bg
 from baregpu.compiler.graph import build, stages
 from baregpu.compiler.index import Var
+from baregpu.hcq import watch
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.queue import Queue
 from baregpu.tensor import program as single
@@ -181,14 +183,42 @@ def test_commands_longer_than_a_ring_are_submitted_in_rounds(mockgpu):
         summing.check(results)
 
 
+@pytest.mark.mockgpu("gfx1100*2", options="")
+def test_one_transfer_may_be_longer_than_the_ring(mockgpu):
+    devices, x = [bg.device("amd:0"), bg.device("amd:1")], leaf(4096)
+    queue = devices[0].create_queue("copy", 4096)
+    queue._longest_transfer = 64
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(devices[0]._named_queues, TRANSFER_QUEUE, queue)
+        program = recorded(devices, [(0, x)], [(1, receive(x, 0))])
+    results, _ = program.run([upload(devices[0], np.arange(4096))])
+    assert (outputs_of(program, [], results)[0] == np.arange(4096)).all()
+
+
+@pytest.mark.mockgpu("gfx942*2", options="")
+def test_kernels_beyond_the_ring_of_an_aql_queue_go_in_rounds_also_with_timestamps(mockgpu, tmp_path):
+    devices = [bg.device("amd:0"), bg.device("amd:1")]
+    with pytest.MonkeyPatch.context() as patch:
+        for device in devices:
+            patch.setitem(device._named_queues, "compute", device.create_queue("compute", 4096))
+        summing = Summing(devices, repeats=16)
+    assert summing.program._recording.rounds > 1
+    runs = [summing.run()]
+    with bg.profile(tmp_path / "trace.json", summary=False):
+        runs += [summing.run() for _ in range(3)]
+    for results in runs:
+        summing.check(results)
+
+
 def fail_at(monkeypatch, numbers, error, after=False):
     calls, submit = itertools.count(), Queue.submit
 
-    def failing(*arguments):
-        if next(calls) not in numbers:
-            return submit(*arguments)
+    def failing(queue, *arguments):
+        # A profile calls again with its own copy of the commands, and asks for the time.
+        if (watch.current and arguments[0].watched) or queue.name == "transfer" or next(calls) not in numbers:
+            return submit(queue, *arguments)
         if after:
-            submit(*arguments)
+            submit(queue, *arguments)
         raise error
 
     monkeypatch.setattr(Queue, "submit", failing)
@@ -196,13 +226,15 @@ def fail_at(monkeypatch, numbers, error, after=False):
 
 @on_three
 @pytest.mark.parametrize("after", [False, True])
-def test_ctrl_c_between_submissions_runs_all_or_nothing(cards, monkeypatch, after):
+@pytest.mark.parametrize("profiled", [False, True])
+def test_ctrl_c_between_submissions_runs_all_or_nothing(cards, monkeypatch, tmp_path, after, profiled):
     counters = [leaf(64) for _ in cards]
     outputs = [(n, add(x, receive(counters[n - 1], (n - 1) % 3))) for n, x in enumerate(counters)]
     program = recorded(cards, list(enumerate(counters)), outputs, targets={0: 0, 1: 1, 2: 2})
     inputs, expected = [upload(card, np.ones(64)) for card in cards], 1
     for number in range(6):
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        around = bg.profile(tmp_path / "trace.json", summary=False) if profiled else contextlib.nullcontext()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), around:
             fail_at(patch, [number], KeyboardInterrupt, after)
             program.run(inputs)
         expected *= 2 if number or after else 1
