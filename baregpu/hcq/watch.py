@@ -18,8 +18,8 @@ class Watcher(Protocol):
     def submit(self, queue: Queue, recording: Recording, bindings: Sequence[Buffer | int]) -> Submission:
         """Stands in for `Queue.submit`, which it calls with a recording that is not `watched`."""
 
-    def next_lines(self, lines: Sequence[Line | None]) -> None:
-        """Replaces `Recording.lines` for this thread's next submission."""
+    def next_lines(self, recording: Recording, lines: Sequence[Line | None]) -> None:
+        """Replaces `recording.lines` for this thread's next submission."""
 
     def memory_changed(self, device: Device, block: Block, change: int) -> None:
         """So many more bytes are in use. The garbage collector may call this anywhere."""

@@ -64,7 +64,8 @@ class _Copy:
 
 
 class _Caller(threading.local):
-    lines: Sequence[Line | None] | None = None
+    lines: tuple[weakref.ref[Recording], Sequence[Line | None]] | None = None
+    """With their recording, since an error may come between them and its submission."""
 
     def __init__(self) -> None:
         self.thread = Thread(threading.get_native_id(), threading.current_thread().name)
@@ -87,8 +88,8 @@ class Collector:
         self._pending: defaultdict[Queue, deque[tuple[Run, Stamps]]] = defaultdict(deque)
         self._closed = False
 
-    def next_lines(self, lines: Sequence[Line | None]) -> None:
-        self._caller.lines = lines
+    def next_lines(self, recording: Recording, lines: Sequence[Line | None]) -> None:
+        self._caller.lines = weakref.ref(recording), lines
 
     def memory_changed(self, device: Device, block: Block, change: int) -> None:
         if self._take_room(1):
@@ -103,7 +104,8 @@ class Collector:
 
     def submit(self, queue: Queue, recording: Recording, bindings: Sequence[Buffer | int]) -> Submission:
         caller = self._caller
-        lines, caller.lines = caller.lines or recording.lines, None
+        given, caller.lines = caller.lines, None
+        lines = given[1] if given and given[0]() is recording else recording.lines
         if not self._take_room(1 + len(recording.steps)):
             return queue.submit(recording, bindings)
         self._keep_time(queue.device)

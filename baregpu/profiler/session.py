@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import stat
 import sys
@@ -13,6 +14,7 @@ from typing import TextIO
 from baregpu.core.errors import Error
 from baregpu.core.lines import noting_lines
 from baregpu.hcq import watch
+from baregpu.hcq.dependencies import failure_behind, open_waits, signallers
 from baregpu.hcq.queue import Queue
 from baregpu.profiler.collector import Collector
 from baregpu.profiler.summary import Summary
@@ -20,7 +22,7 @@ from baregpu.profiler.timeline import Timeline
 from baregpu.profiler.trace import write_trace
 
 BRIEF_SECONDS = 2.0
-"""Without progress, for work that may never end: after an exception, or while it waits for a signal."""
+"""Without progress, for work that may never end: after an exception, or while it waits for the host."""
 
 _open = threading.Lock()
 
@@ -87,14 +89,30 @@ class Profile:
 
 def _finish(queue: Queue, value: int, patiently: bool) -> Error | None:
     """Wait for queued work, but never cancel it. Returns the fault that it ended in."""
-    waits = any(recording.awaited for each in queue.unfinished() if (recording := each.recording))
-    seconds = None if patiently and not waits else BRIEF_SECONDS
+
+    def check() -> None:
+        if cause := failure_behind(open_waits(queue.unfinished()[:1])):
+            raise copy.copy(cause)
+
+    seconds = None if patiently and not _waits_for_the_host(queue) else BRIEF_SECONDS
     try:
         if queue.timeline.load() < value:
-            queue.device.wait_until(lambda: queue.timeline.value >= value, queue.progress, seconds)
+            queue.device.wait_until(lambda: queue.timeline.value >= value, queue.progress, seconds, check=check)
     except Error as error:
         return error
     return None
+
+
+def _waits_for_the_host(queue: Queue) -> bool:
+    """Whether its work, or what that waits for, needs a signal that no queued work will raise."""
+    queues = [queue]
+    for each in queues:
+        for signal, value in open_waits(each.unfinished()):
+            others = set(signallers(signal, value))
+            if not others and signal.load() < value:
+                return True
+            queues += others.difference(queues)
+    return False
 
 
 def _forget_profile() -> None:

@@ -138,7 +138,7 @@ class Program:
     def take_lines(self, order: Sequence[Node]) -> None:
         """Have a profile show, for the next run, the lines of this graph. It is listed like the first one."""
         if (watcher := watch.current) is not None:
-            watcher.next_lines(self._lines_in(order))
+            watcher.next_lines(self._recording, self._lines_in(order))
 
     def run(self, inputs: Sequence[Storage], symbols: Sequence[int] = ()) -> tuple[dict[int, Storage], Submission]:
         """Queue the work on the inputs that are not fixed. Returns new storage for each slot of `results`."""

@@ -187,6 +187,31 @@ def test_work_that_waits_beyond_the_end_is_not_cancelled(engine, profiled, monke
     assert "had not ended with the profile: 2." in profiled.table
 
 
+def test_the_end_waits_patiently_for_work_that_waits_for_another_card(profiled, monkeypatch):
+    monkeypatch.setattr(session, "BRIEF_SECONDS", 0)
+    with machine.mocked("gfx1100*2", ""):
+        first, second = bg.device("amd:0"), bg.device("amd:1")
+        out, done = filled(second), first.signal()
+        slow = launch(first.commands(), spin, filled(first), 5_000_000).signal(done, 1)
+        first.submit(slow)
+        with profiled:
+            second.submit(launch(second.commands().wait(done, 1), add, out, out, 1))
+    assert len(profiled.trace.of("kernel", "amd:1")) == 1 and "had not ended" not in profiled.table
+
+
+def test_the_end_raises_the_fault_of_a_card_that_is_waited_for(profiled):
+    def run():
+        first, second = bg.device("amd:0"), bg.device("amd:1")
+        gate, done = first.signal(), first.signal()
+        first.submit(launch(first.commands().wait(gate, 1), spin, np.uint64(0x123456000), 1).signal(done, 1))
+        with profiled:
+            second.submit(second.commands().wait(done, 1))
+            gate.set(1)
+
+    with pytest.raises(bg.DeviceFault, match="amd:0"), machine.mocked("gfx1100*2", ""):
+        run()
+
+
 def test_a_full_profile_says_so_and_the_work_goes_on(profiled, monkeypatch):
     monkeypatch.setattr(collector, "MAX_EVENTS", 50)
     device = bg.device("cpu")

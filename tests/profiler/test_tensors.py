@@ -105,6 +105,20 @@ def test_eager_graphs_that_share_a_program_keep_their_own_lines(profiled):
     ]
 
 
+def test_work_that_could_not_start_leaves_its_lines_to_no_other(profiled):
+    @bg.jit
+    def double(x):
+        return x + x
+
+    x = ones(4, 4)
+    double(x)
+    with profiled:
+        with pytest.raises(bg.OutOfMemory):
+            bg.eval(bg.broadcast_to(x[0, 0], (1 << 22, 1 << 22)) + 1)
+        double(x)
+    assert sources(profiled.trace) == ["return x + x"]
+
+
 def test_a_lazy_tensor_from_before_has_the_line_that_evaluates_it(profiled):
     x = ones(4, 4)
     earlier = x + x
