@@ -36,9 +36,10 @@ def overhead(device: str, trace: Path) -> Result:
         for _ in range(ROUNDS)
     ]
     profiled, writing, plain = (1e3 * statistics.median(column) for column in zip(*rounds, strict=True))
-    title = f"GPT-2 decode on {'' if device == 'cpu' else 'the mock '}{device}, profiled / not"
+    title = f"GPT-2 decode on {'' if device == 'cpu' else 'the mock '}{device}, profiled and written / not"
     detail = f"{profiled:.1f} and {plain:.1f} ms a token, and then {writing:.1f} ms a token to write the trace"
-    return Result(title, detail, statistics.median(inside / without for inside, _, without in rounds), most=1.1)
+    ratio = statistics.median((inside + after) / without for inside, after, without in rounds)
+    return Result(title, detail, ratio, most=1.1)
 
 
 with tempfile.TemporaryDirectory() as folder:
