@@ -208,7 +208,7 @@ def test_the_end_raises_the_fault_of_a_card_that_is_waited_for(profiled):
             second.submit(second.commands().wait(done, 1))
             gate.set(1)
 
-    with pytest.raises(bg.DeviceFault, match="amd:0"), machine.mocked("gfx1100*2", ""):
+    with machine.mocked("gfx1100*2", ""), pytest.raises(bg.DeviceFault, match="amd:0"):
         run()
 
 
