@@ -127,7 +127,7 @@ class _Relabelled:
 def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
     """Another library's array is copied, since it could change before lazy work reads it. The default is cpu."""
     if isinstance(x, tensor.Tensor):
-        result = x.detach().to_device(device or x.device)
+        result = x.detach().to_device(x.device if device is None else device)
         if copy is False and result.device is not x.device:
             raise ValueError("copy=False, but a tensor needs a copy to change its device")
         return result.__copy__() if copy else result
@@ -137,4 +137,5 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
         raise BufferError("copy=False, but another library's memory is always copied")
     source = _Relabelled(x)
     array = np.from_dlpack(source)
-    return tensor.from_numpy(array.view(source.dtype.numpy) if source.dtype else array, resolve(device or "cpu"))
+    place = resolve("cpu" if device is None else device)
+    return tensor.from_numpy(array.view(source.dtype.numpy) if source.dtype else array, place)

@@ -12,6 +12,7 @@ from baregpu.core import lines
 from baregpu.core.errors import Error
 from baregpu.hcq.device import Device
 from baregpu.tensor.joint import JointProgram
+from baregpu.tensor.parts import layout_in
 from baregpu.tensor.placement import Place
 from baregpu.tensor.program import Program
 from baregpu.tensor.spanning import Partitioned, SpanningProgram, spans_devices
@@ -41,7 +42,7 @@ def evaluate(place: Place | tuple[Place, ...], roots: Sequence[Node], donated: N
         numbers[each] = len(numbers)
         if each.op is Kind.BUFFER:
             leaves.append(each)
-            structure.append((each.dtype, each.shape, each is donated, getattr(each.arg, "layout", None)))
+            structure.append((each.dtype, each.shape, each is donated, layout_in(each.arg)))
         else:
             structure.append((each.op, each.dtype, each.shape, each.arg, *map(numbers.__getitem__, each.sources)))
     key = (*structure, *map(numbers.__getitem__, roots))

@@ -6,9 +6,12 @@ import enum
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from baregpu.compiler.graph.node import Node
 from baregpu.tensor.cell import Cell
 from baregpu.tensor.context import Version, state_changed
 from baregpu.tensor.gradients.leaves import set_requires_grad
+from baregpu.tensor.parts import layout_in
+from baregpu.tensor.placement import Place
 from baregpu.tensor.trace import Trace
 from baregpu.tensor.values import contents
 from baregpu.tensor.watched import attributes, held
@@ -28,12 +31,17 @@ def resolved(owner: Owner, arguments: Sequence[Cell]) -> Cell:
     return arguments[owner] if isinstance(owner, int) else owner
 
 
+def form(device: Place, leaf: Node) -> tuple[object, ...]:
+    """What a recording assumes about the memory of a tensor that is passed to it."""
+    return device, layout_in(leaf.arg), leaf.dtype, leaf.shape
+
+
 class Effects:
     def __init__(self, trace: Trace) -> None:
         """Call it when the function has returned."""
         self._roles = [(cell, wanted, history is None) for cell, (wanted, history) in trace.roles.items()]
         self._switched = trace.switched
-        self._absent = [(owner, found is None) for owner, found in trace.incoming.items()]
+        self._incoming = [(owner, found and form(found[0].device, found[1])) for owner, found in trace.incoming.items()]
         self._written = [(ref, name, value) for (_, name), (ref, value) in trace.written.items() if ref() is not None]
         self._read = []
         self.repeatable = True
@@ -50,8 +58,9 @@ class Effects:
         if self._version != (version := Version.count):
             self._fit, self._version = self._check(), version
         if self._fit is Fit.YES:
-            for owner, absent in self._absent:
-                if (resolved(owner, arguments).grad is None) is not absent:
+            for owner, assumed in self._incoming:
+                gradient = resolved(owner, arguments).grad
+                if (None if gradient is None else form(gradient.device, gradient._cell.leaf())) != assumed:
                     return Fit.NOT_NOW
         return self._fit
 

@@ -14,7 +14,7 @@ import numpy as np
 from baregpu.tensor import trees
 from baregpu.tensor.cell import Cell
 from baregpu.tensor.context import context
-from baregpu.tensor.effects import Fit
+from baregpu.tensor.effects import Fit, form
 from baregpu.tensor.guards import Guards
 from baregpu.tensor.replay import Replay
 from baregpu.tensor.symbol import Symbol
@@ -67,9 +67,8 @@ class _Jitted:
         for value in values:
             if isinstance(value, Tensor):
                 cell = value._cell
-                number, leaf = cells.setdefault(cell, len(cells)), cell.leaf()
-                layout = getattr(leaf.arg, "layout", None)
-                parts.append((number, cell.device, layout, leaf.dtype, leaf.shape, cell.wanted, cell.requires_grad))
+                number = cells.setdefault(cell, len(cells))
+                parts.append((number, form(cell.device, cell.leaf()), cell.wanted, cell.requires_grad))
             elif isinstance(value, Symbol):
                 symbols.append(value)
                 parts.append((Symbol, value.max))

@@ -26,6 +26,9 @@ class DeviceGroup:
     def __iter__(self) -> Iterator[Device]:
         return iter(self.devices)
 
+    def __copy__(self) -> DeviceGroup:
+        return self
+
     def __deepcopy__(self, memo: object) -> DeviceGroup:
         return self
 

@@ -23,7 +23,7 @@ def test_a_group_serves_as_a_device():
     x = split(-1, sizes=[3, 1])
     assert x.sharding == (tuple(map(bg.device, PAIR)), 1, (3, 1))
     assert "device='cpu,amd:0', axis=1, sizes=(3, 1)" in repr(x)
-    for device in (x.device, PAIR, "cpu, amd:0"):
+    for device in (x.device, copy.copy(x.device), PAIR, "cpu, amd:0"):
         ones = bg.ones(4, device=device)
         assert ones.device is x.device and ones.sharding.axis is None
     assert (x + ones).sharding == bg.zeros_like(x).sharding == copy.deepcopy(x).sharding == x.sharding
@@ -56,6 +56,16 @@ def test_state_keeps_its_layout_and_its_memory():
         assert step(other).device.name == "cpu"
         same(state, ARRAY * times)
     assert state.sharding == split(1).sharding and addresses(state) == before
+
+
+def test_a_recording_notices_a_gradient_that_was_given_another_layout():
+    weight, x = split(1).requires_grad_(), split(1)
+    step = bg.jit(lambda: weight.backward(x))
+    for _ in range(2):
+        step()
+    weight.grad.data = split(None)
+    step()
+    same(weight.grad, ARRAY * 2)
 
 
 def test_random_numbers_are_those_of_the_first_device():
@@ -99,6 +109,7 @@ def test_very_many_rows_get_their_gradient_where_they_are(interpreted, received)
         (lambda x: bg.concat([x, x.shard(PAIR[::-1])]), ValueError, "on cpu,amd:0 and amd:0,cpu cannot"),
         (lambda x: x.__setitem__(0, bg.ones(4, device="nv:0")), ValueError, "on cpu,amd:0 and nv:0 cannot"),
         (lambda x: x.shard([]), ValueError, "must not be empty"),
+        (lambda x: bg.from_dlpack(ARRAY, device=[]), ValueError, "must not be empty"),
         (lambda x: x.shard(None), TypeError, "name the devices"),
         (lambda x: x.shard("amd:0,amd"), ValueError, "amd:0 comes twice"),
         (lambda x: x.shard("amd:0,"), bg.DeviceUnavailable, "'' is not a device name"),
