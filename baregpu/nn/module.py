@@ -219,7 +219,7 @@ class Module(Watched):
 
         A value is an axis, or an axis and sizes, as for `Tensor.shard`. The first pattern that matches counts.
         """
-        shard_tensors(self._named_tensors(), devices, axes or {})
+        shard_tensors(self._named_tensors(), devices, {} if axes is None else axes)
         return self
 
     def _named_tensors(self) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from baregpu.compiler.graph.node import buffer
+from baregpu.compiler.index import Shape
 from baregpu.core.dtypes import DType
 from baregpu.core.units import MIB, align_up
 from baregpu.hcq.allocator import ALIGNMENT
@@ -63,5 +64,5 @@ class Upload:
         return tensor_in(self._memory, self._dtype, self._shape)
 
 
-def tensor_in(memory: Buffer, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+def tensor_in(memory: Buffer, dtype: DType, shape: Shape) -> Tensor:
     return Tensor(Cell(memory.device, buffer(Storage(memory), dtype, shape)))

@@ -116,4 +116,8 @@ def test_a_misfit_leaves_a_module_where_it_was():
         model.shard(PAIR, {"*": 1})
     with pytest.raises(ValueError, match="a name like 'wieght'"):
         model.shard(PAIR, {"bias": 0, "wieght": 0})
+    with pytest.raises(TypeError, match="must map patterns to axes"):
+        model.shard(PAIR, 0)
+    with pytest.raises(TypeError, match="cannot shard 'weight'"):
+        model.shard(PAIR, {"weight": (0,)})
     assert {each.device.name for each in model.parameters()} == {"amd:0"}
