@@ -37,6 +37,15 @@ def stores(value: int) -> list[tuple[int, int]]:
 
 
 class EpochSignal(Signal):
+    _left_first_epoch = False
+
+    def stores(self, value: int) -> list[tuple[int, int]]:
+        """As `stores`, but they also lower it. A signal that has stayed below 2^32 needs nothing more for that."""
+        self._left_first_epoch |= value > LOW_WORD
+        raising = stores(value)
+        stale = {SLOT_BYTES, 2 * SLOT_BYTES} - {offset for offset, _ in raising} if self._left_first_epoch else set()
+        return [(offset, 0) for offset in sorted(stale)] + raising
+
     def load(self) -> int:
         self.device.check_process()
         slots = self._word
@@ -48,6 +57,6 @@ class EpochSignal(Signal):
     def store(self, value: int) -> None:
         if value < self.load():
             self._word[0] = self._word[1] = self._word[2] = 0
-        for offset, stored in stores(value):
+        for offset, stored in self.stores(value):
             memory_fence()
             self._word[offset // SLOT_BYTES] = stored

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from baregpu.core.image import ArgKind, Dim3
 from baregpu.core.lines import Line
@@ -12,7 +12,7 @@ from baregpu.core.units import GpuAddress, align_up
 from baregpu.hcq.allocator import ALIGNMENT
 from baregpu.hcq.buffer import Allocation, Buffer, byte_range
 from baregpu.hcq.encoder import Kernel
-from baregpu.hcq.epochs import EpochSignal, slot_offset, stores
+from baregpu.hcq.epochs import EpochSignal, slot_offset
 from baregpu.hcq.signal import Signal, Timestamp
 from baregpu.hcq.stream import DATA_SLOT, Late, Operand, RelocationTable, Stream
 from baregpu.host.interface import LaunchNote
@@ -164,7 +164,7 @@ class Recorder:
         self.signalled[signal] = max(value, self.signalled.get(signal, 0))
         self.flush_peers()
         address = self._address(signal.buffer)
-        for offset, stored in stores(value) if self._in_slots(signal) else [(0, value)]:
+        for offset, stored in signal.stores(value) if self._in_slots(signal) else [(0, value)]:
             self.encoder.signal(GpuAddress(address + offset), stored)
 
     def flush_peers(self) -> None:
@@ -184,7 +184,7 @@ class Recorder:
         self.allocations.add(buffer.allocation)
         return self.queue.device.address_of(buffer)
 
-    def _in_slots(self, signal: Signal) -> bool:
+    def _in_slots(self, signal: Signal) -> TypeGuard[EpochSignal]:
         """Whether it is for us to pick the signal's words."""
         return isinstance(signal, EpochSignal) and not self.queue.device.encodes_epochs
 

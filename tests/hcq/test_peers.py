@@ -155,3 +155,24 @@ def test_the_sanitizer_finds_a_race_between_devices(spec, names):
         submissions = a.submit(pushing), b.submit(filling)
         with pytest.raises(bg.SanitizerError, match=r"race.*'contested'.*no signal orders them"):
             [submission.wait(30) for submission in submissions]
+
+
+def test_pages_that_nvidias_driver_cannot_pin_are_out_of_memory(monkeypatch):
+    with machine.mocked("sm_89", ""):
+        device = bg.device("nv:0")
+        with monkeypatch.context() as patches:
+            # RM has one status for every failure of pin_user_pages, and pages without access are one.
+            patches.setattr(device.host, "allocate_pinnable", lambda *_: None)
+            with pytest.raises(bg.OutOfMemory):
+                device.alloc(3 << 20, host=True)
+        assert words(holding(device, range(WORDS), host=True)) == list(range(WORDS))
+
+
+@pytest.mark.parametrize("name", ["cpu", "nv:0", "cuda:0"])
+def test_a_queue_stores_any_value_over_any_other(name):
+    with machine.mocked("sm_89", ""):
+        device = bg.device(name)
+        for old, new in itertools.permutations([5, 2**32 - 1, 2**32 + 7, 2**33, 2**64 - 1], 2):
+            signal = device.signal(old)
+            device.submit(device.commands().signal(signal, new).wait(signal, new)).wait(30)
+            assert signal.value == new

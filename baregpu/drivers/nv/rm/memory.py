@@ -3,12 +3,13 @@
 import contextlib
 from dataclasses import dataclass
 
+from baregpu.autogen import nv_status
 from baregpu.core.errors import OutOfMemory
 from baregpu.core.units import KIB, MIB, CpuAddress, align_up, format_bytes
 from baregpu.drivers.nv.rm.address_space import HUGE_PAGE_BYTES, AddressSpace
 from baregpu.drivers.nv.rm.client import Client
 from baregpu.drivers.nv.rm.gpu import Gpu
-from baregpu.drivers.nv.rm.interface import Handle
+from baregpu.drivers.nv.rm.interface import Handle, RmError
 from baregpu.hcq.allocator import Region, Window
 from baregpu.host.interface import Host
 from baregpu.host.limits import available_memory
@@ -89,7 +90,13 @@ class Memory:
         return place
 
     def _pin(self, address: CpuAddress, size: int, undo: contextlib.ExitStack) -> Handle:
-        handle = self._client.pin(self._gpu.device, address, size)
+        try:
+            handle = self._client.pin(self._gpu.device, address, size)
+        except RmError as error:
+            # The pages exist, but this is all that os_lock_user_pages says when Linux has no memory to pin them.
+            if error.status == nv_status.NV_ERR_INVALID_ADDRESS:
+                raise OutOfMemory(f"Linux would not pin {format_bytes(size)} of host memory: {error}") from None
+            raise
         undo.callback(self._client.free, self._gpu.device, handle)
         return handle
 
