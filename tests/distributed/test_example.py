@@ -1,12 +1,10 @@
-"""The data-parallel example follows the losses of one card."""
+"""The data-parallel example learns. tests/outside has it on several cards and ranks."""
 
 import functools
 
 import numpy as np
-import pytest
 
 from examples.train_data_parallel import train
-from tests.models.test_parallel import on
 
 STEPS = 4
 
@@ -26,8 +24,3 @@ def test_it_learns():
     losses, accuracy = train(200, ["cpu"])
     assert losses[-1] < losses[0] / 10
     assert accuracy > 0.93
-
-
-@pytest.mark.parametrize("devices", [on("gfx1100,sm_89")])
-def test_several_cards(mockgpu, devices):
-    follows_one_card(devices)

@@ -1,4 +1,7 @@
-"""Tensor-parallel models give what one card gives, and each card holds only its share."""
+"""Tensor-parallel models give what one card gives, and each card holds only its share.
+
+tests/outside/test_many_cards.py has the larger machines.
+"""
 
 import itertools
 import os
@@ -11,9 +14,7 @@ import baregpu as bg
 from baregpu.hcq.queue import Queue
 from baregpu.models import LanguageModel
 from baregpu.models.shares import Share
-from tests.cli.conftest import cli  # noqa: F401
-from tests.cli.test_generate import RECORDED
-from tests.models import tiny, tiny_llama
+from tests.models import tiny_llama
 
 MACHINES = {
     "gfx1100:pci*6": [f"amd:{number}" for number in range(6)],
@@ -37,6 +38,15 @@ def quantised(tmp_path, kind, **settings):
     return tiny_llama.write_gguf(tmp_path / "m.gguf", weights, kind.name, **settings), rounded
 
 
+def llama_follows_the_reference(tmp_path, devices):
+    path, rounded = quantised(tmp_path, "Q5_0", **BIASED)
+    model = LanguageModel.from_pretrained(path, device=devices)
+    for tokens in ([5], [5, 200], [5, 200, 256]):
+        np.testing.assert_allclose(
+            model.logits(tokens).numpy(), tiny_llama.logits(tokens, rounded, **BIASED), atol=2e-4
+        )
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(9, 3), (12, 12), (32, 8), (8, 1), (1, 1), (14, 2)])
 def test_each_query_head_is_on_one_card_with_its_keys(queries, keys):
     for cards in range(1, 17):
@@ -47,23 +57,9 @@ def test_each_query_head_is_on_one_card_with_its_keys(queries, keys):
             assert needed == [key for key in share.keys for _ in range(len(share.queries) // len(share.keys))]
 
 
-@pytest.mark.parametrize("devices", [on(spec) for spec in MACHINES])
-def test_a_quantised_llama_on_each_machine(mockgpu, tmp_path, devices):
-    path, rounded = quantised(tmp_path, "Q5_0", **BIASED)
-    model = LanguageModel.from_pretrained(path, device=devices)
-    for tokens in ([5], [5, 200], [5, 200, 256]):
-        np.testing.assert_allclose(
-            model.logits(tokens).numpy(), tiny_llama.logits(tokens, rounded, **BIASED), atol=2e-4
-        )
-
-
-@pytest.mark.parametrize("devices", [on("gfx1100*4")])
-def test_gpt2_with_more_cards_than_heads_samples_as_one_card(mockgpu, tmp_path, devices):
-    def sampled(model):
-        return list(model.generate_tokens([1], max_tokens=6, temperature=2, top_p=0.9, seed=3))
-
-    expected = sampled(LanguageModel.from_pretrained(tiny.write_model(tmp_path), device="cpu"))
-    assert sampled(LanguageModel.from_pretrained(tmp_path, device=devices)) == expected
+@pytest.mark.parametrize("devices", [on("gfx1100,sm_89")])
+def test_a_quantised_llama(mockgpu, tmp_path, devices):
+    llama_follows_the_reference(tmp_path, devices)
 
 
 @pytest.mark.parametrize("devices", [on("gfx1100,sm_89", "")])
@@ -96,24 +92,3 @@ def test_the_file_is_read_about_once(mockgpu, tmp_path, monkeypatch, devices):
     monkeypatch.setattr(os, "preadv", lambda *arguments: (counts.append(read(*arguments)), counts[-1])[1])
     LanguageModel.from_pretrained(path, device=devices)
     assert 0.95 < sum(counts) / path.stat().st_size < 1.05
-
-
-@pytest.mark.parametrize("devices", [on("sm_89*2", "")])
-def test_real_gpt2_loads_only_its_share_onto_each_card(mockgpu, cli, monkeypatch, devices):  # noqa: F811
-    def used():
-        return np.array([bg.device(name).sensors().memory_used_bytes for name in devices])
-
-    def noting_memory(self, *arguments):
-        load(self, *arguments)
-        loaded.append(used())
-
-    case, before, loaded, load = RECORDED[0], used(), [], LanguageModel.__init__
-    monkeypatch.setattr(LanguageModel, "__init__", noting_memory)
-    result = cli.json(
-        "generate", "--model", case["model"], "--device", ",".join(devices), "--max-tokens", 4, case["prompt"]
-    )
-    assert result["tokens"] == case["tokens"][:4]
-    assert (result["device"], result["mock"]) == (",".join(devices), True)
-    assert set(result) == {"tokens", "text", "decode_tokens_per_s", "device", "mock"}
-    share = 124_439_808 * 4 / len(devices)
-    assert all(0.9 * share < grown < 1.2 * share for grown in loaded[0] - before)
