@@ -1,5 +1,6 @@
 """Tests run on `cpu` and on a mock machine, never on a real GPU, and keep out of the user's cache."""
 
+import gc
 import os
 import tempfile
 
@@ -19,6 +20,13 @@ if "BAREGPU_CACHE" not in os.environ:
 def pytest_configure(config):
     if options := config.getoption("mockgpu_options", None):
         os.environ["MOCKGPU_OPTIONS"] = options
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """pytest's own objects and our caches would make each garbage collection take seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=DEVICES, ids=DEVICES.get)

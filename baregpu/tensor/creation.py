@@ -122,7 +122,7 @@ def full_like(
     x: Tensor, /, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
     """On the devices of `x`, it is sharded like `x`."""
-    model, place = node_of(x), x.device if device is None else resolve(device)
+    model, place = node_of(x), x.device if device in (None, "") else resolve(device)
     filled = _filled(x.shape, fill_value, model.dtype if dtype is None else dtype)
     return _tensor(laid_out_like(place, filled, model) if place is x.device else filled, place, requires_grad)
 

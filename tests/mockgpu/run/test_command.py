@@ -118,8 +118,12 @@ def test_a_client_does_not_outlive_its_server():
 def test_ctrl_c_ends_the_command():
     keyboard, terminal = pty.openpty()
     name = os.ttyname(terminal)
-    # Opening a terminal makes it that of a new session.
-    process, pid, folder = start(start_new_session=True, preexec_fn=lambda: os.open(name, os.O_RDWR))
+
+    def in_the_foreground():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell starts its background jobs with it ignored.
+        os.open(name, os.O_RDWR)  # Opening a terminal makes it that of a new session.
+
+    process, pid, folder = start(start_new_session=True, preexec_fn=in_the_foreground)
     eventually(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
     os.write(keyboard, b"\x03")
     process.communicate(timeout=20)
