@@ -192,6 +192,8 @@ class Queue(ABC):
     ) -> None:
         """Wait for something that this queue's work brings about; if the device hangs, recover and raise."""
         device = self.device
+        # Under a seed, the mock's queues hold back until they hear that we wait, and `condition` may not say so.
+        device.host.buffers.awaited(device.name, self.timeline.address)
         if not device.wait_until(condition, self.progress, timeout, sleep, self._give_up_if_in_vain):
             error = DeviceTimeout(
                 f"{device.name}: no progress for {device.timeout(timeout):g} s in {self.describe_work()}; "
