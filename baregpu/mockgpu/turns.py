@@ -25,7 +25,9 @@ class Turns:
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
-        self._changed = threading.Condition()
+        # Clients take the lock itself: Ctrl-C within a Condition's own `with` can leave it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._numbers = itertools.count()
         self._queues: set[int] = set()
         self._busy: set[int] = set()
@@ -34,12 +36,12 @@ class Turns:
         self._held_until = self._overdue_at = 0.0
 
     def join(self) -> int:
-        with self._changed:
+        with self._lock:
             self._queues.add(queue := next(self._numbers))
             return queue
 
     def leave(self, queue: int) -> None:
-        with self._changed:
+        with self._lock:
             self._queues.discard(queue)
             self._busy.discard(queue)
             self._changed.notify_all()
@@ -53,27 +55,27 @@ class Turns:
 
     def client_waits(self) -> None:
         if self._held_until:
-            with self._changed:
+            with self._lock:
                 self._held_until = 0.0
                 self._changed.notify_all()
 
     def wake(self, queue: int, alarm: Callable[[], None]) -> None:
         """The queue counts as busy from now, and not only once its thread runs."""
-        with self._changed:
+        with self._lock:
             if queue in self._queues and queue not in self._ready:
                 self._busy.add(queue)
             alarm()
             self._changed.notify_all()
 
     def rest(self, queue: int, woken: Callable[[], bool]) -> None:
-        with self._changed:
+        with self._lock:
             if not woken():
                 self._busy.discard(queue)
                 self._changed.notify_all()
 
     def take(self, queue: int, stopped: Callable[[], bool]) -> None:
         """Block until it is this queue's turn, which lasts until it rests or asks again."""
-        with self._changed:
+        with self._lock:
             self._busy.discard(queue)
             self._ready.add(queue)
             while queue in self._ready and not stopped():
