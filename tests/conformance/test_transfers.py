@@ -51,13 +51,14 @@ def test_a_short_file_overwrites_nothing(engine, tmp_path):
 
 
 def test_reading_holds_no_second_copy(engine):
-    (buffer := engine.alloc(len(DATA))).write(DATA)
+    data = np.tile(DATA, 4)  # Far more than a staging buffer, which the sanitizer fills from Python
+    (buffer := engine.alloc(len(data))).write(data)
     tracemalloc.start()
     try:
         result, (_, peak) = buffer.read(), tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert result == DATA.tobytes() and peak < 1.2 * len(DATA)
+    assert result == data.tobytes() and peak < 1.2 * len(data)
 
 
 @pytest.mark.parametrize(
