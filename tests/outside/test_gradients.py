@@ -99,6 +99,10 @@ CASES = {
     "tensordot": (lambda x, y: bg.tensordot(x, y.T, axes=1), lambda x, y: x @ y.T),
     "tile": (lambda x, y: bg.tile(x, (2, 1, 2)), lambda x, y: x.tile(2, 1, 2)),
     "topk": (lambda x, y: bg.topk(x, 2)[0], lambda x, y: x.topk(2)[0]),
+    "from_shards": (
+        lambda x, y: bg.from_shards([x, y.to_device("amd:0")], axis=1).to_device(x.device),
+        lambda x, y: torch.cat([x, y], 1),
+    ),
     "unstack": (lambda x, y: bg.unstack(x, axis=1), lambda x, y: x.unbind(1)),
     "var": (lambda x, y: bg.var(x, axis=1, correction=1), lambda x, y: x.var(1)),
     "vecdot": (lambda x, y: bg.vecdot(x, y), lambda x, y: torch.linalg.vecdot(x, y)),
@@ -110,8 +114,8 @@ CASES = {
 
 NOT_DIFFERENTIABLE = """all any arange argmax argmin argsort bitcast can_cast count_nonzero device empty empty_like
 enable_grad equal eval eye finfo from_dlpack full full_like greater greater_equal iinfo imag is_grad_enabled isdtype
-isfinite isinf isnan jit less less_equal linspace load no_grad nonzero not_equal ones ones_like result_type save
-searchsorted signbit symbol zeros zeros_like"""
+isfinite isinf isnan jit less less_equal linspace load no_grad nonzero not_equal ones ones_like profile result_type
+save searchsorted signbit symbol zeros zeros_like"""
 
 
 def test_every_differentiable_function_has_a_case():

@@ -22,6 +22,7 @@ class Selection:
             item
             for item in items
             if {"device", "gpu"} & set(getattr(item, "fixturenames", ()))
+            and "other" not in getattr(item, "fixturenames", ())  # A second device, of another vendor
             and bool(item.get_closest_marker("provokes")) == self.provoking
             and (self.may_hang or not item.get_closest_marker("endless"))
         ]
