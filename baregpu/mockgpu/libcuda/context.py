@@ -13,7 +13,6 @@ from baregpu.mockgpu.libcuda.stream import Stream
 from baregpu.mockgpu.memory import FaultReason
 from baregpu.mockgpu.nv.card import Card
 from baregpu.mockgpu.nv.failures import explain
-from baregpu.mockgpu.spec import Options
 
 T = TypeVar("T")
 
@@ -32,7 +31,7 @@ class Handles(dict[int, T]):
 
 
 class Context:
-    def __init__(self, host: MockHost, card: Card, memory: Memory, options: Options) -> None:
+    def __init__(self, host: MockHost, card: Card, memory: Memory) -> None:
         self.card = card
         self.memory = memory
         self.modules: Handles[Module] = Handles()
@@ -40,7 +39,6 @@ class Context:
         self.streams: Handles[Stream] = Handles()
         self.fault: Result | None = None
         self._host = host
-        self._options = options
 
     def check(self) -> None:
         """After a fault, "any further CUDA work will return the same error" (cuda.h)."""
@@ -48,7 +46,7 @@ class Context:
             raise Failure(self.fault)
 
     def create_stream(self) -> int:
-        executor = new_executor(self._options)
+        executor = new_executor(self._host.fabric.options)
         return self.streams.add(Stream(executor, self._fail, self.memory.space, self._host.fabric))
 
     def stream(self, handle: int) -> Stream:

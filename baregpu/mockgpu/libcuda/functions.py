@@ -140,7 +140,7 @@ class Library:
         with self._lock:
             if device not in self._primary:
                 memory = Memory(self._memories, self._numbers[device], card.vram_bytes)
-                self._primary[device] = self.contexts.add(Context(self._host, card, memory, self._options))
+                self._primary[device] = self.contexts.add(Context(self._host, card, memory))
         _put(handle, self._primary[device])
 
     @export("uintptr_t")

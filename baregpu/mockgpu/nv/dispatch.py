@@ -55,7 +55,7 @@ class Dispatcher:
         self._card, self._space, self._context, self._worker = wiring.card, wiring.space, context, worker
         self._format = QmdFormat(wiring.card)
         self._layout = BANK_LAYOUTS[wiring.card.compute_capability[0]]
-        self._executor = new_executor(wiring.options)
+        self._executor = new_executor(wiring.fabric.options)
         self._programs: dict[int, Program] = {}
         # By address, what the SMs' caches may still hold.
         self._cached_code: set[int] = set()

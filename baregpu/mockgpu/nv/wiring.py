@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from baregpu.mockgpu.fabric import Fabric
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.nv.card import Card
-from baregpu.mockgpu.spec import Options
 
 USERD_BYTES = 512
 
@@ -24,7 +23,6 @@ class Context:
 class Wiring:
     name: str
     card: Card
-    options: Options
     space: AddressSpace
     fabric: Fabric
     gpfifo_address: int

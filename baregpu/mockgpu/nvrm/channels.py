@@ -60,7 +60,6 @@ class GpuChannel(Resource):
             Wiring(
                 name=f"channel {free_id:#x}",
                 card=adapter.card,
-                options=process.options,
                 space=self.space.tables.space,
                 fabric=process.host.fabric,
                 gpfifo_address=params.gpFifoOffset,

@@ -18,7 +18,6 @@ from baregpu.mockgpu.nv.card import CARDS
 from baregpu.mockgpu.nv.channel import Channel
 from baregpu.mockgpu.nv.failures import explain
 from baregpu.mockgpu.nv.wiring import USERD_BYTES, Context, Wiring
-from baregpu.mockgpu.spec import Options
 from baregpu.native import nvjitlink
 
 COMPUTE, COPY = 1, 4
@@ -68,7 +67,6 @@ class Rig:
         wiring = Wiring(
             name="test",
             card=self.card,
-            options=Options(),
             space=self.space,
             fabric=self.fabric,
             gpfifo_address=self.gpfifo,
