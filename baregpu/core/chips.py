@@ -26,6 +26,8 @@ class Chip:
     longest_column: int = 128
     """Of the reductions over another axis than the last that are joined into one kernel. A GPU's workgroup holds
     all the columns that share a sector; the cpu's prefetchers lose track of longer ones."""
+    shuffles: bool = True
+    """Whether the threads of a wave can exchange registers."""
 
 
 CPU = Chip("cpu", "cpu", wave_size=1, max_block_threads=1024, max_shared_bytes=0, max_static_shared_bytes=4 * MIB)
@@ -49,6 +51,18 @@ SM_86 = Chip(
 SM_89 = replace(SM_86, name="sm_89")
 SM_90 = replace(SM_86, name="sm_90", max_shared_bytes=227 * KIB)
 SM_120 = replace(SM_86, name="sm_120")
+# Mesa's freedreno_devices.py, and the limits that turnip reports.
+A630 = Chip(
+    "a630",
+    "qcom",
+    wave_size=64,
+    max_block_threads=1024,
+    max_shared_bytes=32 * KIB,
+    max_groups_yz=65535,
+    max_groups_x=65535,
+    longest_column=1024,
+    shuffles=False,
+)
 
-CHIPS = {chip.name: chip for chip in (CPU, GFX1100, GFX1201, GFX942, SM_86, SM_89, SM_90, SM_120)}
+CHIPS = {chip.name: chip for chip in (CPU, GFX1100, GFX1201, GFX942, SM_86, SM_89, SM_90, SM_120, A630)}
 """The chips that the compiler supports."""

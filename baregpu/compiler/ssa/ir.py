@@ -27,6 +27,7 @@ class Code(enum.StrEnum):
     GREATEST = enum.auto()  # a vector of bools, or of integers that are not negative
     LOAD = enum.auto()  # a byte offset, perhaps a vector mask; an Access
     STORE = enum.auto()  # a byte offset, the value, perhaps a vector mask; an Access
+    TEXEL = enum.auto()  # int32 x and y; an Array with a texture. It gives four floats, or zeros outside the image.
     SHUFFLE = enum.auto()  # a uint32; the distance
     BARRIER = enum.auto()
     ADDRESS = enum.auto()  # a byte offset; an Access
@@ -102,9 +103,7 @@ def format_ssa(function: Function) -> str:
         for each in body.instructions:
             parts = [name(operand) for operand in each.operands]
             if each.arg is not None:
-                parts.append(
-                    f"{each.arg.array.name}+{each.arg.offset}" if isinstance(each.arg, Access) else str(each.arg)
-                )
+                parts.append(_format_arg(each.arg))
             defined = each.results if each.body or each.op in (Code.STORE, Code.BARRIER) else (each,)
             text.append(f"{indent}{declare(defined)}{' = ' * bool(defined)}{each.op} {', '.join(parts)}".rstrip())
             if each.body:
@@ -114,6 +113,12 @@ def format_ssa(function: Function) -> str:
         return text
 
     return "\n".join([f"function {function.name}:", *lines(function.body, "  ")])
+
+
+def _format_arg(arg: Any) -> str:
+    if isinstance(arg, Access):
+        return f"{arg.array.name}+{arg.offset}"
+    return arg.name if isinstance(arg, Array) else str(arg)
 
 
 def verify_ssa(function: Function) -> None:

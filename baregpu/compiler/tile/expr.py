@@ -14,6 +14,7 @@ from typing import Any
 
 from baregpu.compiler.index import Atom, Dim, Var, lower, upper, variables
 from baregpu.compiler.ops import COMPARISONS, Op
+from baregpu.core.adreno_image import Texture
 from baregpu.core.dtypes import DType, bfloat16, bool_, uint32, uint64
 
 
@@ -41,6 +42,8 @@ class Array:
     alignment: int = 16
     lane: Lane | None = None
     """Makes each element of a register array a vector."""
+    texture: Texture | None = None
+    """Of a global array that is only read: how `texel` sees it."""
 
 
 class Form(enum.StrEnum):

@@ -1,5 +1,7 @@
 """The exact Debian packages that the bindings come from."""
 
+from dataclasses import replace
+
 from tools.autogen.debian import Package
 
 # The older ABI: newer kernels only give meaning to its padding, so it works on both.
@@ -55,5 +57,6 @@ MESA = Package(
     files=("src/nouveau/headers/*.h",),
     source=True,
 )
+MESA_FREEDRENO = replace(MESA, files=("src/freedreno/*.xml", "src/freedreno/*msm_kgsl.h"))
 
 AMD = "drivers/gpu/drm/amd"  # in LINUX_SOURCE
