@@ -1,6 +1,18 @@
 """Every generated module, by its name."""
 
-from tools.autogen.targets import amd_boot, amd_code, amd_packets, amd_registers, linux, nvidia_classes, nvidia_rm
+from tools.autogen.targets import (
+    adreno_code,
+    amd_boot,
+    amd_code,
+    amd_packets,
+    amd_registers,
+    kgsl,
+    linux,
+    nvidia_classes,
+    nvidia_rm,
+)
 
 TARGETS = linux.TARGETS | amd_packets.TARGETS | amd_registers.TARGETS | amd_boot.TARGETS | amd_code.TARGETS
 TARGETS |= nvidia_rm.TARGETS | nvidia_classes.TARGETS
+TARGETS |= kgsl.TARGETS
+TARGETS |= adreno_code.TARGETS
