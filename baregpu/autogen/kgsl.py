@@ -640,7 +640,7 @@ class kgsl_gpumem_alloc_id(ctypes.Structure):
     size: int
     mmapsize: int
     gpuaddr: int
-    __pad: ctypes.Array[ctypes.c_uint64]
+    padding: ctypes.Array[ctypes.c_uint64]
     __slots__ = ()
     _pack_ = 1
     _layout_ = "ms"
@@ -650,7 +650,7 @@ class kgsl_gpumem_alloc_id(ctypes.Structure):
         ("size", ctypes.c_uint64),
         ("mmapsize", ctypes.c_uint64),
         ("gpuaddr", ctypes.c_uint64),
-        ("__pad", ctypes.c_uint64 * 2),
+        ("padding", ctypes.c_uint64 * 2),
     )
 
 
@@ -658,13 +658,13 @@ class kgsl_gpumem_free_id(ctypes.Structure):
     """struct kgsl_gpumem_free_id"""
 
     id: int
-    __pad: int
+    padding: int
     __slots__ = ()
     _pack_ = 1
     _layout_ = "ms"
     _fields_ = (
         ("id", ctypes.c_uint32),
-        ("__pad", ctypes.c_uint32),
+        ("padding", ctypes.c_uint32),
     )
 
 
@@ -677,7 +677,7 @@ class kgsl_gpumem_get_info(ctypes.Structure):
     size: int
     mmapsize: int
     useraddr: int
-    __pad: ctypes.Array[ctypes.c_uint64]
+    padding: ctypes.Array[ctypes.c_uint64]
     __slots__ = ()
     _pack_ = 1
     _layout_ = "ms"
@@ -688,7 +688,7 @@ class kgsl_gpumem_get_info(ctypes.Structure):
         ("size", ctypes.c_uint64),
         ("mmapsize", ctypes.c_uint64),
         ("useraddr", ctypes.c_uint64),
-        ("__pad", ctypes.c_uint64 * 4),
+        ("padding", ctypes.c_uint64 * 4),
     )
 
 
@@ -719,7 +719,7 @@ class kgsl_perfcounter_get(ctypes.Structure):
     countable: int
     offset: int
     offset_hi: int
-    __pad: int
+    padding: int
     __slots__ = ()
     _pack_ = 1
     _layout_ = "ms"
@@ -728,7 +728,7 @@ class kgsl_perfcounter_get(ctypes.Structure):
         ("countable", ctypes.c_uint32),
         ("offset", ctypes.c_uint32),
         ("offset_hi", ctypes.c_uint32),
-        ("__pad", ctypes.c_uint32),
+        ("padding", ctypes.c_uint32),
     )
 
 
@@ -737,14 +737,14 @@ class kgsl_perfcounter_put(ctypes.Structure):
 
     groupid: int
     countable: int
-    __pad: ctypes.Array[ctypes.c_uint32]
+    padding: ctypes.Array[ctypes.c_uint32]
     __slots__ = ()
     _pack_ = 1
     _layout_ = "ms"
     _fields_ = (
         ("groupid", ctypes.c_uint32),
         ("countable", ctypes.c_uint32),
-        ("__pad", ctypes.c_uint32 * 2),
+        ("padding", ctypes.c_uint32 * 2),
     )
 
 
@@ -755,7 +755,7 @@ class kgsl_perfcounter_query(ctypes.Structure):
     countables: int
     count: int
     max_counters: int
-    __pad: ctypes.Array[ctypes.c_uint32]
+    padding: ctypes.Array[ctypes.c_uint32]
     __slots__ = ()
     _pack_ = 1
     _layout_ = "ms"
@@ -765,7 +765,7 @@ class kgsl_perfcounter_query(ctypes.Structure):
         ("countables", ctypes.c_uint64),
         ("count", ctypes.c_uint32),
         ("max_counters", ctypes.c_uint32),
-        ("__pad", ctypes.c_uint32 * 2),
+        ("padding", ctypes.c_uint32 * 2),
     )
 
 
@@ -790,14 +790,14 @@ class kgsl_perfcounter_read(ctypes.Structure):
 
     reads: int
     count: int
-    __pad: ctypes.Array[ctypes.c_uint32]
+    padding: ctypes.Array[ctypes.c_uint32]
     __slots__ = ()
     _pack_ = 1
     _layout_ = "ms"
     _fields_ = (
         ("reads", ctypes.c_uint64),
         ("count", ctypes.c_uint32),
-        ("__pad", ctypes.c_uint32 * 2),
+        ("padding", ctypes.c_uint32 * 2),
         ("_pad20", ctypes.c_uint8 * 4),
     )
 
@@ -808,7 +808,7 @@ class kgsl_gpumem_sync_cache_bulk(ctypes.Structure):
     id_list: int
     count: int
     op: int
-    __pad: ctypes.Array[ctypes.c_uint32]
+    padding: ctypes.Array[ctypes.c_uint32]
     __slots__ = ()
     _pack_ = 1
     _layout_ = "ms"
@@ -816,7 +816,7 @@ class kgsl_gpumem_sync_cache_bulk(ctypes.Structure):
         ("id_list", ctypes.c_uint64),
         ("count", ctypes.c_uint32),
         ("op", ctypes.c_uint32),
-        ("__pad", ctypes.c_uint32 * 2),
+        ("padding", ctypes.c_uint32 * 2),
     )
 
 

@@ -26,6 +26,6 @@ TARGETS = {
                 r"|gpu_command|command_\w+|cmd_syncpoint_timestamp|cmdbatch_profiling_buffer|perfcounter_\w+)"
             ),
         ),
-        prelude="#define __user\n",
+        prelude="#define __user\n#define __pad padding\n",  # Python mangles a name with two underscores.
     ),
 }
