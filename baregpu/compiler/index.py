@@ -7,7 +7,7 @@ do not simplify. No atom is ever negative. Arithmetic gives a plain int wherever
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 
 class Atom:
@@ -240,6 +240,14 @@ def stride_of(value: Dim, variable: Var) -> int | None:
     if any(variable in atom.variables for atom in value.terms if atom != variable):
         return None
     return value.terms.get(variable, 0)
+
+
+def divisors_of(value: Dim, variable: Var) -> Iterator[int]:
+    """What `variable` is divided by in it: the lengths of the runs within which it moves evenly."""
+    for atom in () if isinstance(value, int) else value.terms:
+        if isinstance(atom, Quotient | Remainder):
+            direct = stride_of(atom.dividend, variable) == 1
+            yield from [atom.divisor] if direct else divisors_of(atom.dividend, variable)
 
 
 def known_factor(value: Dim) -> int:

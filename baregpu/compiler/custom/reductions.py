@@ -37,7 +37,7 @@ def reduce_tile(tiles: Tiles, each: Node) -> None:
         total = load(totals, 0)
         if vector_width(reduced) > 1:
             total, lane = combine_lanes(kernel, op, total, lane), vector_lane(1)
-        near = [distance for distance in distances if distance < tiles.layouts.wave_size]
+        near = [distance for distance in distances if tiles.shuffles and distance < tiles.layouts.wave_size]
         tiles.write(each, outer, _across_wave(op, total, lane, near), wanted)
     if far := [Digit(2, 0, distance) for distance in distances if distance not in near]:
         _across_waves(tiles, each, kept, far)

@@ -33,10 +33,11 @@ class Registers(NamedTuple):
 
 
 class Tiles:
-    def __init__(self, arguments: Elements, layouts: Layouts, exchanged: Collection[Node]) -> None:
+    def __init__(self, arguments: Elements, layouts: Layouts, exchanged: Collection[Node], shuffles: bool) -> None:
         self.arguments = arguments
         self.kernel = arguments.kernel
         self.layouts = layouts
+        self.shuffles = shuffles
         self.alone = layouts.threads == 1
         self.variables: dict[Node, Dim] = {}
         self.registers: dict[Node, Registers] = {}

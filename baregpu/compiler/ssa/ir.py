@@ -27,7 +27,7 @@ class Code(enum.StrEnum):
     GREATEST = enum.auto()  # a vector of bools, or of integers that are not negative
     LOAD = enum.auto()  # a byte offset, perhaps a vector mask; an Access
     STORE = enum.auto()  # a byte offset, the value, perhaps a vector mask; an Access
-    TEXEL = enum.auto()  # int32 x and y; an Array with a texture. It gives four floats, or zeros outside the image.
+    TEXEL = enum.auto()  # int32 x and y; an Image. It gives four float32, or zeros outside the image.
     SHUFFLE = enum.auto()  # a uint32; the distance
     BARRIER = enum.auto()
     ADDRESS = enum.auto()  # a byte offset; an Access
@@ -80,6 +80,8 @@ class Function:
     """Given if the shared arrays lie in one block, since some overlap or the launch has to provide it."""
     dynamic_shared_bytes: int = 0
     resident_groups: int = 1
+    grid: Dim3 = (1, 1, 1)
+    """The greatest that it is launched with."""
 
     @property
     def argument_kinds(self) -> list[ArgKind]:
@@ -103,7 +105,9 @@ def format_ssa(function: Function) -> str:
         for each in body.instructions:
             parts = [name(operand) for operand in each.operands]
             if each.arg is not None:
-                parts.append(_format_arg(each.arg))
+                parts.append(
+                    f"{each.arg.array.name}+{each.arg.offset}" if isinstance(each.arg, Access) else str(each.arg)
+                )
             defined = each.results if each.body or each.op in (Code.STORE, Code.BARRIER) else (each,)
             text.append(f"{indent}{declare(defined)}{' = ' * bool(defined)}{each.op} {', '.join(parts)}".rstrip())
             if each.body:
@@ -113,12 +117,6 @@ def format_ssa(function: Function) -> str:
         return text
 
     return "\n".join([f"function {function.name}:", *lines(function.body, "  ")])
-
-
-def _format_arg(arg: Any) -> str:
-    if isinstance(arg, Access):
-        return f"{arg.array.name}+{arg.offset}"
-    return arg.name if isinstance(arg, Array) else str(arg)
 
 
 def verify_ssa(function: Function) -> None:

@@ -21,8 +21,9 @@ from baregpu.compiler.index import (
 from baregpu.compiler.ops import Op
 from baregpu.compiler.ssa.builder import Builder
 from baregpu.compiler.ssa.ir import Access, Code, Function, Value
-from baregpu.compiler.tile.expr import TRUE, Array, Computed, Expr, Form, Lane, Space, lanes
-from baregpu.compiler.tile.program import Barrier, If, Loop, Native, Statement, Store, TileKernel, walk
+from baregpu.compiler.tile.expr import TRUE, Array, Computed, Expr, Form, Lane, Space, lanes, vector_lane
+from baregpu.compiler.tile.program import Barrier, If, Loop, Native, Statement, Store, TileKernel, launch_grid, walk
+from baregpu.core.adreno_image import TEXEL_CHANNELS
 from baregpu.core.chips import Chip
 from baregpu.core.dtypes import DType, bool_, int32, int64, uint8
 from baregpu.core.errors import CompileError
@@ -44,10 +45,15 @@ def lower_tile(kernel: TileKernel, chip: Chip) -> Function:
             body = [Loop(thread, thread.hi + 1, False, body)]
         elif thread.hi:
             lowering.values[thread] = lowering.emit(Code.THREAD_ID, int32, 1, (), axis)
+    if (grid := launch_grid(kernel, chip)) != kernel.grid:
+        group, layer = kernel.group_ids[0], Var("layer", grid[2] - 1)
+        lowering.values[layer] = lowering.emit(Code.GROUP_ID, int32, 1, (), 2)
+        lowering.values[group] = lowering.index(layer.index * grid[0] + group.index, int32)
+        body = [If(Expr(Form.NEGATIVE, bool_, (), group.index - kernel.grid[0]), body)]
     lowering.statements(body)
     parameters = [parameter if isinstance(parameter, Array) else None for parameter in kernel.parameters]
     function = Function(kernel.name, parameters, kernel.shared_arrays, kernel.block, lowering.body)
-    function.resident_groups = kernel.resident_groups
+    function.resident_groups, function.grid = kernel.resident_groups, grid
     if chip.vendor != "cpu":
         if kernel.shared_bytes > (chip.max_static_shared_bytes or chip.max_shared_bytes):
             function.dynamic_shared_bytes = kernel.shared_bytes
@@ -164,6 +170,10 @@ class _Lowering(Builder):
                 return self.operation(Op.LESS, bool_, index, self.integers(index.dtype, [0]))
             case Form.LOAD:
                 return self.load(value.arg[0], value.arg[1], value.operands[0] if value.operands else TRUE)
+            case Form.TEXEL:
+                found = self.emit(Code.TEXEL, value.dtype, TEXEL_CHANNELS, tuple(operands), value.arg)
+                channel = self.fixed.get(vector_lane(TEXEL_CHANNELS))
+                return found if channel is None else self.elements(found, [channel])
             case Form.SHUFFLE:
                 return self.append(Value(Code.SHUFFLE, value.dtype, 1, tuple(operands), value.arg))
             case Form.PART:

@@ -14,6 +14,7 @@ from baregpu.compiler.templates.matmul import MatmulSchedule
 from baregpu.compiler.templates.routines import RoutineSchedule
 from baregpu.compiler.templates.rows import RowSchedule
 from baregpu.compiler.templates.schedule import Schedule
+from baregpu.compiler.templates.texture_matmul import TextureMatmulSchedule
 from baregpu.compiler.templates.wgmma import WgmmaSchedule
 
 TEMPLATES: list[type[Schedule]] = [
@@ -27,6 +28,7 @@ TEMPLATES: list[type[Schedule]] = [
     FlashBackwardSchedule,
     RowSchedule,
     WgmmaSchedule,
+    TextureMatmulSchedule,
     MatmulSchedule,
     CpuDepthwiseSchedule,
     CpuMatmulSchedule,

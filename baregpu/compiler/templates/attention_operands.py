@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from baregpu.compiler.graph.attention import DROPOUT_SHIFT, AnyAttention, Attention, Operands
 from baregpu.compiler.graph.node import Kind, Node
-from baregpu.compiler.index import Dim, Shape, flatten, lower, upper
+from baregpu.compiler.index import Dim, Shape, flatten, upper
 from baregpu.compiler.ops import Op
+from baregpu.compiler.tile.clamp import clamped
 from baregpu.compiler.tile.expr import TRUE, Computed, Expr, all_of, below, constant, index_value, where
 from baregpu.compiler.tile.functions import compute, convert
 from baregpu.compiler.tile.fused import Elements, Fused, inside
 from baregpu.compiler.tile.maths.exponential import exp_of_nonpositive
 from baregpu.compiler.tile.maths.floats import at_least, at_most
-from baregpu.core.dtypes import bool_, int32, int64, uint64
+from baregpu.core.dtypes import bool_, uint64
 
 
 def operands_of(fused: Fused, callee: type[AnyAttention]) -> Operands | None:
@@ -42,17 +43,6 @@ class Sizes(NamedTuple):
         *batch, group, queries, width = given.query.shape
         keys, value_width = given.value.shape[-2:]
         return Sizes(tuple(batch), upper(group), queries, keys, upper(width), upper(value_width))
-
-
-def clamped(index: Dim, limit: Dim) -> Dim:
-    """The nearest number from 0 to `limit`. It stays affine if the bounds allow."""
-    if lower(index) >= 0 and upper(index - limit) <= 0:
-        return index
-    if lower(index - limit) >= 0 or upper(index) <= 0:
-        return 0 if upper(index) <= 0 else limit
-    small = max(-lower(index), upper(index), upper(limit)) < 1 << 31
-    value, greatest = (index_value(each, int32 if small else int64) for each in (index, limit))
-    return Computed(at_least(at_most(value, greatest), 0), min(upper(index), upper(limit))).index
 
 
 def weight(score: Expr, peak: Expr) -> Expr:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 from baregpu.compiler.graph.attention import Attention
 from baregpu.compiler.index import Dim
-from baregpu.compiler.templates.attention_operands import Sizes, clamped, settled_peak, settled_total, weight
+from baregpu.compiler.templates.attention_operands import Sizes, settled_peak, settled_total, weight
 from baregpu.compiler.templates.cpu_attention_blocks import BlockSchedule, Workgroup, cpu_operands, fitted_block
 from baregpu.compiler.templates.packing import pieces
+from baregpu.compiler.tile.clamp import clamped
 from baregpu.compiler.tile.expr import Expr, load
 from baregpu.compiler.tile.functions import convert
 from baregpu.compiler.tile.fused import Fused

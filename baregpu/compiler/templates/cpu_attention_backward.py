@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from baregpu.compiler.graph.attention import AttentionBackward
 from baregpu.compiler.graph.node import Node
 from baregpu.compiler.index import Dim, Shape, capacity, flatten, upper
-from baregpu.compiler.templates.attention_operands import Sizes, clamped, weight
+from baregpu.compiler.templates.attention_operands import Sizes, weight
 from baregpu.compiler.templates.cpu_attention_blocks import (
     MAX_SPLITS,
     Block,
@@ -18,6 +18,7 @@ from baregpu.compiler.templates.cpu_attention_blocks import (
 )
 from baregpu.compiler.templates.microkernel import Read
 from baregpu.compiler.templates.packing import pieces
+from baregpu.compiler.tile.clamp import clamped
 from baregpu.compiler.tile.expr import constant, load
 from baregpu.compiler.tile.fused import Fused
 from baregpu.compiler.tile.program import TileKernel, Workspace

@@ -11,7 +11,6 @@ from baregpu.compiler.ops import Op
 from baregpu.compiler.templates import microkernel
 from baregpu.compiler.templates.attention_operands import (
     Sizes,
-    clamped,
     settled_peak,
     settled_total,
     training_problem,
@@ -28,6 +27,7 @@ from baregpu.compiler.templates.cpu_attention_blocks import (
 from baregpu.compiler.templates.packing import pieces
 from baregpu.compiler.templates.schedule import Schedule
 from baregpu.compiler.templates.teams import combine_lanes
+from baregpu.compiler.tile.clamp import clamped
 from baregpu.compiler.tile.expr import Expr, Lane, below, constant, load, part, where
 from baregpu.compiler.tile.functions import convert
 from baregpu.compiler.tile.fused import Fused

@@ -123,7 +123,7 @@ def _main_kernel(schedule: CustomSchedule, root: Node, chip: Chip) -> TileKernel
     exchanged: set[Node] = set()
     while True:
         kernel = TileKernel(fused.name, (capacity(grid), 1, 1), (schedule.threads, 1, 1))
-        tiles = Tiles(fused.bind(kernel), layouts, exchanged)
+        tiles = Tiles(fused.bind(kernel), layouts, exchanged, chip.shuffles)
         ids = unflatten(kernel.group(), grid)
         tiles.variables |= {program_id(axis): at for axis, at in enumerate(ids)}
         with kernel.when(inside(ids, grid)):

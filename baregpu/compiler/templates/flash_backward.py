@@ -9,7 +9,7 @@ from typing import Self
 
 from baregpu.compiler.graph.attention import AttentionBackward, Operands
 from baregpu.compiler.index import Dim, Shape, capacity, flatten, unflatten, upper
-from baregpu.compiler.templates.attention_operands import Reader, Sizes, clamped, settled_total
+from baregpu.compiler.templates.attention_operands import Reader, Sizes, settled_total
 from baregpu.compiler.templates.flash_blocks import (
     NOT_SERVED,
     BlockSchedule,
@@ -22,6 +22,7 @@ from baregpu.compiler.templates.flash_blocks import (
 )
 from baregpu.compiler.templates.flash_products import Held, Products, Scores
 from baregpu.compiler.templates.flash_softmax import Pairs, row_count, row_of, thinned, weight
+from baregpu.compiler.tile.clamp import clamped
 from baregpu.compiler.tile.expr import Array, Expr, all_of, below, load
 from baregpu.compiler.tile.fused import Fused, inside
 from baregpu.compiler.tile.program import TileKernel, Workspace

@@ -9,7 +9,7 @@ from typing import Self
 from baregpu.compiler.graph.attention import AnyAttention, Operands
 from baregpu.compiler.graph.node import Node
 from baregpu.compiler.index import Dim, Shape, capacity, upper
-from baregpu.compiler.templates.attention_operands import Reader, Sizes, clamped, operands_of
+from baregpu.compiler.templates.attention_operands import Reader, Sizes, operands_of
 from baregpu.compiler.templates.flash_products import (
     Held,
     MatrixProducts,
@@ -21,6 +21,7 @@ from baregpu.compiler.templates.flash_products import (
 )
 from baregpu.compiler.templates.flash_softmax import Pairs
 from baregpu.compiler.templates.schedule import Schedule, is_power_of_two
+from baregpu.compiler.tile.clamp import clamped
 from baregpu.compiler.tile.expr import TRUE, Expr, below, constant, load, where
 from baregpu.compiler.tile.fused import Fused
 from baregpu.compiler.tile.matrix import SIDE

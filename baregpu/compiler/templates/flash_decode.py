@@ -7,12 +7,13 @@ from typing import Self
 from baregpu.compiler.graph.attention import Attention, Operands
 from baregpu.compiler.graph.node import Node
 from baregpu.compiler.index import Dim, capacity, flatten, unflatten, upper
-from baregpu.compiler.templates.attention_operands import Reader, Sizes, clamped, training_problem
+from baregpu.compiler.templates.attention_operands import Reader, Sizes, training_problem
 from baregpu.compiler.templates.flash_blocks import NOT_SERVED, served, suits_matrices, widest
 from baregpu.compiler.templates.flash_products import PlainProducts, team_for
 from baregpu.compiler.templates.flash_softmax import OnlineSoftmax, row_count, row_of, thinned
 from baregpu.compiler.templates.flash_splits import MAX_SPLITS, MAX_VECTOR, Part, Splits, Writer, merged, splits_for
 from baregpu.compiler.templates.schedule import Schedule, power_of_two_above
+from baregpu.compiler.tile.clamp import clamped
 from baregpu.compiler.tile.expr import Expr, all_of, below, constant, load, where
 from baregpu.compiler.tile.fused import Fused, inside
 from baregpu.compiler.tile.program import TileKernel

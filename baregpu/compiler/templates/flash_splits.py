@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 from baregpu.compiler.graph.attention import Operands
 from baregpu.compiler.index import Dim, Shape, capacity, flatten, unflatten, upper
-from baregpu.compiler.templates.attention_operands import Reader, Sizes, clamped, settled_peak, settled_total
+from baregpu.compiler.templates.attention_operands import Reader, Sizes, settled_peak, settled_total
 from baregpu.compiler.templates.flash_softmax import greater, row_count, row_of, weight
 from baregpu.compiler.templates.schedule import GPU_BLOCK, GPU_BUSY_GROUPS
 from baregpu.compiler.tile import functions
+from baregpu.compiler.tile.clamp import clamped
 from baregpu.compiler.tile.expr import Expr, all_of, below, constant, load
 from baregpu.compiler.tile.fused import Fused, inside
 from baregpu.compiler.tile.program import TileKernel, Workspace

@@ -69,7 +69,8 @@ class LoopKernel:
         folded = self.along_rows and chip.vendor != "cpu" and schedule.width > parts
         self.total_lane = self.kernel.lane(parts) if folded else self.lane
         self.wave_size = chip.wave_size
-        self.shuffled = min(schedule.team, chip.wave_size) if self.along_rows and not chip.plain_kernels else 1
+        shuffles = self.along_rows and chip.shuffles and not chip.plain_kernels
+        self.shuffled = min(schedule.team, chip.wave_size) if shuffles else 1
         """So many members of a team combine their parts by shuffles; the rest is done in shared memory."""
 
     def build(self) -> TileKernel:

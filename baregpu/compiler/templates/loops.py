@@ -19,7 +19,13 @@ from baregpu.compiler.templates.schedule import (
     largest_loads,
     power_of_two_above,
 )
-from baregpu.compiler.templates.teams import CPU_TASK_ELEMENTS, GPU_SHARED_BYTES, bulk_itemsize, gpu_width
+from baregpu.compiler.templates.teams import (
+    CPU_TASK_ELEMENTS,
+    GPU_SHARED_BYTES,
+    bulk_itemsize,
+    gpu_width,
+    team_without_shuffles,
+)
 from baregpu.compiler.tile.fused import Fused
 from baregpu.compiler.tile.program import TileKernel
 from baregpu.core.chips import Chip
@@ -241,6 +247,8 @@ def _gpu_along_depth(fused: Fused, chip: Chip) -> LoopSchedule:
         useful = min(useful, max(useful // 2, chip.wave_size))
     threads = GPU_STREAMING_WAVES * chip.wave_size if itemsize > 1 else GPU_FULL_THREADS
     team = max(min(useful, max(power_of_two_above(threads // items), chip.wave_size)), gap // width)
+    if not chip.shuffles:
+        team = max(min(team, team_without_shuffles(steps, GPU_BLOCK)), gap // width)
     unroll = max(min(2 * GPU_LOADS_IN_FLIGHT // math.prod(tile), steps // team), 1) if large and itemsize > 1 else 1
     unroll = min(unroll, GPU_LOADS_IN_FLIGHT)
     together = min(GPU_BLOCK // team, max(power_of_two_above(items // GPU_FULL_GROUPS), chip.wave_size // team))

@@ -17,15 +17,15 @@ from baregpu.compiler.templates.schedule import (
     is_power_of_two,
     power_of_two_above,
 )
-from baregpu.compiler.tile import functions
-from baregpu.compiler.tile.expr import TRUE, Computed, Expr, all_of, below, index_value, lanes, load, where
+from baregpu.compiler.tile.clamp import clamped
+from baregpu.compiler.tile.expr import TRUE, Expr, all_of, below, lanes, load, where
 from baregpu.compiler.tile.fused import Fused, inside
 from baregpu.compiler.tile.matrix import SIDE
 from baregpu.compiler.tile.program import TileKernel
 from baregpu.compiler.tile.staging import StagedTile, pipelined
 from baregpu.compiler.tile.swizzle import CHUNK_BYTES
 from baregpu.core.chips import Chip
-from baregpu.core.dtypes import float32, int32
+from baregpu.core.dtypes import float32
 from baregpu.core.units import ceil_div
 
 SMALL_MATRIX = 8
@@ -147,15 +147,13 @@ def _to_pack(fused: Fused, chip: Chip) -> dict[int, Operand]:
     return {side: operand for side, operand in enumerate(both) if operand.is_ragged and operand.worth_packing}
 
 
-def _clamped(position: Dim, size: Dim) -> Dim:
+def _within_edge(position: Dim, size: Dim) -> Dim:
     """The last row or vector in place of those past the edge, unless the edge cuts a vector. It needs no mask."""
     lane = next(iter(lanes(variables(position))), None)
     first, width = (position, 1) if lane is None else (substitute(position, {lane: 0}), lane.hi + 1)
     if below(position, size) is TRUE or not isinstance(size, int) or size % width or upper(position) >> 31:
         return position
-    last = size // width - 1
-    nearest = functions.minimum(index_value(first // width, int32), index_value(last, int32))
-    return Computed(nearest, last).index * width + (position - first)
+    return clamped(first // width, size // width - 1) * width + (position - first)
 
 
 def _products(fused: Fused, chip: Chip, schedule: MatmulSchedule, packed: dict[int, Operand]) -> TileKernel:
@@ -184,7 +182,7 @@ def _products(fused: Fused, chip: Chip, schedule: MatmulSchedule, packed: dict[i
             position, step = corner[side] + position, (split * upper(turns) + turn) * depth + step
             # Steps past the end must add zero. Rows and columns past the edge may hold anything.
             if chip.vendor == "amd":  # A mask is a branch there.
-                position = _clamped(position, fused.shape[side - 2])
+                position = _within_edge(position, fused.shape[side - 2])
             valid = below(step, packed[side].packed_shape[-1] if side in packed else fused.depth)
             mask = all_of([valid, below(position, fused.shape[side - 2])])
             if side in packed:

@@ -40,13 +40,14 @@ class Layout(NamedTuple):
 class Operand:
     """As [batch, position, step], where a position is a row of the left one or a column of the right."""
 
-    def __init__(self, fused: Fused, node: Node, dtype: DType, is_right: bool) -> None:
+    def __init__(self, fused: Fused, node: Node, dtype: DType, is_right: bool, line: int | None = None) -> None:
+        """A packed row is a multiple of `line` elements; by default, of what a tensor copy takes."""
         self.fused, self.node, self.is_right = fused, node, is_right
         self.dtype, self.size = dtype, fused.shape[-1 if is_right else -2]
         self.shape = (*fused.shape[:-2], self.size, fused.depth)
         *batch, position, step = (Var(f"axis{axis}", upper(size) - 1) for axis, size in enumerate(self.shape))
         probe = fused.bind(TileKernel("probe", (1, 1, 1), (1, 1, 1)))
-        value = self._read(probe, tuple(each.index for each in (*batch, position, step)), TRUE)
+        value = self.read(probe, tuple(each.index for each in (*batch, position, step)), TRUE)
         self.layout = self._layout(value, position, step)
         """None if a tensor copy cannot read it where it lies."""
         largest = largest_load(value, step)
@@ -58,7 +59,7 @@ class Operand:
         length = self.size if self._runs_across else fused.depth
         self.is_ragged = isinstance(length, int) and length * dtype.itemsize % TENSOR_ALIGNMENT != 0
         """Whether its contiguous runs end within a vector, and so would be loaded in smaller pieces."""
-        self.packed_shape = (*self.shape[:-1], align_up(upper(fused.depth), LINE_BYTES // dtype.itemsize))
+        self.packed_shape = (*self.shape[:-1], align_up(upper(fused.depth), line or LINE_BYTES // dtype.itemsize))
         """Zeros follow the last step."""
         self.workspace = Workspace("right" if is_right else "left", self.dtype, capacity(self.packed_shape))
 
@@ -66,7 +67,7 @@ class Operand:
         """The address and layout for tensor copies. Declares the workspace, if there is one."""
         corner = (*batch, 0, 0)
         if self.layout is not None:
-            return address(*self._read(elements, corner, TRUE).arg), self.layout
+            return address(*self.read(elements, corner, TRUE).arg), self.layout
         start = address(elements.kernel.workspace(self.workspace), flatten(corner, self.packed_shape))
         return start, Layout(upper(self.packed_shape[-1]) * self.dtype.itemsize, transposed=False)
 
@@ -87,11 +88,11 @@ class Operand:
             for first in range(0, run, lane.hi + 1):
                 place = (*indices[:-2], position, number * run + first + lane.index)
                 valid = below(place[-1], self.fused.depth)
-                value = self._read(elements, place, valid)
+                value = self.read(elements, place, valid)
                 kernel.store(packed, flatten(place, self.packed_shape), where(valid, value, value.like(0)))
         return kernel
 
-    def _read(self, elements: Elements, indices: Shape, mask: Expr) -> Expr:
+    def read(self, elements: Elements, indices: Shape, mask: Expr) -> Expr:
         indices = (*indices[:-2], *indices[-2:][:: -1 if self.is_right else 1])
         return functions.convert(elements.read(self.node, indices, mask), self.dtype)
 

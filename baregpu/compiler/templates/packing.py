@@ -5,7 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from baregpu.compiler.graph.node import Kind, Node, topological
-from baregpu.compiler.index import Dim, Quotient, Remainder, Var, lower, stride_of, substitute, upper, variables
+from baregpu.compiler.index import (
+    Dim,
+    Var,
+    divisors_of,
+    lower,
+    stride_of,
+    substitute,
+    upper,
+    variables,
+)
 from baregpu.compiler.templates.microkernel import Write, vector_lanes
 from baregpu.compiler.tile import functions
 from baregpu.compiler.tile.expr import TRUE, Array, Computed, Expr, Form, address, below, constant, index_value, where
@@ -137,15 +146,9 @@ def _parts(root: Expr) -> Iterator[Expr]:
             yield value
 
 
-def _divisors(index: Dim, variable: Var) -> Iterator[int]:
-    for atom in () if isinstance(index, int) else index.terms:
-        if isinstance(atom, Quotient | Remainder):
-            yield from [atom.divisor] if stride_of(atom.dividend, variable) == 1 else _divisors(atom.dividend, variable)
-
-
 def _axis(index: Dim, tested: Sequence[Dim], variable: Var, size: Dim, lanes: int) -> Axis:
     """An image's rows may follow one another in memory, and show only in what the padding tests."""
-    divisors = (divisor for each in (index, *tested) for divisor in _divisors(each, variable))
+    divisors = (divisor for each in (index, *tested) for divisor in divisors_of(each, variable))
     run = min((divisor for divisor in divisors if size % divisor == 0), default=None)
     within = Var("within", (run or upper(size)) - 1)
     index = substitute(index, {variable: within.index})

@@ -133,10 +133,10 @@ class RowKernel:
 
     def combine_waves(self, reductions: list[Node]) -> None:
         kernel, waves = self.kernel, self.schedule.team // self.shuffled
-        layout, readers = (waves, self.schedule.abreast, self.across), min(waves, self.shuffled)
+        layout, readers = (waves, self.schedule.rows_per_group, self.across), min(waves, self.shuffled)
 
         def place(wave: Dim) -> Dim:
-            return flatten((wave, self.neighbour, self.beside), layout)
+            return flatten((wave, self.seat, self.beside), layout)
 
         parts = [kernel.shared(each.dtype, capacity(layout)) for each in reductions]
         with kernel.when(below(self.member % self.shuffled, 1)):

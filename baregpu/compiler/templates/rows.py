@@ -23,6 +23,7 @@ from baregpu.compiler.templates.teams import (
     NVIDIA_SECTOR_BYTES,
     bulk_itemsize,
     gpu_width,
+    team_without_shuffles,
 )
 from baregpu.compiler.tile.fused import Fused
 from baregpu.compiler.tile.program import TileKernel
@@ -92,7 +93,7 @@ class RowSchedule(Schedule):
             return "this chip's threads cannot share a row"
         if self.abreast > chip.wave_size or self.rows_per_group % self.abreast:
             return "the teams abreast must fit a wave, and divide those of a workgroup"
-        if self.team > self.in_wave(chip) and self.rows_per_group > self.abreast:
+        if chip.shuffles and self.team > self.in_wave(chip) and self.rows_per_group > self.abreast:
             return "a team of several waves is a whole workgroup"
         if self.keep == REGISTERS and self.held_words(Passes(fused)) > MAX_HELD_WORDS:
             return f"a thread holds at most {MAX_HELD_WORDS} words of its row"
@@ -120,8 +121,8 @@ class RowSchedule(Schedule):
         return passes.rows // passes.spacing * ceil_div(passes.spacing, self.width)
 
     def in_wave(self, chip: Chip) -> int:
-        """Members of one team."""
-        return min(self.team, chip.wave_size // self.abreast)
+        """Members of one team that can shuffle among themselves."""
+        return min(self.team, chip.wave_size // self.abreast) if chip.shuffles else 1
 
     def vectors(self, passes: Passes) -> int:
         """Of one thread."""
@@ -138,7 +139,7 @@ class RowSchedule(Schedule):
     def totals_bytes(self, passes: Passes, chip: Chip) -> int:
         """Of the shared memory in which a team's waves meet."""
         waves = self.team // self.in_wave(chip)
-        totals = waves * self.abreast * self.vector_shape(passes)[1] if waves > 1 else 0
+        totals = waves * self.rows_per_group * self.vector_shape(passes)[1] if waves > 1 else 0
         return totals * sum(each.dtype.itemsize for alike in passes.reductions for each in alike)
 
 
@@ -183,6 +184,10 @@ def _gpu_schedule(fused: Fused, chip: Chip) -> RowSchedule:
         fits = schedule.totals_bytes(passes, chip) <= GPU_TOTALS_BYTES
         return schedule if fits else with_team(team // 2, abreast, keep)
 
+    def holds(schedule: RowSchedule, words: int) -> bool:
+        short = schedule.vectors(passes) * width * passes.operations <= MAX_UNROLLED_OPERATIONS
+        return short and schedule.held_words(passes) <= words
+
     def few(abreast: int) -> bool:
         return items < GPU_BUSY_GROUPS * abreast
 
@@ -196,6 +201,11 @@ def _gpu_schedule(fused: Fused, chip: Chip) -> RowSchedule:
 
     if chip.plain_kernels:
         return with_team(1, 1, NOWHERE)
+    if not chip.shuffles:
+        team = team_without_shuffles(length // along, chip.wave_size // choices[0])
+        held = with_team(team, choices[0], REGISTERS)
+        fits = isinstance(fused.depth, int) and holds(held, HELD_WORDS)
+        return held if fits else with_team(team, choices[0], NOWHERE)
     if isinstance(fused.depth, int):
         budgets = [
             (min(least_team(abreast) * times, chip.max_block_threads // abreast), abreast, HELD_WORDS)
@@ -205,9 +215,7 @@ def _gpu_schedule(fused: Fused, chip: Chip) -> RowSchedule:
         if not few(choices[-1]):  # Fewer stay in cache.
             budgets.append((chip.max_block_threads // (2 * choices[-1]), choices[-1], CROWDED_WORDS))
         for team, abreast, words in budgets:
-            schedule = with_team(team, abreast, REGISTERS)
-            short = schedule.vectors(passes) * width * passes.operations <= MAX_UNROLLED_OPERATIONS
-            if short and schedule.held_words(passes) <= words:
+            if holds(schedule := with_team(team, abreast, REGISTERS), words):
                 return schedule
     for abreast in choices:
         if (schedule := with_team(least_team(abreast), abreast, SHARED)).kept_bytes(passes, chip) <= GPU_SHARED_BYTES:

@@ -1,9 +1,11 @@
 """What the templates that are bound by memory share: the width of an access, and combining the parts of a total."""
 
+import math
+
 from baregpu.compiler.graph.node import Kind
 from baregpu.compiler.index import Dim, capacity
 from baregpu.compiler.ops import Op
-from baregpu.compiler.templates.schedule import GPU_VECTOR
+from baregpu.compiler.templates.schedule import GPU_VECTOR, power_of_two_above
 from baregpu.compiler.tile.expr import Expr, Lane, part
 from baregpu.compiler.tile.functions import compute, shuffle
 from baregpu.compiler.tile.fused import Fused
@@ -31,6 +33,11 @@ def gpu_width(size: Dim, itemsize: int) -> int:
     if not isinstance(size, int) or size % GPU_VECTOR:
         return 1
     return min(max(GPU_ACCESS_BYTES // itemsize, GPU_VECTOR), size & -size)
+
+
+def team_without_shuffles(steps: int, most: int) -> int:
+    """Its parts are added one after another, so there should be about as many as each of them has steps."""
+    return min(power_of_two_above(math.isqrt(steps)), most)
 
 
 def combine_lanes(kernel: TileKernel, op: Op, vector: Expr, lane: Lane) -> Expr:

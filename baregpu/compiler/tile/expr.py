@@ -10,12 +10,12 @@ import enum
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from baregpu.compiler.index import Atom, Dim, Var, lower, upper, variables
 from baregpu.compiler.ops import COMPARISONS, Op
-from baregpu.core.adreno_image import Texture
-from baregpu.core.dtypes import DType, bfloat16, bool_, uint32, uint64
+from baregpu.core.adreno_image import TEXEL_CHANNELS, Texture
+from baregpu.core.dtypes import DType, bfloat16, bool_, float32, int32, uint32, uint64
 
 
 class Lane(Var):
@@ -42,8 +42,16 @@ class Array:
     alignment: int = 16
     lane: Lane | None = None
     """Makes each element of a register array a vector."""
-    texture: Texture | None = None
-    """Of a global array that is only read: how `texel` sees it."""
+
+
+class Image(NamedTuple):
+    """A global array that is only read, as the texture unit sees it."""
+
+    array: Array
+    texture: Texture
+
+    def __str__(self) -> str:
+        return f"{self.array.name} as {self.texture.width}x{self.texture.height}"
 
 
 class Form(enum.StrEnum):
@@ -53,6 +61,7 @@ class Form(enum.StrEnum):
     INDEX = enum.auto()  # none; an index, as a value
     NEGATIVE = enum.auto()  # none; an index, compared with zero
     LOAD = enum.auto()  # perhaps a mask, where false gives zero; (array, index)
+    TEXEL = enum.auto()  # int32 x and y; an Image
     SHUFFLE = enum.auto()  # a uint32; n: its value in the thread whose place in the wave is ours xor n
     PART = enum.auto()  # a vector; (lane, index): its elements at an index that is constant or depends on a lane
     JOIN = enum.auto()  # scalars, or vectors of one width; the lane of the vector that they make, end to end
@@ -89,6 +98,8 @@ class Expr:
             self.variables -= {arg[0]}
         elif op is Form.JOIN:
             self.variables = self.variables.difference(lanes(self.variables)) | {arg}
+        elif op is Form.TEXEL:
+            self.variables |= {vector_lane(TEXEL_CHANNELS)}
         elif op is Form.LOAD:
             self.variables |= {arg[0].lane} - {None}
             self.reads |= {arg[0]} if arg[0].writable else set()
@@ -248,6 +259,11 @@ def load(array: Array, index: Dim, mask: Expr = TRUE) -> Expr:
     if mask is FALSE:
         return constant(0, array.dtype)
     return Expr(Form.LOAD, array.dtype, () if mask is TRUE else (mask,), (array, index))
+
+
+def texel(image: Image, x: Dim, y: Dim) -> Expr:
+    """Four float32 values in `vector_lane`, whatever the channels' size. Outside the image they are zeros."""
+    return Expr(Form.TEXEL, float32, (index_value(x, int32), index_value(y, int32)), image)
 
 
 def part(vector: Expr, lane: Lane, index: Dim) -> Expr:

@@ -12,9 +12,10 @@ from baregpu.compiler.graph.memory import ALIGNMENT
 from baregpu.compiler.index import Dim, Var, upper
 from baregpu.compiler.tile.expr import FALSE, TRUE, Array, Expr, Lane, Space, constant, lanes, load, vector_lane
 from baregpu.compiler.tile.intrinsics import Intrinsic
+from baregpu.core.chips import Chip
 from baregpu.core.dtypes import DType
 from baregpu.core.image import Dim3
-from baregpu.core.units import align_up
+from baregpu.core.units import align_up, ceil_div
 
 
 @dataclass(slots=True)
@@ -182,6 +183,15 @@ class TileKernel:
 
     def _name(self, stem: str) -> str:
         return f"{stem}{next(self._numbers)}"
+
+
+def launch_grid(kernel: TileKernel, chip: Chip) -> Dim3:
+    """Its own grid, unless that is longer than the chip allows: then it is folded into layers along z."""
+    x, y, z = kernel.grid
+    if x <= chip.max_groups_x or z > 1 or x >> 30:
+        return kernel.grid
+    layers = ceil_div(x, chip.max_groups_x)
+    return ceil_div(x, layers), y, layers
 
 
 def walk(body: list[Statement]) -> Iterator[Statement]:

@@ -60,6 +60,8 @@ def _name(value: Expr, names: dict[Expr, str], indent: str, lines: list[str]) ->
         elif value.op is Form.REPEAT:
             state, following = ([_name(each, names, indent + "  ", lines) for each in side] for side in value.arg)
             parts.append(f"({', '.join(state)}) -> ({', '.join(following)})")
+        elif value.op is Form.TEXEL:
+            parts.insert(0, str(value.arg))
         elif value.arg is not None:
             parts.append(_index(value.arg, names, indent, lines))
         names[value] = f"%{len(names)}"

@@ -6,10 +6,10 @@ import re
 
 from baregpu.compiler.index import Var, variables
 from baregpu.compiler.ops import COMPOSITE, Op, type_problem
-from baregpu.compiler.tile.expr import TRUE, Array, Expr, Form, Quick, Space, lanes
-from baregpu.compiler.tile.program import Barrier, If, Loop, Native, Statement, Store, TileKernel
+from baregpu.compiler.tile.expr import TRUE, Array, Expr, Form, Image, Quick, Space, lanes
+from baregpu.compiler.tile.program import Barrier, If, Loop, Native, Statement, Store, TileKernel, launch_grid
 from baregpu.core.chips import Chip
-from baregpu.core.dtypes import bool_, float32
+from baregpu.core.dtypes import bool_, float16, float32
 from baregpu.core.errors import CompileError
 from baregpu.core.units import align_up
 
@@ -37,8 +37,8 @@ class _Verifier:
         threads = math.prod(kernel.block)
         self.require(1 <= threads <= chip.max_block_threads, f"a block has 1 to {chip.max_block_threads} threads")
         self.require(kernel.block[2] <= chip.max_block_z, f"a block has at most {chip.max_block_z} threads along z")
-        largest = (chip.max_groups_x, chip.max_groups_yz, chip.max_groups_yz)
-        self.require(all(map(operator.le, kernel.grid, largest)), f"the grid {kernel.grid} exceeds {largest}")
+        grid, largest = launch_grid(kernel, chip), (chip.max_groups_x, chip.max_groups_yz, chip.max_groups_yz)
+        self.require(all(map(operator.le, grid, largest)), f"the grid {grid} exceeds {largest}")
         shared = sum(align_up(array.size * array.dtype.itemsize, array.alignment) for array in kernel.shared_arrays)
         shared = shared if chip.vendor == "cpu" else kernel.shared_bytes
         room = max(chip.max_static_shared_bytes or 0, chip.max_shared_bytes)
@@ -96,6 +96,13 @@ class _Verifier:
         else:
             self.require(array in self.kernel.parameters + self.kernel.shared_arrays, f"{array.name} is not declared")
 
+    def image(self, image: Image) -> None:
+        array, texture = image
+        self.require(self.chip.vendor == "qcom", "this chip reads no textures")
+        self.require(array in self.kernel.parameters and not array.writable, "an image shows an input")
+        self.require(array.dtype in (float16, float32), f"an image cannot hold {array.dtype}")
+        self.require(texture.pitch * texture.height <= array.size * array.dtype.itemsize, "an image exceeds its array")
+
     def value(self, root: Expr) -> frozenset[Var]:
         stack = [root]
         while stack:
@@ -117,7 +124,11 @@ class _Verifier:
                     all(v.variables <= value.variables for v in following), "a step reads what its start does not"
                 )
                 stack += following
+            elif value.op is Form.TEXEL:
+                self.image(value.arg)
+                self.require(not any(lanes(each.variables) for each in value.operands), "a texel has one place")
             elif value.op is Form.SHUFFLE:
+                self.require(self.chip.shuffles, "this chip has no shuffles")
                 self.require(0 < value.arg < self.chip.wave_size, f"a shuffle by {value.arg} leaves the wave")
             elif value.op is Form.JOIN:
                 width, rest = divmod(value.arg.hi + 1, len(value.operands))
