@@ -180,7 +180,10 @@ def test_gcc_agrees_on_each_branch_of_nvidias_driver(branch, name, tmp_path):
     assert disagreements(target, branch_view(branch, name), unpack(target.package, or_newer=True), tmp_path) == {}
 
 
-@pytest.mark.parametrize("name", [name for name in TARGETS if name not in BRANCH_TARGETS])
+C_TARGETS = [name for name, target in TARGETS.items() if not any(file.endswith(".xml") for file in target.headers)]
+
+
+@pytest.mark.parametrize("name", [name for name in C_TARGETS if name not in BRANCH_TARGETS])
 def test_gcc_agrees(name, tmp_path):
     target, module = TARGETS[name], importlib.import_module(f"baregpu.autogen.{name}")
     assert disagreements(target, module, unpack(target.package, or_newer=True), tmp_path) == {}

@@ -9,8 +9,11 @@ from typing import Protocol
 from tools.autogen.debian import Package
 from tools.autogen.headers import Headers, excerpt
 
-REGISTER_TYPES = ("BitFields", "Packet", "Register", "StructBits")
-NVIDIA_TYPES = ("Method", "NamedBits")
+CORE_TYPES = {
+    "adreno_bits": ("AdrenoRegister", "Payload"),
+    "nvidia_bits": ("Method", "NamedBits"),
+    "registers": ("BitFields", "Packet", "Register", "StructBits"),
+}
 
 
 class Part(Protocol):
@@ -52,7 +55,7 @@ class Target:
         own = re.findall(r"^from .*?^\)", body, re.MULTILINE | re.DOTALL)
         for statement in own:
             body = body.replace(statement, "").lstrip()
-        for module, kinds in (("nvidia_bits", NVIDIA_TYPES), ("registers", REGISTER_TYPES)):
+        for module, kinds in CORE_TYPES.items():
             if used := [kind for kind in kinds if re.search(rf"= {kind}\(", body)]:
                 own.append(f"from baregpu.core.{module} import {', '.join(used)}")
         if own:

@@ -1,6 +1,7 @@
 """Every generated module, by its name."""
 
 from tools.autogen.targets import (
+    adreno,
     adreno_code,
     amd_boot,
     amd_code,
@@ -15,4 +16,4 @@ from tools.autogen.targets import (
 TARGETS = linux.TARGETS | amd_packets.TARGETS | amd_registers.TARGETS | amd_boot.TARGETS | amd_code.TARGETS
 TARGETS |= nvidia_rm.TARGETS | nvidia_classes.TARGETS
 TARGETS |= kgsl.TARGETS
-TARGETS |= adreno_code.TARGETS
+TARGETS |= adreno.TARGETS | adreno_code.TARGETS
