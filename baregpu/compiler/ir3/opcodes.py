@@ -1,0 +1,136 @@
+"""The instructions that the back end can emit, spelled as Mesa spells them, and what the passes must know of each."""
+
+from dataclasses import dataclass
+
+NEGATE = 1
+"""A source's modifier. On a bitwise instruction it inverts."""
+ABSOLUTE = 2
+"""Likewise. With both, the source is -|x|."""
+
+# The instruction set's categories, and one for the edges of loops and branches before they become code.
+FLOW, MOVE, BINARY, TERNARY, SPECIAL, TEXTURE, MEMORY, BARRIER, EDGE = range(9)
+
+# The flags that wait for results which come late.
+SS, SY = 1, 2
+
+TYPES = ("f16", "f32", "u16", "u32", "s16", "s32", "u8")
+MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+"""Each condition, and the one that holds with the sources exchanged."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Opcode:
+    text: str
+    name: str
+    """The text without its types and condition."""
+    category: int
+    arity: int = 0
+    half: bool | None = None
+    """Whether the sources, or the data of an access, are half registers. None allows either."""
+    floating: bool = False
+    modifiers: int = 0
+    """Those that its sources may have."""
+    exchanged: str | None = None
+    """The opcode that gives the same result with the first two sources exchanged."""
+    condition: str | None = None
+    types: tuple[str, ...] = ()
+    """Of an access's data, or a move's source and result."""
+    to_even: bool = False
+    stores: bool = False
+    awaited_by: int = 0
+    """The flag that a reader of its results needs."""
+    late_addend: bool = False
+    """Whether it reads its third source later than the others."""
+    short_immediates: bool = False
+    """Whether its first and third sources may be immediates, and not constants."""
+
+    @property
+    def accesses(self) -> bool:
+        return self.category in (TEXTURE, MEMORY)
+
+
+def is_half(type_name: str) -> bool:
+    return not type_name.endswith("32")
+
+
+def _moves() -> list[Opcode]:
+    table = []
+    for source in TYPES:
+        for result in TYPES:
+            name, types = "mov" if source == result else "cov", (source, result)
+            text = f"{name}.{source}{result}"
+            table.append(Opcode(text, name, MOVE, 1, is_half(source), types=types))
+            if source != result and result.startswith("f"):
+                table.append(Opcode(f"{text}.even", name, MOVE, 1, is_half(source), types=types, to_even=True))
+    return table
+
+
+def _binary() -> list[Opcode]:
+    commuting = "add.f min.f max.f mul.f add.u add.s min.u min.s max.u max.s and.b or.b xor.b mul.u24 mul.s24 mull.u"
+    ordered = "sub.u sub.s shl.b shr.b ashr.b"
+    unary = "sign.f absneg.f floor.f ceil.f rndne.f rndaz.f trunc.f absneg.s not.b bfrev.b clz.s clz.b cbits.b"
+
+    def opcode(text: str, name: str, arity: int, exchanged: str | None = None, condition: str | None = None) -> Opcode:
+        floating = name.endswith(".f")
+        modifiers = NEGATE | ABSOLUTE if floating or name == "absneg.s" else NEGATE * name.endswith(".b")
+        return Opcode(text, name, BINARY, arity, None, floating, modifiers, exchanged, condition)
+
+    return [
+        *(opcode(name, name, 2, name) for name in commuting.split()),
+        *(opcode(name, name, 2) for name in ordered.split()),
+        *(opcode(name, name, 1) for name in unary.split()),
+        *(
+            opcode(f"{name}.{condition}", name, 2, f"{name}.{mirrored}", condition)
+            for name in ("cmps.f", "cmps.u", "cmps.s", "cmpv.f", "cmpv.u", "cmpv.s")
+            for condition, mirrored in MIRRORED.items()
+        ),
+    ]
+
+
+def _ternary() -> list[Opcode]:
+    table = []
+    for kind in ("u16", "s16", "u24", "s24", "f16", "f32"):
+        name, floating = f"mad.{kind}", kind.startswith("f")
+        half = kind.endswith("16")
+        table.append(Opcode(name, name, TERNARY, 3, half, floating, NEGATE * floating, name, late_addend=True))
+    table.append(Opcode("madsh.m16", "madsh.m16", TERNARY, 3, False, late_addend=True))
+    for name in ("sel.b16", "sel.b32", "sel.s16", "sel.s32", "sel.f16", "sel.f32", "sad.s16", "sad.s32"):
+        floating, exchanged = ".f" in name, name if name.startswith("sad") else None
+        table.append(Opcode(name, name, TERNARY, 3, name.endswith("16"), floating, NEGATE * floating, exchanged))
+    table += [
+        Opcode(name, name, TERNARY, 3, short_immediates=True) for name in ("shrm", "shlm", "shrg", "shlg", "andg")
+    ]
+    return table
+
+
+def _special() -> list[Opcode]:
+    sizes = {"rcp": None, "sqrt": None, "sin": None, "cos": None, "rsq": False, "log2": False, "exp2": False}
+    sizes |= {"hrsq": True, "hlog2": True, "hexp2": True}
+    return [
+        Opcode(name, name, SPECIAL, 1, half, True, NEGATE | ABSOLUTE, awaited_by=SS) for name, half in sizes.items()
+    ]
+
+
+def _accesses() -> list[Opcode]:
+    def opcode(name: str, kind: str, arity: int, flag: int, category: int = MEMORY) -> Opcode:
+        text = f"{name}.{kind}"
+        return Opcode(text, name, category, arity, is_half(kind), types=(kind,), stores=not flag, awaited_by=flag)
+
+    table = [opcode("isam", kind, 1, SY, TEXTURE) for kind in ("f16", "f32")]
+    for kind in ("u8", "u16", "u32"):
+        table += [opcode("ldg", kind, 1, SY), opcode("ldg.a", kind, 2, SY), opcode("ldl", kind, 1, SS)]
+        table += [opcode("stg", kind, 2, 0), opcode("stg.a", kind, 3, 0), opcode("stl", kind, 2, 0)]
+    for kind in ("u16", "u32"):
+        table += [opcode("ldp", kind, 1, SY), opcode("stp", kind, 2, 0)]
+    return table
+
+
+def _control() -> list[Opcode]:
+    return [
+        *(Opcode(name, name, FLOW) for name in ("nop", "br", "jump", "end")),
+        *(Opcode(name, name, BARRIER) for name in ("fence", "bar")),
+        *(Opcode(name, name, EDGE) for name in ("start", "if", "loop", "leave")),
+    ]
+
+
+OPCODES = {each.text: each for each in (*_moves(), *_binary(), *_ternary(), *_special(), *_accesses(), *_control())}
