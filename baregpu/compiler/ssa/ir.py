@@ -82,6 +82,8 @@ class Function:
     resident_groups: int = 1
     grid: Dim3 = (1, 1, 1)
     """The greatest that it is launched with."""
+    limits: dict[int, int] = field(default_factory=dict)
+    """The greatest value of each int64 parameter, by its number. None is negative."""
 
     @property
     def argument_kinds(self) -> list[ArgKind]:

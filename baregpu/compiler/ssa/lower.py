@@ -54,6 +54,7 @@ def lower_tile(kernel: TileKernel, chip: Chip) -> Function:
     parameters = [parameter if isinstance(parameter, Array) else None for parameter in kernel.parameters]
     function = Function(kernel.name, parameters, kernel.shared_arrays, kernel.block, lowering.body)
     function.resident_groups, function.grid = kernel.resident_groups, grid
+    function.limits = {number: each.hi for number, each in enumerate(kernel.parameters) if isinstance(each, Var)}
     if chip.vendor != "cpu":
         if kernel.shared_bytes > (chip.max_static_shared_bytes or chip.max_shared_bytes):
             function.dynamic_shared_bytes = kernel.shared_bytes
