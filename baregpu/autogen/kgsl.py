@@ -2,6 +2,7 @@
 # Package: mesa 26.1.6-1 (Debian sid)
 # SHA-256: 5296b88a0f1e012e2cb9ada150a2bbadf728ca81e5a4fb2ab43c83a4d2158606
 # Header: src/freedreno/vulkan/msm_kgsl.h
+# With the additions in tools/autogen.
 # fmt: off
 """The ioctls of /dev/kgsl-3d0. Their layouts are the same on x86-64 and AArch64."""
 
@@ -288,6 +289,7 @@ KGSL_GPUOBJ_SET_INFO_METADATA = 1
 KGSL_GPUOBJ_SET_INFO_TYPE = 2
 IOCTL_KGSL_GPUOBJ_SET_INFO = 0x4020094C
 IOCTL_KGSL_GPU_SPARSE_COMMAND = 0xC0380955
+KGSL_CONSTRAINT_PWR_MAXLEVELS = 2
 KGSL_USER_MEM_TYPE_PMEM = 0
 KGSL_USER_MEM_TYPE_ASHMEM = 1
 KGSL_USER_MEM_TYPE_ADDR = 2
@@ -374,34 +376,6 @@ class kgsl_shadowprop(ctypes.Structure):
     )
 
 
-class kgsl_qdss_stm_prop(ctypes.Structure):
-    """struct kgsl_qdss_stm_prop"""
-
-    gpuaddr: int
-    size: int
-    __slots__ = ()
-    _pack_ = 1
-    _layout_ = "ms"
-    _fields_ = (
-        ("gpuaddr", ctypes.c_uint64),
-        ("size", ctypes.c_uint64),
-    )
-
-
-class kgsl_qtimer_prop(ctypes.Structure):
-    """struct kgsl_qtimer_prop"""
-
-    gpuaddr: int
-    size: int
-    __slots__ = ()
-    _pack_ = 1
-    _layout_ = "ms"
-    _fields_ = (
-        ("gpuaddr", ctypes.c_uint64),
-        ("size", ctypes.c_uint64),
-    )
-
-
 class kgsl_version(ctypes.Structure):
     """struct kgsl_version"""
 
@@ -417,70 +391,6 @@ class kgsl_version(ctypes.Structure):
         ("drv_minor", ctypes.c_uint32),
         ("dev_major", ctypes.c_uint32),
         ("dev_minor", ctypes.c_uint32),
-    )
-
-
-class kgsl_sp_generic_mem(ctypes.Structure):
-    """struct kgsl_sp_generic_mem"""
-
-    local: int
-    pvt: int
-    __slots__ = ()
-    _pack_ = 1
-    _layout_ = "ms"
-    _fields_ = (
-        ("local", ctypes.c_uint64),
-        ("pvt", ctypes.c_uint64),
-    )
-
-
-class kgsl_ucode_version(ctypes.Structure):
-    """struct kgsl_ucode_version"""
-
-    pfp: int
-    pm4: int
-    __slots__ = ()
-    _pack_ = 1
-    _layout_ = "ms"
-    _fields_ = (
-        ("pfp", ctypes.c_uint32),
-        ("pm4", ctypes.c_uint32),
-    )
-
-
-class kgsl_gpmu_version(ctypes.Structure):
-    """struct kgsl_gpmu_version"""
-
-    major: int
-    minor: int
-    features: int
-    __slots__ = ()
-    _pack_ = 1
-    _layout_ = "ms"
-    _fields_ = (
-        ("major", ctypes.c_uint32),
-        ("minor", ctypes.c_uint32),
-        ("features", ctypes.c_uint32),
-    )
-
-
-class kgsl_cmdbatch_profiling_buffer(ctypes.Structure):
-    """struct kgsl_cmdbatch_profiling_buffer"""
-
-    wall_clock_s: int
-    wall_clock_ns: int
-    gpu_ticks_queued: int
-    gpu_ticks_submitted: int
-    gpu_ticks_retired: int
-    __slots__ = ()
-    _pack_ = 1
-    _layout_ = "ms"
-    _fields_ = (
-        ("wall_clock_s", ctypes.c_uint64),
-        ("wall_clock_ns", ctypes.c_uint64),
-        ("gpu_ticks_queued", ctypes.c_uint64),
-        ("gpu_ticks_submitted", ctypes.c_uint64),
-        ("gpu_ticks_retired", ctypes.c_uint64),
     )
 
 
@@ -745,43 +655,6 @@ class kgsl_perfcounter_put(ctypes.Structure):
         ("groupid", ctypes.c_uint32),
         ("countable", ctypes.c_uint32),
         ("padding", ctypes.c_uint32 * 2),
-    )
-
-
-class kgsl_perfcounter_query(ctypes.Structure):
-    """struct kgsl_perfcounter_query"""
-
-    groupid: int
-    countables: int
-    count: int
-    max_counters: int
-    padding: ctypes.Array[ctypes.c_uint32]
-    __slots__ = ()
-    _pack_ = 1
-    _layout_ = "ms"
-    _fields_ = (
-        ("groupid", ctypes.c_uint32),
-        ("_pad4", ctypes.c_uint8 * 4),
-        ("countables", ctypes.c_uint64),
-        ("count", ctypes.c_uint32),
-        ("max_counters", ctypes.c_uint32),
-        ("padding", ctypes.c_uint32 * 2),
-    )
-
-
-class kgsl_perfcounter_read_group(ctypes.Structure):
-    """struct kgsl_perfcounter_read_group"""
-
-    groupid: int
-    countable: int
-    value: int
-    __slots__ = ()
-    _pack_ = 1
-    _layout_ = "ms"
-    _fields_ = (
-        ("groupid", ctypes.c_uint32),
-        ("countable", ctypes.c_uint32),
-        ("value", ctypes.c_uint64),
     )
 
 

@@ -17,7 +17,7 @@ from baregpu.host.memory import PAGE_BYTES, Mapping
 from baregpu.mockgpu import ioctl
 from baregpu.mockgpu.diagnostics import BufferNames, KernelLog, Refusal
 from baregpu.mockgpu.fabric import Fabric
-from baregpu.mockgpu.pages import SharedFile
+from baregpu.mockgpu.pages import Pages, SharedFile
 from baregpu.mockgpu.user_memory import Caller, UnmapNotifier, UserMemory
 
 if TYPE_CHECKING:
@@ -305,10 +305,14 @@ class MockFile(DeviceFile):
             if size <= 0 or offset % PAGE_BYTES or (at or 0) % PAGE_BYTES:
                 raise Refusal(errno.EINVAL, "the size is zero, or the offset or address is not page-aligned (mmap(2))")
             size = align_up(size, PAGE_BYTES)
-            if at is not None:
+            if at is not None and not Pages.for_another_process:
                 self.host.unmaps.announce(at, size)
             mapping = self.map_pages(offset, size, at)
             return mapping if isinstance(mapping, SharedFile) else self.host.unmaps.watch(mapping)
+
+    def map_read_only(self, offset: int, size: int, at: CpuAddress | None = None) -> Mapping:
+        """For a client of `mock run`, which applies the protection itself."""
+        return self.map(offset, size, at)
 
     def argument_bytes(self, request: int) -> int:
         """How much of the caller's memory an ioctl's argument takes."""

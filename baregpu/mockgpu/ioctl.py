@@ -24,8 +24,10 @@ def size(request: int) -> int:
 
 
 @contextmanager
-def kernel_copy(request: int, argument: Argument, layout: type[Layout], definition: int) -> Iterator[Layout]:
-    """The argument as a `layout`, padded with zeros if the caller's is older. It goes back even if the call fails.
+def kernel_copy(
+    request: int, argument: Argument, layout: type[Layout], definition: int, *, after_failure: bool = True
+) -> Iterator[Layout]:
+    """The argument as a `layout`, padded with zeros if the caller's is older. It goes back, also `after_failure`.
 
     The caller's `request` gives the size, but the kernel's own `definition` of it gives the directions.
     """
@@ -35,8 +37,10 @@ def kernel_copy(request: int, argument: Argument, layout: type[Layout], definiti
     common = min(size(request), ctypes.sizeof(copy))
     if definition & _COPIES_IN:
         ctypes.memmove(ctypes.addressof(copy), ctypes.addressof(argument), common)
+    goes_back = after_failure
     try:
         yield copy
+        goes_back = True
     finally:
-        if definition & _COPIES_OUT:
+        if goes_back and definition & _COPIES_OUT:
             ctypes.memmove(ctypes.addressof(argument), ctypes.addressof(copy), common)

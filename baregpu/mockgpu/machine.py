@@ -10,14 +10,22 @@ from baregpu.mockgpu.pci.config import Identity
 from baregpu.mockgpu.pci.function import HIGH_WINDOW_BYTES
 from baregpu.mockgpu.pci.kernel import PciKernel, publish_held_card
 from baregpu.mockgpu.pci.storage import exclusive
-from baregpu.mockgpu.spec import Options, check_options_apply, parse_gpus, parse_options
+from baregpu.mockgpu.spec import (
+    ADRENO_CHIPS,
+    AMD_CHIPS,
+    NVIDIA_CHIPS,
+    Options,
+    check_options_apply,
+    parse_gpus,
+    parse_options,
+)
 
 
 def create_host(spec: str, options: str) -> MockHost:
     """A fresh machine. Each kind of device adds its own files to the host."""
     gpus, variants = parse_gpus(spec), parse_options(options)
     check_options_apply(options, gpus)
-    amd = {number: gpu for number, gpu in enumerate(gpus) if not gpu.nvidia}
+    amd = {number: gpu for number, gpu in enumerate(gpus) if gpu.chip in AMD_CHIPS}
     held, bare = (
         {number: build_card(gpu.chip, variants) for number, gpu in amd.items() if gpu.pci == pci}
         for pci in (False, True)
@@ -32,8 +40,13 @@ def create_host(spec: str, options: str) -> MockHost:
     host.add_text("/proc/sys/kernel/osrelease", f"{variants.linux}.0\n")
     if held:
         _load_amdgpu(host, held, variants)
-    if nvidia := {number: gpu.chip for number, gpu in enumerate(gpus) if gpu.nvidia}:
+    if nvidia := {number: gpu.chip for number, gpu in enumerate(gpus) if gpu.chip in NVIDIA_CHIPS}:
         _load_nvidia(host, nvidia, variants)
+    for number, gpu in enumerate(gpus):
+        if gpu.chip in ADRENO_CHIPS:
+            from baregpu.mockgpu.kgsl.driver import KgslDriver
+
+            KgslDriver(host, number, variants).install()
     if bare:
         from baregpu.mockgpu.amd.pci.device import create_device
 

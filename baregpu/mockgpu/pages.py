@@ -17,6 +17,7 @@ GARBAGE_WORD = 0x7FFB7FAD
 HUGE_PAGE_BYTES = 2 * MIB
 MREMAP_MAYMOVE = 1
 MREMAP_FIXED = 2
+SHARED_FILE_NAME = "mockgpu-device-memory"
 
 # Garbage makes a page resident, so large buffers get it at their ends only; and once the process holds much
 # VRAM, only a page of it, or filling the card would fill the real machine.
@@ -44,10 +45,13 @@ def forget(host_address: int, size: int) -> None:
 
 
 class SharedFile(Mapping):
-    """Pages for another process to map. It stands in for a mapping, and owns the descriptor."""
+    """Pages for another process to map. It stands in for a mapping, and owns the descriptor.
 
-    def __init__(self, fd: int, offset: int, size: int) -> None:
-        super().__init__(CpuAddress(0), size)
+    Its address is where they must go, or zero for anywhere.
+    """
+
+    def __init__(self, fd: int, offset: int, size: int, at: CpuAddress | None = None) -> None:
+        super().__init__(at or CpuAddress(0), size)
         self.fd, self.offset = fd, offset
 
     def unmap(self) -> None:
@@ -95,7 +99,7 @@ class Pages:
         if not self._shared:
             self._become_shared()
         if self._fd >= 0:
-            return SharedFile(os.dup(self._fd), offset, size)
+            return SharedFile(os.dup(self._fd), offset, size, at)
         # With an old size of zero, mremap makes a second mapping of the same pages.
         return Mapping(_remap(self.address + offset, 0, size, at), size)
 
@@ -110,7 +114,7 @@ class Pages:
     def _map_shared(self) -> Mapping:
         if not self.for_another_process:
             return map_pages(self.size, PROT_READ_WRITE, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
-        self._fd = os.memfd_create("mockgpu-device-memory")
+        self._fd = os.memfd_create(SHARED_FILE_NAME)
         try:
             os.ftruncate(self._fd, self.size)
             return map_pages(self.size, PROT_READ_WRITE, mmap.MAP_SHARED, self._fd)

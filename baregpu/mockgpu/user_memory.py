@@ -27,8 +27,11 @@ class Caller(Protocol):
     def write(self, address: int, data: bytes) -> None:
         """copy_to_user"""
 
-    def pin(self, address: int, size: int) -> Mapping:
+    def pin(self, address: int, size: int, *, writable: bool = True) -> Mapping:
         """get_user_pages: where the mock reaches these pages, until it unmaps the result."""
+
+    def regions(self) -> Iterator["Region"]:
+        """What it has mapped, from the lowest address up."""
 
     def signal_pending(self) -> bool:
         """Whether a call that sleeps must end with EINTR."""
@@ -58,9 +61,12 @@ class UserMemory:
         if not self._copy(address, data, len(data)):
             raise Refusal(errno.EFAULT, f"cannot write {len(data)} bytes at {address:#x}")
 
-    def pin(self, address: int, size: int) -> Mapping:
-        check_pinnable(address, size)
+    def pin(self, address: int, size: int, *, writable: bool = True) -> Mapping:
+        check_pinnable(address, size, writable=writable)
         return _Borrowed(CpuAddress(address), size)
+
+    def regions(self) -> Iterator["Region"]:
+        return read_regions()
 
     def signal_pending(self) -> bool:
         return False  # Python runs the handlers inside the wait.
@@ -105,15 +111,15 @@ def read_regions(pid: int | str = "self") -> Iterator[Region]:
             yield Region(int(start, 16), int(end, 16), permissions, int(offset, 16), int(inode), name.strip())
 
 
-def check_pinnable(address: int, size: int, regions: Iterable[Region] | None = None) -> None:
-    """Refuse a range that hmm_range_fault could not fault in for writing (mm/hmm.c)."""
+def check_pinnable(address: int, size: int, regions: Iterable[Region] | None = None, *, writable: bool = True) -> None:
+    """Refuse a range that hmm_range_fault could not fault in (mm/hmm.c)."""
     end = address + size
     for region in read_regions() if regions is None else regions:
         if region.end <= address:
             continue
         if region.start > address or not region.permissions.startswith(b"r"):
             break
-        if not region.permissions.startswith(b"rw"):
+        if writable and not region.permissions.startswith(b"rw"):
             raise Refusal(errno.EPERM, f"the user pages at {address:#x} are read-only (mm/hmm.c)")
         address = region.end
         if address >= end:

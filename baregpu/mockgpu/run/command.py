@@ -31,7 +31,7 @@ FINDINGS_STATUS = 1
 SIGNAL_STATUS = 128
 FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 SI_KERNEL = 0x80
-REAL_NODES = ("/dev/kfd", "/dev/dri/*", "/dev/nvidia*", "/dev/vfio/*")
+REAL_NODES = ("/dev/kfd", "/dev/dri/*", "/dev/nvidia*", "/dev/vfio/*", "/dev/kgsl*")
 START_FAILURES: dict[int | None, str] = {
     errno.ENOENT: "the interpreter that it names was not found",
     errno.ENOEXEC: "it is neither a program nor a script that begins with `#!`",

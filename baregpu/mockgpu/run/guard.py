@@ -6,6 +6,7 @@ import os
 import signal
 import struct
 
+from baregpu.autogen.kgsl import KGSL_IOC_TYPE
 from baregpu.mockgpu.run.processors import Processor
 
 PR_SET_PDEATHSIG, PR_SET_NO_NEW_PRIVS = 1, 38
@@ -18,8 +19,8 @@ LOAD, AND, JUMP_IF_EQUAL, JUMP_IF_ANY_SET, RETURN = 0x20, 0x54, 0x15, 0x45, 0x06
 INSTRUCTION = struct.Struct("<HBBI")
 FAMILY_BITS, SIZE_BITS = 0xFF00, 0x3FFF_0000
 VFIO = ord(";") << 8
-GPU_FAMILIES = (ord("K") << 8, ord("d") << 8, ord("F") << 8)
-"""KFD, DRM and NVIDIA. The console and the framebuffer use two of these letters too, but state no size."""
+GPU_FAMILIES = (ord("K") << 8, ord("d") << 8, ord("F") << 8, KGSL_IOC_TYPE << 8)
+"""KFD, DRM, NVIDIA and KGSL. The console and the framebuffer use two of these letters too, but state no size."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

@@ -36,11 +36,11 @@ class Mirror:
         self._pins: list[range] = []
         self._released: list[range] = []
 
-    def pin(self, client: ClientThread, address: int, size: int) -> Mapping:
+    def pin(self, client: ClientThread, address: int, size: int, *, writable: bool) -> Mapping:
         span = range(address, address + size)
         with self._lock:
             regions = self._settle(client)
-            check_pinnable(address, size, regions)
+            check_pinnable(address, size, regions, writable=writable)
             moves = [(region, part) for region in regions if (part := _common(region, span)) and not self._has(region)]
             for region, _ in moves:
                 if region.permissions.endswith(b"s") and region.name != SHARED_ANONYMOUS:

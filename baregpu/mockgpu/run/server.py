@@ -11,10 +11,12 @@ import socket
 import struct
 import threading
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from baregpu.core import settings
+from baregpu.core.units import CpuAddress
 from baregpu.host.memory import MAP_FIXED, Mapping
 from baregpu.mockgpu.diagnostics import KernelLog, Refusal
 from baregpu.mockgpu.host import DeviceNode, MockFile, MockHost, Text
@@ -24,6 +26,7 @@ from baregpu.mockgpu.run import tree
 from baregpu.mockgpu.run.client import ClientGone, ClientThread, peer_pid
 from baregpu.mockgpu.run.mirror import Mirror
 from baregpu.mockgpu.run.protocol import Call, Order
+from baregpu.mockgpu.user_memory import Region, read_regions
 
 MAP_FIXED_NOREPLACE = 0x100000
 AT_ONCE = struct.pack("ll", 0, 1)  # struct timeval
@@ -54,7 +57,7 @@ class Server:
     def __init__(self, host: MockHost, pid: int, listener: socket.socket, findings: Path) -> None:
         """`findings` is a file to make if the sanitizer reports anything."""
         self._host, self._listener, self._findings = host, listener, findings
-        self._mirror = Mirror(pid)
+        self._pid, self._mirror = pid, Mirror(pid)
         self._files: dict[int, _Opened] = {}
         self._closed = select.epoll()
         self._closing = threading.Lock()
@@ -80,8 +83,11 @@ class Server:
     def write(self, address: int, data: bytes) -> None:
         self._client.write(address, data)
 
-    def pin(self, address: int, size: int) -> Mapping:
-        return self._mirror.pin(self._client, address, size)
+    def pin(self, address: int, size: int, *, writable: bool = True) -> Mapping:
+        return self._mirror.pin(self._client, address, size, writable=writable)
+
+    def regions(self) -> Iterator[Region]:
+        return read_regions(self._pid)
 
     def signal_pending(self) -> bool:
         return self._client.signal_pending()
@@ -195,10 +201,14 @@ class Server:
         with file.system_call("mmap"):
             if not flags & mmap.MAP_SHARED and protection & mmap.PROT_WRITE:
                 raise Refusal(errno.EINVAL, "a device's memory cannot be copied on write (is_cow_mapping)")
-        pages = file.map(offset, size)
+        fixed = flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)
+        map_file = file.map if protection & mmap.PROT_WRITE else file.map_read_only
+        pages = map_file(offset, size, CpuAddress(address) if fixed else None)
         assert isinstance(pages, SharedFile)
         try:
-            flags = mmap.MAP_SHARED | flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)
+            if pages.address and not fixed:  # The driver has chosen the place.
+                address, fixed = pages.address, MAP_FIXED_NOREPLACE
+            flags = mmap.MAP_SHARED | fixed
             return self._client.order(Order.MAP, address, size, protection, flags, pages.offset, fd=pages.fd)
         finally:
             pages.unmap()

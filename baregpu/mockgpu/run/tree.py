@@ -11,6 +11,7 @@ SHOWN_PREFIXES = (
     *("/dev/kfd/", "/dev/dri/", "/dev/nvidia", "/dev/vfio/", "/proc/driver/nvidia"),
     *("/sys/class/kfd/", "/sys/class/drm/", "/sys/devices/virtual/kfd/", "/sys/dev/char/226:"),
     *("/sys/module/amdgpu/", "/sys/module/nvidia", "/sys/bus/pci/", "/sys/devices/pci"),
+    *("/dev/kgsl", "/sys/class/kgsl/"),
 )
 """Under these a client sees the mock's files, and none of the real machine's, whatever GPUs the mock has."""
 

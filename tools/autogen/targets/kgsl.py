@@ -19,13 +19,15 @@ TARGETS = {
         (
             Constants(rf"(?!\w*({_UNUSED}|GROUP_BV_))(IOCTL_)?KGSL_\w+"),
             Records(
-                r"kgsl_(devinfo|devmemstore|shadowprop|version|ucode_version|gpmu_version|sp_generic_mem"
-                r"|(qdss_stm|qtimer)_prop|device_(getproperty|waittimestamp_ctxtid|constraint\w*)"
+                r"kgsl_(devinfo|devmemstore|shadowprop|version"
+                r"|device_(getproperty|waittimestamp_ctxtid|constraint\w*)"
                 r"|drawctxt_(create|destroy)|cmdstream_\w+_ctxtid|map_user_mem|sharedmem_free"
                 r"|gpumem_(alloc|alloc_id|free_id|get_info|sync_cache\w*)|gpuobj_\w+|gpu_event_timestamp"
-                r"|gpu_command|command_\w+|cmd_syncpoint_timestamp|cmdbatch_profiling_buffer|perfcounter_\w+)"
+                r"|gpu_command|command_\w+|cmd_syncpoint_timestamp|perfcounter_(get|put|read))"
             ),
         ),
+        # From kgsl_pwrctrl.h of Linux 4.9; later kernels take a percentage instead.
+        overlay="#define KGSL_CONSTRAINT_PWR_MAXLEVELS 2\n",
         prelude="#define __user\n#define __pad padding\n",  # Python mangles a name with two underscores.
     ),
 }
