@@ -297,6 +297,19 @@ CP_COND_REG_EXEC = Payload("CP_COND_REG_EXEC", 0x47, 2, {
     "DWORDS": (32, 24),
 })
 
+CP_SET_DRAW_STATE = Payload("CP_SET_DRAW_STATE", 0x43, 3, {
+    "COUNT": (0, 16),
+    "DIRTY": (16, 1),
+    "DISABLE": (17, 1),
+    "DISABLE_ALL_GROUPS": (18, 1),
+    "BINNING": (20, 1),
+    "GMEM": (21, 1),
+    "SYSMEM": (22, 1),
+    "GROUP_ID": (24, 6),
+    "ADDR": (32, 64),
+    "ADDR_LO": (32, 32),
+})
+
 CP_LOAD_STATE6_FRAG = Payload("CP_LOAD_STATE6_FRAG", 0x34, 3, {
     "DST_OFF": (0, 14),
     "STATE_TYPE": (14, 2),
@@ -340,6 +353,7 @@ PAYLOADS = (
     CP_COND_EXEC,
     CP_REG_TEST,
     CP_COND_REG_EXEC,
+    CP_SET_DRAW_STATE,
     CP_LOAD_STATE6_FRAG,
     CP_INDIRECT_BUFFER_CHAIN,
 )

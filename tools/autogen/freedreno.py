@@ -54,7 +54,9 @@ class Database:
     def record(self, domain: str, limit: int | None = None) -> tuple[int, Fields]:
         """The length and the fields of a domain that describes words in memory, or of its first `limit` words."""
         words, fields = 0, {}
-        for name, offset, register in self.registers(self.find("domain", domain)):
+        whole = self.find("domain", domain)
+        # Of a domain that is a list, one entry.
+        for name, offset, register in self.registers(whole[0] if [each.tag for each in whole] == ["array"] else whole):
             if limit is None or offset < limit:
                 words = max(words, offset + WORDS[register.tag])
                 for key, (shift, width) in self.fields(register, f"WORD_{name}" if name.isdigit() else name).items():
