@@ -16,6 +16,7 @@ DRIVERS = {
     "amd": "baregpu.drivers.am",
     "nv": "baregpu.drivers.nv",
     "cuda": "baregpu.drivers.nv.cuda",
+    "qcom": "baregpu.drivers.qcom",
     "cpu": "baregpu.drivers.cpu",
 }
 """Imported on first use, so that a program pays only for the devices that it asks about."""
@@ -63,8 +64,6 @@ def mocked(spec: str, options: str) -> Iterator[None]:
 
 
 def probe(family: str) -> list[Candidate]:
-    if family not in DRIVERS:
-        return []
     candidates: list[Candidate] = importlib.import_module(DRIVERS[family]).probe(host())
     return [_for_emulator(each) if _runs_on_emulator(each.chip) else each for each in candidates]
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from baregpu.core.image import ArgKind, ArgSlot, Dim3
 from baregpu.hcq.buffer import Buffer, as_bytes
-from baregpu.hcq.encoder import Kernel
+from baregpu.hcq.encoder import Kernel, TextureNeed
 from baregpu.hcq.epochs import LOW_WORD, EpochSignal
-from baregpu.hcq.recording import Parameter, Range, Recorder, Recording, overlap
+from baregpu.hcq.recording import Parameter, Range, Recorder, Recording, misaligned, overlap
 from baregpu.hcq.signal import Signal, Timestamp, signal_value
 from baregpu.hcq.stream import DATA_SLOT, Late
 
@@ -48,6 +48,8 @@ class CommandBuffer:
         if len(args) != len(slots):
             raise TypeError(f"kernel {kernel.name!r} takes {len(slots)} arguments, not {len(args)}")
         values = [self._argument(kernel, number, slot, args[number]) for number, slot in enumerate(slots)]
+        for need in kernel.texture_needs:
+            _check_texture(kernel, need, values[need.argument])
         groups, threads, shared = _dim3(grid, "grid"), _dim3(block, "block"), operator.index(shared_bytes)
         _check_launch(kernel, groups, threads, shared)
         if 0 in groups:
@@ -187,6 +189,17 @@ def _dim3(sizes: Sequence[int], what: str) -> Dim3:
     if min(x, y, z) < 0:
         raise ValueError(f"{what} {tuple(sizes)} has a negative size")
     return x, y, z
+
+
+def _check_texture(kernel: Kernel, need: TextureNeed, value: Range | Late | bytes) -> None:
+    """A parameter's address is checked when it is bound."""
+    if isinstance(value, (Buffer, Parameter)) and value.nbytes < need.nbytes:
+        what = f"argument {need.argument} of kernel {kernel.name!r}"
+        raise ValueError(f"{what} is a texture of {need.nbytes} bytes, but its buffer has {value.nbytes}")
+    if isinstance(value, (Buffer, bytes)):
+        address = value.address if isinstance(value, Buffer) else int.from_bytes(value, "little")
+        if address % need.alignment:
+            raise misaligned(kernel, need, address)
 
 
 def _check_launch(kernel: Kernel, grid: Dim3, block: Dim3, shared: int) -> None:

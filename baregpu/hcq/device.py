@@ -9,6 +9,7 @@ import os
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,8 @@ class Device(Recoverable):
     """Whether its encoders take every signal for an `EpochSignal`. Otherwise they take it for one word."""
     flushes_peers = False
     """Whether any of its windows may have a flush register."""
+    max_buffer_bytes = MAX_ALLOCATION_BYTES
+    """For a driver that cannot allocate as much at once as may be free."""
 
     def __init__(self, host: Host, name: str, chip: Chip) -> None:
         super().__init__(host, name)
@@ -103,6 +106,13 @@ class Device(Recoverable):
     def flush_peer(self, encoder: Encoder, register: Operand) -> None:
         """With `flushes_peers`: store to a window's flush register once earlier writes have left this device."""
         raise NotImplementedError
+
+    def cpu_access(self, buffer: Buffer, *, write: bool) -> AbstractContextManager[memoryview] | None:
+        """The buffer's bytes for a moment, or None if they must be staged. A driver may maintain caches around it."""
+        return None if buffer.cpu_address is None else nullcontext(buffer.view())
+
+    def keep_clock_running(self, owner: object) -> None:
+        """For a device whose clock starts again whenever it has slept: stay awake while `owner` lives."""
 
     def sensors(self) -> Sensors:
         """For a driver that must open a card to read them; `Candidate.sensors` is preferred where there is one."""
@@ -342,7 +352,7 @@ class Device(Recoverable):
             self.drop_caches()
 
         cause = None
-        if nbytes < MAX_ALLOCATION_BYTES:
+        if nbytes <= self.max_buffer_bytes:
             for reclaim in (retire, collect, drain):
                 reclaim()
                 try:
@@ -350,9 +360,10 @@ class Device(Recoverable):
                 except OutOfMemory as error:
                     cause = error.with_traceback(None)
         free = self.free_bytes(host=allocator is self.host_memory)
-        raise OutOfMemory(
-            f"{self.name}: asked for {format_bytes(nbytes)}, but {format_bytes(free)} are free"
-        ) from cause
+        message = f"{self.name}: asked for {format_bytes(nbytes)}, but {format_bytes(free)} are free"
+        if self.max_buffer_bytes < nbytes <= free:
+            message += f", and one buffer may have at most {format_bytes(self.max_buffer_bytes)}"
+        raise OutOfMemory(message) from cause
 
     # Waiting.
 

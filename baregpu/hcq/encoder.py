@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from baregpu.core.image import Dim3, Signature, Work
 from baregpu.core.units import GpuAddress
@@ -14,11 +14,20 @@ if TYPE_CHECKING:
     from baregpu.hcq.device import Device
 
 
+class TextureNeed(NamedTuple):
+    """What a texture asks of the memory that it shows."""
+
+    argument: int
+    nbytes: int
+    alignment: int
+
+
 class Kernel:
     """A loaded kernel. A driver's subclass holds its code, which lives as long as the kernel does."""
 
     count_work: Callable[[Sequence[int]], Work] | None = None
     """From the arguments that are no pointers. Only our own compiler can tell."""
+    texture_needs: Sequence[TextureNeed] = ()
 
     def __init__(self, device: Device, signature: Signature) -> None:
         self.device = device

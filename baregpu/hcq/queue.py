@@ -238,11 +238,15 @@ class Queue(ABC):
         in_flight = self.in_flight
         if in_flight:
             with self._retiring:
-                completed = self.timeline.load()
+                completed = self.retirable()
                 while in_flight and in_flight[0].value <= completed:
                     # Its own packets may go on past the signal, so only earlier ones are surely consumed.
                     self.ring.consumed = max(self.ring.consumed, in_flight[0].ring_start)
                     in_flight.popleft().release()
+
+    def retirable(self) -> int:
+        """The value up to which work has surely succeeded."""
+        return self.timeline.load()
 
     def unfinished(self) -> list[Submission]:
         completed = self.timeline.load()
@@ -250,7 +254,10 @@ class Queue(ABC):
 
     def running_kernels(self) -> list[str]:
         """The kernels that the oldest unfinished submission had reached."""
-        for submission in self.unfinished()[:1]:
+        return self.kernels_reached_by(self.unfinished())
+
+    def kernels_reached_by(self, unfinished: Sequence[Submission]) -> list[str]:
+        for submission in unfinished[:1]:
             if recording := submission.recording:
                 phase = self.phase.value if self.phase.value < len(recording.phases) else 0
                 return list(dict.fromkeys(kernel.name for kernel in recording.phases[phase]))

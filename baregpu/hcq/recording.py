@@ -11,7 +11,7 @@ from baregpu.core.lines import Line
 from baregpu.core.units import GpuAddress, align_up
 from baregpu.hcq.allocator import ALIGNMENT
 from baregpu.hcq.buffer import Allocation, Buffer, byte_range
-from baregpu.hcq.encoder import Kernel
+from baregpu.hcq.encoder import Kernel, TextureNeed
 from baregpu.hcq.epochs import EpochSignal, slot_offset
 from baregpu.hcq.signal import Signal, Timestamp
 from baregpu.hcq.stream import DATA_SLOT, Late, Operand, RelocationTable, Stream
@@ -48,6 +48,13 @@ Range = Buffer | Parameter
 
 def overlap(a: Range, b: Range) -> bool:
     return _owner(a) == _owner(b) and a.address < b.address + b.nbytes and b.address < a.address + a.nbytes
+
+
+def misaligned(kernel: Kernel, need: TextureNeed, address: int) -> ValueError:
+    return ValueError(
+        f"argument {need.argument} of kernel {kernel.name!r} is a texture, which must start at a multiple of "
+        f"{need.alignment} bytes, not {address % need.alignment} beyond one"
+    )
 
 
 def _owner(memory: Range) -> Allocation | int:
@@ -90,6 +97,8 @@ class Recorder:
         """With the greatest value that each is given."""
         self.flush_slots: dict[int, int] = {}
         """For each parameter that a copy writes, a further slot: the flush register of whoever owns its buffer."""
+        self.textures: dict[tuple[int, int], tuple[Kernel, TextureNeed]] = {}
+        """In parameters, by slot and by offset from an aligned address. One kernel stands for all."""
         self._unflushed: dict[Operand, None] = {}
         self.phases: list[list[Kernel]] = [[]]
         """The kernels between one barrier and the next."""
@@ -112,6 +121,9 @@ class Recorder:
             else:
                 raw_pointer |= slot.kind is not _VALUE
                 operands.append(value)
+        for need in kernel.texture_needs:
+            if isinstance(late := operands[need.argument], Late):
+                self.textures[late.slot, late.addend % need.alignment] = kernel, need
         self._order(accesses, raw_pointer)
         if not self.phases[-1]:
             self.encoder.mark(self.queue.phase.address, len(self.phases) - 1)
@@ -262,6 +274,7 @@ class Recording:
         self.launches = recorder.launches
         self.parameters = recorder.parameters
         self.flush_slots = recorder.flush_slots
+        self.textures = recorder.textures
 
         commands, data = recorder.stream.commands, recorder.stream.data
         self.command_bytes = len(commands.content)
@@ -289,6 +302,9 @@ class Recording:
             return self._instances[0]
         queue, address_of = self.queue, self.queue.device.address_of
         values = [value if isinstance(value, int) else address_of(value) for value in bindings]
+        for (slot, offset), (kernel, need) in self.textures.items():
+            if (address := values[slot - DATA_SLOT - 1] + offset) % need.alignment:
+                raise misaligned(kernel, need, address)
         for slot in self.flush_slots:
             values.append(_flush_register(queue, bindings[slot - DATA_SLOT - 1]) or queue.phase.address + SPARE_WORD)
         instance = self._idle_instance()

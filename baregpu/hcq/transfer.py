@@ -41,17 +41,23 @@ _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize
 
 def upload(buffer: Buffer, source: memoryview) -> None:
     target = buffer[: len(source)]
-    if buffer.cpu_address is None and (pinned := pinned_range(source)) is not None:
+    if (pinned := _worth_a_copy(target, source)) is not None:
         _submit_copy(buffer.device, target, pinned).wait()
     else:
         _upload(target, lambda view, start: _copy_bytes(view, source[start : start + len(view)]))
 
 
 def download(buffer: Buffer, destination: memoryview) -> None:
-    if buffer.cpu_address is None and (pinned := pinned_range(destination)) is not None:
+    if (pinned := _worth_a_copy(buffer, destination)) is not None:
         _submit_copy(buffer.device, pinned, buffer).wait()
     else:
         _download(buffer, lambda view, start: _copy_bytes(destination[start : start + len(view)], view))
+
+
+def _worth_a_copy(buffer: Buffer, data: memoryview) -> Buffer | None:
+    """The pinned memory that `data` is, if that spares staging."""
+    pinned = pinned_range(data)
+    return pinned if pinned is not None and buffer.device.cpu_access(buffer, write=False) is None else None
 
 
 def read_bytes(buffer: Buffer) -> bytes:
@@ -95,30 +101,28 @@ def upload_file(buffer: Buffer, path: str | os.PathLike[str], offset: int) -> No
 
 
 def _upload(buffer: Buffer, fill: Mover) -> None:
-    if buffer.cpu_address is not None:
-        fill(_touched(buffer, write=True), 0)
+    if _move_directly(buffer, fill, write=True):
         return
     pending: deque[Submission] = deque()
     for start, size in chunks(buffer.nbytes, CHUNK_BYTES):
         if len(pending) == CHUNKS_IN_FLIGHT:
             pending.popleft().wait()
         staging = buffer.device.alloc(size, host=True, name="staging")
-        fill(_touched(staging, write=True), start)
+        _move_directly(staging, fill, start, write=True)
         pending.append(_submit_copy(buffer.device, buffer[start : start + size], staging))
     for submission in pending:
         submission.wait()
 
 
 def _download(buffer: Buffer, take: Mover) -> None:
-    if buffer.cpu_address is not None:
-        take(_touched(buffer, write=False), 0)
+    if _move_directly(buffer, take, write=False):
         return
     pending: deque[tuple[Submission, Buffer, int]] = deque()
 
     def finish_oldest() -> None:
         submission, staging, start = pending.popleft()
         submission.wait()
-        take(_touched(staging, write=False), start)
+        _move_directly(staging, take, start, write=False)
 
     for start, size in chunks(buffer.nbytes, CHUNK_BYTES):
         if len(pending) == CHUNKS_IN_FLIGHT:
@@ -141,10 +145,15 @@ def _chunk_copy(device: Device) -> CommandBuffer:
     return commands.copy(commands.parameter(CHUNK_BYTES), commands.parameter(CHUNK_BYTES))
 
 
-def _touched(buffer: Buffer, *, write: bool) -> memoryview:
-    view, device = buffer.view(), buffer.device
+def _move_directly(buffer: Buffer, move: Mover, start: int = 0, *, write: bool) -> bool:
+    """False if the CPU cannot see the buffer."""
+    device = buffer.device
+    if (access := device.cpu_access(buffer, write=write)) is None:
+        return False
     device.host.buffers.accessed(device.name, buffer.address, buffer.nbytes, write=write)
-    return view
+    with access as view:
+        move(view, start)
+    return True
 
 
 def _copy_bytes(destination: memoryview, source: memoryview) -> None:

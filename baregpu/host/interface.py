@@ -222,8 +222,14 @@ class Host(ABC):
         raise _error(errno.ENOENT)
 
     def kernel_log(self) -> list[str]:
-        """What the kernel driver said about this process's failures, oldest first, where that can be read."""
+        """What the kernel driver said about this process's failures, oldest first, where that can be read.
+
+        It may begin only at the first call, and may lose its oldest lines.
+        """
         return []
+
+    def may_read_kernel_log(self) -> bool:
+        return True
 
     def reserve(self, size: int, alignment: int = PAGE_BYTES) -> Mapping:
         """Address space with no memory behind it, so that a GPU address can be kept free on the CPU too."""

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import functools
 import mmap
 import os
 import select
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from baregpu.core.units import CpuAddress
 from baregpu.host.interface import DeviceFile, Host, PinTable
+from baregpu.host.kernel_log import KernelLog
 from baregpu.host.memory import PROT_READ_WRITE, Mapping, libc, map_pages, os_error
 from baregpu.native.loader import ffi
 
@@ -123,6 +125,16 @@ class LinuxHost(Host):
         except OSError as error:
             raise OSError(errno.ENOENT, str(error)) from None
         return CpuAddress(ctypes.cast(function, ctypes.c_void_p).value or 0)
+
+    def kernel_log(self) -> list[str]:
+        return self._log.lines()
+
+    def may_read_kernel_log(self) -> bool:
+        return self._log.readable
+
+    @functools.cached_property
+    def _log(self) -> KernelLog:
+        return KernelLog()
 
     def open_pin_table(self, slots: int) -> PinTable:
         from baregpu.host.io_uring import RegisteredBuffers

@@ -40,6 +40,7 @@ class DeviceClock:
         self.due = 0
         self._device = device
         self._lock = threading.Lock()
+        device.keep_clock_running(self)
 
     def read(self, *, patiently: bool) -> None:
         """On the queue that none of the user's waits can stall. A device that is busy or broken gives no reading."""

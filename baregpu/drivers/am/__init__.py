@@ -20,7 +20,7 @@ AMDGPU = f"{sysfs.DRIVERS}/amdgpu"
 AMD_VENDOR_ID = 0x1002
 GPU_BASE_CLASSES = (0x03, 0x12)
 """Display controllers, and the accelerators that have no display."""
-OTHER_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia")
+OTHER_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/kgsl-3d0")
 """Signs of GPUs that may come to share host memory with ours."""
 
 

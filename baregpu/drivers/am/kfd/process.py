@@ -11,6 +11,7 @@ from baregpu.core import settings
 from baregpu.core.errors import DeviceUnavailable
 from baregpu.drivers.am.kfd.topology import KFD_DEVICE, Node
 from baregpu.host.interface import DeviceFile, Host
+from baregpu.host.trace import log_ioctl
 
 OLDEST_ABI = (1, 11)
 """Linux 6.1, the first long-term release that drives gfx11."""
@@ -53,7 +54,7 @@ class Process:
             except OSError as error:
                 code = error.errno or errno.EIO
             if self._tracing:
-                _trace(request, argument, code)
+                log_ioctl(IOCTL_NAMES[request], argument, code)
             if code == 0:
                 return
             if code not in (errno.EINTR, errno.EAGAIN):
@@ -112,9 +113,3 @@ def _open(host: Host, path: str) -> DeviceFile:
         return host.open(path)
     except OSError as error:
         raise DeviceUnavailable(f"cannot open {path}: {error.strerror}; `baregpu devices` may say why") from None
-
-
-def _trace(request: int, argument: ctypes.Structure, code: int) -> None:
-    members = ((field[0], getattr(argument, field[0])) for field in argument._fields_)
-    shown = " ".join(f"{name}={value:#x}" for name, value in members if isinstance(value, int) and value)
-    settings.log("ioctl", f"{IOCTL_NAMES[request]} {shown} -> {errno.errorcode.get(code, code)}")
