@@ -7,7 +7,7 @@ import msgpack
 
 from baregpu.compiler.graph.memory import ALIGNMENT
 from baregpu.compiler.graph.node import Node, format_graph
-from baregpu.compiler.ssa.ir import format_ssa, verify_ssa
+from baregpu.compiler.ssa.ir import Function, format_ssa, verify_ssa
 from baregpu.compiler.ssa.lower import lower_tile
 from baregpu.compiler.ssa.targets import PRINTERS, llvm_target, machine_code, toolchain_key
 from baregpu.compiler.templates import TEMPLATES
@@ -74,10 +74,21 @@ def compile_tile(kernel: TileKernel, chip: Chip) -> KernelImage:
     verify_tile(kernel, chip)
     function = lower_tile(kernel, chip)
     verify_ssa(function)
-    ir = PRINTERS[chip.vendor](function).module()
     if settings.debugging("ir"):
         settings.log("ir", f"tile IR\n{format_tile(kernel)}")
         settings.log("ir", f"SSA\n{format_ssa(function)}")
+    code = _adreno_code(function, chip) if chip.vendor == "qcom" else _llvm_code(function, chip)
+    return KernelImage(kernel.name, code, function.grid, kernel.block, function.dynamic_shared_bytes)
+
+
+def _adreno_code(function: Function, chip: Chip) -> bytes:
+    from baregpu.compiler.ir3.pipeline import adreno_code  # No other chip should wait for this import.
+
+    return adreno_code(function, chip)
+
+
+def _llvm_code(function: Function, chip: Chip) -> bytes:
+    ir = PRINTERS[chip.vendor](function).module()
     if settings.debugging("asm"):
         settings.log("asm", llvm.compile_assembly(ir, llvm_target(chip, ir)))
-    return KernelImage(kernel.name, machine_code(ir, chip), kernel.grid, kernel.block, function.dynamic_shared_bytes)
+    return machine_code(ir, chip)

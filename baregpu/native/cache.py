@@ -34,11 +34,11 @@ def stored(kind: str, key: str | bytes) -> bytes | None:
 
 @functools.cache
 def source_digest(*packages: str) -> str:
-    """A hash of the named subpackages' sources, for keys: a changed generator never meets its old output."""
+    """A hash of the named subpackages or files, for keys: a changed generator never meets its old output."""
     root = Path(__file__).parent.parent
     digest = hashlib.sha256()
     for package in packages:
-        for path in sorted((root / package).rglob("*")):
+        for path in [root / package, *sorted((root / package).rglob("*"))]:
             if path.suffix in (".py", ".ll"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()

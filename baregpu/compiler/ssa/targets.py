@@ -11,6 +11,7 @@ from baregpu.compiler.ssa.nvptx import SPECIFIC_TARGET, NvptxPrinter
 from baregpu.compiler.tile.expr import Space
 from baregpu.core.chips import Chip
 from baregpu.native import llvm, nvjitlink
+from baregpu.native.cache import source_digest
 from baregpu.native.threads import core_count
 
 
@@ -77,7 +78,9 @@ def llvm_target(chip: Chip, ir: str = "") -> llvm.Target:
 
 
 def toolchain_key(chip: Chip) -> str:
-    """All that `machine_code` depends on, beside the IR."""
+    """All that a kernel's code depends on, beside its IR and the compiler's source."""
+    if chip.vendor == "qcom":
+        return f"{chip.name} {source_digest('autogen/ir3.py')}"
     key = llvm_target(chip).cache_key
     if chip.vendor == "cpu":
         return f"{key} {core_count()} cores"  # which default schedules divide their work among
