@@ -6,7 +6,7 @@
 # Header: src/freedreno/registers/adreno/a6xx_descriptors.xml
 # Header: src/freedreno/registers/adreno/a6xx.xml
 # fmt: off
-"""The registers of Adreno 6xx that compute and 2D blits use, and its descriptors."""
+"""The registers of Adreno 6xx that compute uses, and its descriptors."""
 
 from baregpu.core.adreno_bits import AdrenoRegister
 from baregpu.core.registers import Packet
@@ -65,31 +65,6 @@ A6XX_TEX_CLAMP_TO_EDGE = 1
 A6XX_TEX_MIRROR_REPEAT = 2
 A6XX_TEX_CLAMP_TO_BORDER = 3
 A6XX_TEX_MIRROR_CLAMP = 4
-
-A6XX_BORDER_COLOR_0_0_0_0 = 0
-A6XX_BORDER_COLOR_0_0_0_1 = 1
-A6XX_BORDER_COLOR_1_1_1_0 = 2
-A6XX_BORDER_COLOR_1_1_1_1 = 3
-
-R2D_INT32 = 7
-R2D_INT16 = 6
-R2D_INT8 = 5
-R2D_FLOAT32 = 4
-R2D_FLOAT16 = 3
-R2D_SNORM8 = 2
-R2D_UNORM8_SRGB = 1
-R2D_UNORM8 = 0
-R2D_NONE = 0xFF
-
-OUTPUT_IFMT_2D_FLOAT = 0
-OUTPUT_IFMT_2D_SINT = 1
-OUTPUT_IFMT_2D_UINT = 2
-
-CCU_CACHE_SIZE_FULL = 0
-CCU_CACHE_SIZE_HALF = 1
-CCU_CACHE_SIZE_QUARTER = 2
-CCU_CACHE_SIZE_EIGHTH = 3
-CCU_CACHE_SIZE_THREE_QUARTER = 3
 
 FMT6_8_UNORM = 3
 FMT6_8_UINT = 5
@@ -334,48 +309,6 @@ UCHE_UNKNOWN_0E12 = AdrenoRegister("UCHE_UNKNOWN_0E12", 0xE12, 1, {
     "VALUE": (0, 32),
 })
 
-GRAS_A2D_BLT_CNTL = AdrenoRegister("GRAS_A2D_BLT_CNTL", 0x8400, 1, {
-    "ROTATE": (0, 3),
-    "OVERWRITEEN": (3, 1),
-    "UNK4": (4, 3),
-    "SOLID_COLOR": (7, 1),
-    "COLOR_FORMAT": (8, 8),
-    "SCISSOR": (16, 1),
-    "UNK17": (17, 2),
-    "D24S8": (19, 1),
-    "MASK": (20, 4),
-    "IFMT": (24, 3),
-    "UNK27": (27, 1),
-    "UNK28": (28, 1),
-    "RASTER_MODE": (29, 1),
-})
-
-GRAS_A2D_SRC_XMIN = AdrenoRegister("GRAS_A2D_SRC_XMIN", 0x8401, 1, {
-    "VALUE": (8, 17),
-})
-
-GRAS_A2D_SRC_XMAX = AdrenoRegister("GRAS_A2D_SRC_XMAX", 0x8402, 1, {
-    "VALUE": (8, 17),
-})
-
-GRAS_A2D_SRC_YMIN = AdrenoRegister("GRAS_A2D_SRC_YMIN", 0x8403, 1, {
-    "VALUE": (8, 17),
-})
-
-GRAS_A2D_SRC_YMAX = AdrenoRegister("GRAS_A2D_SRC_YMAX", 0x8404, 1, {
-    "VALUE": (8, 17),
-})
-
-GRAS_A2D_DEST_TL = AdrenoRegister("GRAS_A2D_DEST_TL", 0x8405, 1, {
-    "X": (0, 14),
-    "Y": (16, 14),
-})
-
-GRAS_A2D_DEST_BR = AdrenoRegister("GRAS_A2D_DEST_BR", 0x8406, 1, {
-    "X": (0, 14),
-    "Y": (16, 14),
-})
-
 GRAS_DBG_ECO_CNTL = AdrenoRegister("GRAS_DBG_ECO_CNTL", 0x8600, 1, {
     "UNK7": (7, 1),
     "LRZCACHELOCKDIS": (11, 1),
@@ -383,59 +316,6 @@ GRAS_DBG_ECO_CNTL = AdrenoRegister("GRAS_DBG_ECO_CNTL", 0x8600, 1, {
 
 RB_MODE_CNTL = AdrenoRegister("RB_MODE_CNTL", 0x8811, 1, {
     "VALUE": (4, 3),
-})
-
-RB_A2D_BLT_CNTL = AdrenoRegister("RB_A2D_BLT_CNTL", 0x8C00, 1, {
-    "ROTATE": (0, 3),
-    "OVERWRITEEN": (3, 1),
-    "UNK4": (4, 3),
-    "SOLID_COLOR": (7, 1),
-    "COLOR_FORMAT": (8, 8),
-    "SCISSOR": (16, 1),
-    "UNK17": (17, 2),
-    "D24S8": (19, 1),
-    "MASK": (20, 4),
-    "IFMT": (24, 3),
-    "UNK27": (27, 1),
-    "UNK28": (28, 1),
-    "RASTER_MODE": (29, 1),
-})
-
-RB_A2D_PIXEL_CNTL = AdrenoRegister("RB_A2D_PIXEL_CNTL", 0x8C01, 1, {
-    "VALUE": (0, 32),
-})
-
-RB_A2D_DEST_BUFFER_INFO = AdrenoRegister("RB_A2D_DEST_BUFFER_INFO", 0x8C17, 1, {
-    "COLOR_FORMAT": (0, 8),
-    "TILE_MODE": (8, 2),
-    "COLOR_SWAP": (10, 2),
-    "FLAGS": (12, 1),
-    "SRGB": (13, 1),
-    "SAMPLES": (14, 2),
-})
-
-RB_A2D_DEST_BUFFER_BASE = AdrenoRegister("RB_A2D_DEST_BUFFER_BASE", 0x8C18, 2, {
-    "ADDRESS": (0, 64),
-})
-
-RB_A2D_DEST_BUFFER_PITCH = AdrenoRegister("RB_A2D_DEST_BUFFER_PITCH", 0x8C1A, 1, {
-    "VALUE_SHIFTED6": (0, 16),
-})
-
-RB_A2D_CLEAR_COLOR_DW0 = AdrenoRegister("RB_A2D_CLEAR_COLOR_DW0", 0x8C2C, 1, {
-    "VALUE": (0, 32),
-})
-
-RB_A2D_CLEAR_COLOR_DW1 = AdrenoRegister("RB_A2D_CLEAR_COLOR_DW1", 0x8C2D, 1, {
-    "VALUE": (0, 32),
-})
-
-RB_A2D_CLEAR_COLOR_DW2 = AdrenoRegister("RB_A2D_CLEAR_COLOR_DW2", 0x8C2E, 1, {
-    "VALUE": (0, 32),
-})
-
-RB_A2D_CLEAR_COLOR_DW3 = AdrenoRegister("RB_A2D_CLEAR_COLOR_DW3", 0x8C2F, 1, {
-    "VALUE": (0, 32),
 })
 
 RB_RBP_CNTL = AdrenoRegister("RB_RBP_CNTL", 0x8E01, 1, {
@@ -578,14 +458,6 @@ SP_GFX_USIZE = AdrenoRegister("SP_GFX_USIZE", 0xAB20, 1, {
     "VALUE": (0, 7),
 })
 
-SP_A2D_OUTPUT_INFO = AdrenoRegister("SP_A2D_OUTPUT_INFO", 0xACC0, 1, {
-    "HALF_PRECISION": (0, 1),
-    "IFMT_TYPE": (1, 2),
-    "COLOR_FORMAT": (3, 8),
-    "SRGB": (11, 1),
-    "MASK": (12, 4),
-})
-
 SP_DBG_ECO_CNTL = AdrenoRegister("SP_DBG_ECO_CNTL", 0xAE00, 1, {
     "VALUE": (0, 32),
 })
@@ -619,38 +491,6 @@ TPL1_MODE_CNTL = AdrenoRegister("TPL1_MODE_CNTL", 0xB309, 1, {
     "SAMPLEREPLICATE": (6, 1),
     "DESTDATATYPEOVERRIDE": (7, 1),
     "PACK_SAMP_REDUCED_PRECISION": (8, 1),
-})
-
-TPL1_A2D_SRC_TEXTURE_INFO = AdrenoRegister("TPL1_A2D_SRC_TEXTURE_INFO", 0xB4C0, 1, {
-    "COLOR_FORMAT": (0, 8),
-    "TILE_MODE": (8, 2),
-    "COLOR_SWAP": (10, 2),
-    "FLAGS": (12, 1),
-    "SRGB": (13, 1),
-    "SAMPLES": (14, 2),
-    "FILTER": (16, 1),
-    "UNK17": (17, 1),
-    "SAMPLES_AVERAGE": (18, 1),
-    "UNK19": (19, 1),
-    "UNK20": (20, 1),
-    "UNK21": (21, 1),
-    "UNK22": (22, 1),
-    "UNK23": (23, 4),
-    "UNK28": (28, 1),
-})
-
-TPL1_A2D_SRC_TEXTURE_SIZE = AdrenoRegister("TPL1_A2D_SRC_TEXTURE_SIZE", 0xB4C1, 1, {
-    "WIDTH": (0, 15),
-    "HEIGHT": (15, 15),
-})
-
-TPL1_A2D_SRC_TEXTURE_BASE = AdrenoRegister("TPL1_A2D_SRC_TEXTURE_BASE", 0xB4C2, 2, {
-    "ADDRESS": (0, 64),
-})
-
-TPL1_A2D_SRC_TEXTURE_PITCH = AdrenoRegister("TPL1_A2D_SRC_TEXTURE_PITCH", 0xB4C4, 1, {
-    "UNK0": (0, 9),
-    "PITCH_SHIFTED6": (9, 15),
 })
 
 TPL1_DBG_ECO_CNTL = AdrenoRegister("TPL1_DBG_ECO_CNTL", 0xB600, 1, {
@@ -816,24 +656,8 @@ REGISTERS = (
     CP_ALWAYS_ON_COUNTER,
     UCHE_CLIENT_PF,
     UCHE_UNKNOWN_0E12,
-    GRAS_A2D_BLT_CNTL,
-    GRAS_A2D_SRC_XMIN,
-    GRAS_A2D_SRC_XMAX,
-    GRAS_A2D_SRC_YMIN,
-    GRAS_A2D_SRC_YMAX,
-    GRAS_A2D_DEST_TL,
-    GRAS_A2D_DEST_BR,
     GRAS_DBG_ECO_CNTL,
     RB_MODE_CNTL,
-    RB_A2D_BLT_CNTL,
-    RB_A2D_PIXEL_CNTL,
-    RB_A2D_DEST_BUFFER_INFO,
-    RB_A2D_DEST_BUFFER_BASE,
-    RB_A2D_DEST_BUFFER_PITCH,
-    RB_A2D_CLEAR_COLOR_DW0,
-    RB_A2D_CLEAR_COLOR_DW1,
-    RB_A2D_CLEAR_COLOR_DW2,
-    RB_A2D_CLEAR_COLOR_DW3,
     RB_RBP_CNTL,
     RB_DBG_ECO_CNTL,
     RB_CCU_CNTL,
@@ -862,17 +686,12 @@ REGISTERS = (
     SP_MODE_CNTL,
     SP_PS_INSTR_SIZE,
     SP_GFX_USIZE,
-    SP_A2D_OUTPUT_INFO,
     SP_DBG_ECO_CNTL,
     SP_CHICKEN_BITS,
     SP_NC_MODE_CNTL_2,
     SP_PERFCTR_SHADER_MASK,
     TPL1_CS_BORDER_COLOR_BASE,
     TPL1_MODE_CNTL,
-    TPL1_A2D_SRC_TEXTURE_INFO,
-    TPL1_A2D_SRC_TEXTURE_SIZE,
-    TPL1_A2D_SRC_TEXTURE_BASE,
-    TPL1_A2D_SRC_TEXTURE_PITCH,
     TPL1_DBG_ECO_CNTL,
     TPL1_UNKNOWN_B605,
     SP_REG_PROG_ID_0,

@@ -112,10 +112,6 @@ POLL_REGISTER = 0
 POLL_MEMORY = 1
 POLL_SCRATCH = 2
 
-BLIT_OP_FILL = 0
-BLIT_OP_COPY = 1
-BLIT_OP_SCALE = 3
-
 PRED_TEST = 1
 REG_COMPARE = 2
 RENDER_MODE = 3
@@ -191,10 +187,6 @@ CP_EXEC_CS_INDIRECT = Payload("CP_EXEC_CS_INDIRECT", 0x41, 4, {
     "LOCALSIZEX": (98, 10),
     "LOCALSIZEY": (108, 10),
     "LOCALSIZEZ": (118, 10),
-})
-
-CP_BLIT = Payload("CP_BLIT", 0x2C, 1, {
-    "OP": (0, 4),
 })
 
 CP_MEM_WRITE = Payload("CP_MEM_WRITE", 0x3D, 2, {
@@ -307,7 +299,6 @@ CP_SET_DRAW_STATE = Payload("CP_SET_DRAW_STATE", 0x43, 3, {
     "SYSMEM": (22, 1),
     "GROUP_ID": (24, 6),
     "ADDR": (32, 64),
-    "ADDR_LO": (32, 32),
 })
 
 CP_LOAD_STATE6_FRAG = Payload("CP_LOAD_STATE6_FRAG", 0x34, 3, {
@@ -340,7 +331,6 @@ PAYLOADS = (
     CP_LOAD_STATE6,
     CP_EXEC_CS,
     CP_EXEC_CS_INDIRECT,
-    CP_BLIT,
     CP_MEM_WRITE,
     CP_MEM_TO_MEM,
     CP_MEMCPY,

@@ -99,7 +99,7 @@ def _join_halves(halves: Fields) -> Fields:
         if low and sum(low) == shift and stem not in halves:
             del fields[f"{stem}_LO"]
             fields[stem] = (low[0], low[1] + width)
-        elif not (half == "HI" and sum(halves.get(stem, ())) == shift + width):  # The XML may give the whole as well.
+        elif half not in ("LO", "HI") or halves.get(stem, (0, 0))[1] <= WORD_BITS:  # The XML may give the whole too.
             fields[name] = (shift, width)
     return fields
 

@@ -5,6 +5,7 @@ import ctypes
 from baregpu.autogen import kfd
 from baregpu.mockgpu.amd import failures
 from baregpu.mockgpu.diagnostics import BufferNames
+from baregpu.mockgpu.failures import page_fault
 from baregpu.mockgpu.kfd.buffers import VM_BYTES
 from baregpu.mockgpu.kfd.gpu import PAGE, Gpu
 from baregpu.mockgpu.memory import Access, FaultReason
@@ -17,7 +18,7 @@ def explain(gpu: Gpu, processor: Worker, error: Exception, buffers: BufferNames)
 
 def exception_event(gpu: Gpu, error: Exception) -> tuple[int, ctypes.Structure]:
     """The type of the events to signal, and their data."""
-    if fault := failures.page_fault(error):
+    if fault := page_fault(error):
         # As event_interrupt_wq_v11 has it: only the page, ReadOnly for every write, and never NoExecute.
         failure = kfd.kfd_memory_exception_failure(
             NotPresent=fault.reason is FaultReason.UNMAPPED, ReadOnly=bool(fault.access & Access.WRITE)

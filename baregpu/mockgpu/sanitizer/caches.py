@@ -24,6 +24,8 @@ class Path(enum.Enum):
     MEMORY = enum.auto()
     PACKET = enum.auto()
     """Data in the command stream, which every later reader of L2 or of memory finds."""
+    QUEUED = enum.auto()
+    """Adreno's command processor. It reads memory, and its writes wait in a queue."""
 
 
 class Flush(enum.Flag):
@@ -32,6 +34,7 @@ class Flush(enum.Flag):
     L1 = enum.auto()
     VECTOR = enum.auto()
     SCALAR = enum.auto()
+    QUEUED_WRITES = enum.auto()
     NEAR = L1 | VECTOR | SCALAR
     ALL = WRITE_BACK_L2 | L2 | NEAR
 
@@ -61,7 +64,7 @@ class View(NamedTuple):
         return self._replace(
             ended=join(self.ended, operations),
             memory=join(self.memory, operations) if path in (Path.MEMORY, Path.PACKET) else self.memory,
-            l2=self.l2 if path is Path.MEMORY else join(self.l2, operations),
+            l2=self.l2 if path in (Path.MEMORY, Path.QUEUED) else join(self.l2, operations),
         )
 
     def flushed(self, flush: Flush) -> View:
@@ -87,12 +90,14 @@ class View(NamedTuple):
     def seen_through(self, path: Path) -> Clock:
         return self.vector if path is Path.SHADER else self.l2 if path is Path.L2 else self.memory
 
-    def missing_flush(self, source: int, number: int, reader: Path) -> str:
+    def missing_flush(self, source: int, number: int, writer: Path, reader: Path) -> str:
         """The first step that a write, which has ended, still has to take."""
         in_memory, in_l2, in_l1, in_vector = (
             level.get(source, 0) >= number for level in (self.memory, self.l2, self.l1, self.vector)
         )
-        if not in_memory and (reader is Path.MEMORY or not in_l2):
+        if not in_memory and writer is Path.QUEUED:
+            return "no CP_WAIT_MEM_WRITES lies between them"
+        if not in_memory and (reader in (Path.MEMORY, Path.QUEUED) or not in_l2):
             return "nothing wrote the writer's L2 cache back"
         if not in_l2:
             return "nothing invalidated the reader's L2 cache"

@@ -17,7 +17,9 @@ from baregpu.mockgpu.sanitizer.operation import MAX_SOURCES, Operation
 from baregpu.mockgpu.sanitizer.ordering import Ordering
 from baregpu.mockgpu.sanitizer.releases import BLOCK_BYTES, WORD_BYTES, Release, Releases
 
+PATHS_PER_QUEUE = 4
 _NO_OPERATIONS = array("Q", bytes(8 * MAX_SOURCES))
+_KINDS = {Path.SHADER: "a kernel", Path.PACKET: "a packet", Path.QUEUED: "a packet"}
 
 
 @dataclass(eq=False, slots=True)
@@ -83,7 +85,7 @@ class Order:
             elif self._unused:
                 source = self._unused.popleft()
             else:
-                raise RuntimeError(f"the sanitizer can follow at most {MAX_SOURCES // len(Path)} queues at once")
+                raise RuntimeError(f"the sanitizer can follow at most {MAX_SOURCES // PATHS_PER_QUEUE} queues at once")
             source.queue, source.name, source.path = queue, name, path
             return source
 
@@ -101,22 +103,29 @@ class QueueOrder(Ordering):
         self._order, self._name, self._space = order, name, space
         self._sources: dict[Path, Source] = {}
         self._rings: deque[tuple[int, View]] = deque()
+        self._posted: View | None = None
 
     def begin(self, path: Path) -> Operation:
         if path not in self._sources:
-            kind = {Path.SHADER: "a kernel", Path.PACKET: "a packet"}.get(path, "a copy or fill")
+            kind = _KINDS.get(path, "a copy or fill")
             self._sources[path] = self._order.open_source(self, f"{kind} on {self._name}", path)
         return self._order.begin(self._sources[path], self.view)
 
-    def _drained(self, *paths: Path) -> View:
+    def _drained(self, paths: tuple[Path, ...], flush: Flush) -> View:
         view = self.view
+        if self._posted and Path.SHADER in paths:
+            view = view.hearing(self._posted, same_gpu=True)
         for path in paths:
             if source := self._sources.get(path):
-                view = view.after({source.index: source.count}, path)
-        return view
+                sent_on = path is Path.QUEUED and Flush.QUEUED_WRITES in flush
+                view = view.after({source.index: source.count}, Path.MEMORY if sent_on else path)
+        return view.flushed(flush)
 
     def drain(self, *paths: Path, flush: Flush = NO_FLUSH) -> None:
-        self.view = self._drained(*paths).flushed(flush)
+        self.view = self._drained(paths, flush)
+
+    def post(self, flush: Flush) -> None:
+        self._posted = self._drained((Path.SHADER,), flush)
 
     def rung(self, position: int) -> None:
         with self._order.lock:
@@ -137,7 +146,7 @@ class QueueOrder(Ordering):
 
     @contextmanager
     def releasing(self, address: int, *paths: Path, flush: Flush = NO_FLUSH) -> Iterator[None]:
-        order, view = self._order, self._drained(*paths).flushed(flush)
+        order, view = self._order, self._drained(paths, flush)
         with order.lock:
             word, before = self._word(address, Access.WRITE)
             yield
@@ -185,7 +194,7 @@ class _History(NamedTuple):
     def missing(self, source: int, number: int, later: Operation) -> str:
         first, second = self.sources[source], self.sources[later.source]
         if self.view.ended.get(source, 0) >= number:
-            return self.view.missing_flush(source, number, second.path)
+            return self.view.missing_flush(source, number, first.path, second.path)
         if first.queue is second.queue:
             return "no barrier lies between them"
         if second.queue is None:

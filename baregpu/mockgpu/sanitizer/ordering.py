@@ -20,6 +20,9 @@ class Ordering:
     def drain(self, *paths: Path, flush: Flush = NO_FLUSH) -> None:
         """The queue waits for its operations on these paths, and then flushes caches."""
 
+    def post(self, flush: Flush) -> None:
+        """A flush follows the kernels. The queue goes on, and can rely on it only once it has drained those."""
+
     def releasing(self, address: int, *paths: Path, flush: Flush = NO_FLUSH) -> AbstractContextManager[None]:
         """Around a store that may be waited for. The store follows such a drain, but the queue goes on without."""
         return _NOTHING

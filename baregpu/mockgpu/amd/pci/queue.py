@@ -15,6 +15,7 @@ from baregpu.mockgpu.amd.pci.nbio import Nbio
 from baregpu.mockgpu.amd.pci.registers import Refused
 from baregpu.mockgpu.amd.pci.walker import ADDRESS_MASK, PAGE_SHIFT
 from baregpu.mockgpu.amd.processor import Processor, Ring, Wiring
+from baregpu.mockgpu.failures import page_fault
 from baregpu.mockgpu.memory import Access, MemoryFault
 
 RING_SHIFT = 8
@@ -198,7 +199,7 @@ class Queue(ABC, Generic[Kind]):
             return
         self.hung = True
         core.counters.faults += 1
-        fault = failures.page_fault(error)
+        fault = page_fault(error)
         cause = hub.cause(vmid, fault) if fault else None
         if cause and str(cause):
             error.add_note(f"because {cause}")
