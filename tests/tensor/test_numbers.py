@@ -21,6 +21,18 @@ def samples(dtype):
     return np.array([least, greatest, 0, 1, greatest // 3, least // 5, min(greatest, 7)], dtype.numpy)
 
 
+def flushed(array):
+    """With zeros for subnormal float32 and bfloat16, as in Adreno's arithmetic."""
+    if array.dtype.name not in ("float32", "bfloat16"):
+        return array
+    return np.where(abs(array) < 2.0**-126, np.copysign(np.zeros_like(array), array), array)
+
+
+def arithmetic_of(device):
+    """What the device makes of operands and results."""
+    return flushed if device.name.startswith("qcom") else np.asarray
+
+
 def identical(tensor, expected, note=""):
     """Any NaN equals any other, but the zeros differ."""
     actual, expected = tensor.numpy(), np.asarray(expected)

@@ -1,14 +1,14 @@
 """SSA to narrow SSA. Each value becomes a list of its elements, and each element one or two words."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from baregpu.compiler.ir3.narrow import double, integers, memory, single
 from baregpu.compiler.ir3.narrow.casts import cast
 from baregpu.compiler.ir3.narrow.integers import word_count, wrapped
 from baregpu.compiler.ir3.narrow.single import Single
-from baregpu.compiler.ir3.narrow.spans import ONES, WORD_BITS
+from baregpu.compiler.ir3.narrow.spans import ONES, SIGN, WORD_BITS
 from baregpu.compiler.ir3.narrow.unused import remove_unused
 from baregpu.compiler.ir3.narrow.wide import Wide, choose
 from baregpu.compiler.ir3.narrow.words import Word, Writer
@@ -16,6 +16,8 @@ from baregpu.compiler.ops import COMPARISONS, Op
 from baregpu.compiler.ssa.ir import Body, Code, Function, Value
 from baregpu.core.dtypes import DType, bool_, float32, float64, uint32
 from baregpu.core.errors import CompileError
+
+LAP = 1 << 30
 
 
 def narrow(function: Function) -> Function:
@@ -52,19 +54,15 @@ class _Lowering:
     def region(self, region: Value, body: Body) -> None:
         (head,), first = self.values[region.operands[0]], self.words(region.operands[1:])
 
-        def step(counter: Word, *words: Word) -> list[Word]:
-            self.values[body.inputs[0]] = [Wide([counter]).resized(len(head.words))]
+        def step(counter: Wide, words: Sequence[Word]) -> list[Word]:
+            self.values[body.inputs[0]] = [counter]
             self.bind(body.inputs[1:], words)
             return self.instructions(body)
 
         if region.op is Code.IF:
             self.bind(region.results, self.writer.branch(head.low, first, lambda: self.instructions(body)))
-        elif head.fits(WORD_BITS, signed=True):
-            self.bind(region.results, self.writer.loop(head.low, first, step))
         else:
-            raise CompileError(
-                f"kernel {self.function.name!r} has a loop that may take 2^31 steps, too many for Adreno"
-            )
+            self.bind(region.results, _loop(head, first, step))
 
     def instruction(self, value: Value, operands: list[Sequence[Wide]]) -> Sequence[Wide]:
         writer, dtype = self.writer, value.dtype
@@ -128,6 +126,24 @@ class _Lowering:
             self.writer.branch(mask.low, zero, functools.partial(move, at, 1)) for at, mask in enumerate(masks[0])
         ]
         return [Wide(words) for words in pieces]
+
+
+def _loop(count: Wide, first: Sequence[Word], step: Callable[[Wide, Sequence[Word]], list[Word]]) -> list[Word]:
+    """A count beyond one word takes a loop of laps. They stop at 2^31 - 1, which would take centuries."""
+    writer, size = count.low.writer, len(count.words)
+    if count.fits(WORD_BITS, signed=True):
+        return writer.loop(count.low, first, lambda counter, *words: step(Wide([counter]).resized(size), words))
+
+    def at_most(x: Wide, limit: int) -> Word:
+        return x.less(limit).choose(x.low, limit)
+
+    def lap(number: Word, *before: Word) -> list[Word]:
+        start = Wide([number]).resized(size) * LAP
+        steps = at_most(count - start, LAP)
+        return writer.loop(steps, before, lambda counter, *words: step(start + Wide([counter]).resized(size), words))
+
+    laps = at_most(count + (LAP - 1) >> LAP.bit_length() - 1, SIGN - 1)
+    return writer.loop(count.top.is_negative().choose(0, laps), first, lap)
 
 
 def _operation(op: Op | Code, result: DType, dtype: DType, *operands: Wide) -> Wide:

@@ -162,11 +162,10 @@ def divide(a: Single, b: Single) -> Single:
     second = (Single.of(rest) * scale).truncated(span=(0, 0xFF))
     # A quotient is never halfway between two floats.
     rounds_up = (below >> 1).apply(Narrow.LESS_S, rest - second * below)
-    quotient = first + second + rounds_up.as_word() + smaller.choose(ONE - 2 * UNIT, ONE - UNIT)
-    # Two factors reach infinity and zero.
-    exponent = (a.bits & EXPONENT) - (b.bits & EXPONENT)
-    half = exponent.apply(Narrow.SHIFT_RIGHT_S, 1) & -UNIT
-    usual = Single(quotient | (a.bits ^ b.bits) & SIGN) * Single(half + ONE) * Single(exponent - half + ONE)
+    fraction = first + second + rounds_up.as_word() + smaller.choose(-2 * UNIT, -UNIT)
+    unbiased = fraction + ((a.bits & EXPONENT) - (b.bits & EXPONENT))
+    size = unbiased.apply(Narrow.LESS_S, UNIT - ONE).choose(0, unbiased.apply(Narrow.MIN_S, EXPONENT - ONE) + ONE)
+    usual = Single(size | (a.bits ^ b.bits) & SIGN)
     unusual = a * inverse.unless(_is_normal(b.bits), b)
     return unusual.unless(_is_normal(a.bits) & _is_normal(b.bits), usual)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 
@@ -179,7 +180,7 @@ class Wide:
         count = self.low.like(count)
         words = _moved(self.words, count, self.top.signs() if signed else self.low.like(0))[0]
         rest, back = _within_word(count)
-        lower = [a >> rest | _spill(operator.lshift, b, back) for a, b in zip(words, words[1:], strict=False)]
+        lower = [a >> rest | _spill(operator.lshift, b, back) for a, b in itertools.pairwise(words)]
         return Wide([*lower, words[-1].apply(Narrow.SHIFT_RIGHT_S if signed else Narrow.SHIFT_RIGHT_U, rest)])
 
     def shifted_sticky(self, count: Word) -> Wide:

@@ -22,6 +22,8 @@ class Word(Value):
     """A word, a half or a bool. Comparisons and `>>` are unsigned."""
 
     __slots__ = ("known", "span", "writer")
+    op: Any
+    """A `Narrow` or a `Code`."""
 
     def __init__(
         self, writer: Writer, op: Any, dtype: DType, operands: tuple[Value, ...], arg: Any, span: Span = ANY

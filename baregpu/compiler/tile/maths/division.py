@@ -52,8 +52,11 @@ def _exact_remainder(a: Expr, b: Expr) -> Expr:
 
     def step(rest: Expr) -> list[Expr]:
         divisor = at_least(unit * (bits_of(rest) & dtype.encode(math.inf)).bitcast(dtype), b)
-        left = (-apply(Op.TRUNC, rest / divisor)).fma(divisor, rest)
-        return [where(rest < b, rest, where(left < 0, left + divisor, left))]
+        # Away from both ends of the range, since Adreno flushes at one and its products overflow at the other.
+        scale, back = (where(rest < 1, a.like(2.0**power), a.like(2.0**-power)) for power in (2 * places, -2 * places))
+        scaled, divisor = rest * scale, divisor * scale
+        left = (-apply(Op.TRUNC, scaled / divisor)).fma(divisor, scaled)
+        return [where(rest < b, rest, where(left < 0, left + divisor, left) * back)]
 
     (rest,) = repeat(where(defined & ~(a < b), steps, steps.like(0)), [a], step)
     return where(defined, rest, a.like(math.nan))
