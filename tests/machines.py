@@ -10,12 +10,13 @@ ROOT = Path(__file__).parent.parent
 
 AMD_CARDS = ["gfx1100", "gfx1201", "gfx1100:pci", "gfx1201:pci", "gfx942"]
 NVIDIA_CARDS = ["sm_90", "sm_86", "sm_89", "sm_120"]
-MOCK_MACHINE = ",".join(AMD_CARDS + NVIDIA_CARDS)
+MOCK_MACHINE = ",".join([*AMD_CARDS, *NVIDIA_CARDS, "a630"])
 DEVICES = {
     "cpu": "cpu",
     **{f"amd:{number}": card for number, card in enumerate(AMD_CARDS)},
     **{f"nv:{number}": card for number, card in enumerate(NVIDIA_CARDS)},
     "cuda:0": "cuda",
+    "qcom:0": "a630",
 }
 """Each device of MOCK_MACHINE, and its label in test ids. A new chip or transport is one more card."""
 GPUS = [name for name in DEVICES if name != "cpu"]

@@ -18,6 +18,7 @@ from baregpu.hcq.recording import Recording
 from baregpu.hcq.ring import Ring
 from baregpu.hcq.signal import Lost, Signal, Word
 from baregpu.hcq.stream import Stream
+from baregpu.native.fence import memory_fence
 
 if TYPE_CHECKING:
     from baregpu.hcq.device import Device
@@ -52,11 +53,14 @@ class Submission:
         if self.failure is not None:
             self.queue.device.await_recovery()
             raise copy.copy(self.failure)
+        memory_fence()  # The caller may go on to read pinned memory.
         self.queue.device.host.buffers.check()
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        return self.failure is not None or self.queue.timeline.value >= self.value or not self.queue.device.healthy()
+        done = self.failure is not None or self.queue.timeline.value >= self.value or not self.queue.device.healthy()
+        memory_fence()
+        return done
 
     def uses(self, allocation: Allocation) -> bool:
         recording = self.recording

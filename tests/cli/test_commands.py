@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from baregpu.cli import selftest, timing
+from baregpu.hcq.registry import FAMILIES
 from tests.machines import DEVICES, GPUS, NVIDIA_CARDS, ROOT, run_command
 
 OTHER_CUDAS = [f"cuda:{number}" for number in range(1, len(NVIDIA_CARDS))]
@@ -81,7 +82,9 @@ def test_bench_labels_figures_from_a_mock(cli, monkeypatch, words, figure):
 
 def test_smi_reads_every_card_through_either_transport(cli):
     cards = cli.json("smi")
-    assert [card["name"] for card in cards] == GPUS + OTHER_CUDAS
+    assert [card["name"] for card in cards] == sorted(
+        GPUS + OTHER_CUDAS, key=lambda name: FAMILIES.index(name.split(":")[0])
+    )
     for card in cards:
         assert card["mock"]
         if card["name"].startswith("amd"):

@@ -99,6 +99,10 @@ def test_host_writes_and_reads_are_never_stale(device):
 
 def test_one_copy_of_more_than_4_gib(device):
     size = 4 * GIB + 4 * KIB
+    if device.name.startswith("qcom"):  # KGSL counts a buffer's bytes in 32 bits.
+        with pytest.raises(bg.OutOfMemory, match=r"asked for 4\.0 GiB"):
+            device.alloc(size)
+        return
     source, target = device.alloc(size), device.alloc(size)
     places = [0, 2 * GIB - 2 * KIB, 4 * GIB - 4 * KIB, 4 * GIB]
     samples = {place: np.random.default_rng(place).bytes(4 * KIB) for place in places}

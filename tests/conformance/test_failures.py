@@ -100,7 +100,7 @@ def test_a_store_to_an_unmapped_address(gpu, in_process):
         assert (fault.value.address, fault.value.kernel) == ({address}, "spin")
         with pytest.raises(bg.DeviceFault):
             submission.wait()
-        if {"pci" in DEVICES[gpu.name] or gpu.name.startswith("nv")}:
+        if {"pci" in DEVICES[gpu.name] or gpu.name.startswith(("nv", "qcom"))}:
             assert_works(device)
         else:
             with pytest.raises(bg.DeviceUnavailable, match="restart the process"):
