@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baregpu.compiler.ir3.machine import ELEMENT_OFFSETS, SHIFTS
-from baregpu.compiler.ir3.motion import PURE, span
+from baregpu.compiler.ir3.motion import room_for_invariants, span, thread_registers
 from baregpu.compiler.ir3.narrow.codes import Narrow
-from baregpu.compiler.ir3.narrow.spans import ONES, WORD_BITS
+from baregpu.compiler.ir3.narrow.spans import ONES
 from baregpu.compiler.ir3.narrow.wide import Wide
-from baregpu.compiler.ir3.narrow.words import Word, Writer
-from baregpu.compiler.ir3.sums import Sum, Sums, Terms
-from baregpu.compiler.ssa.ir import Body, Code, Function, Value
+from baregpu.compiler.ir3.narrow.words import Word
+from baregpu.compiler.ir3.sums import Sum, SumWriter
+from baregpu.compiler.ssa.ir import Code, Function, Value
 from baregpu.compiler.tile.expr import Array, Space
 from baregpu.core.dtypes import uint32
 from baregpu.core.units import align_up
@@ -32,8 +32,6 @@ CROWD = 4
 """So many accesses within reach of each other repay the three instructions of a 64-bit sum."""
 LONG_LOOP = 8
 """So many steps repay such a sum before the loop."""
-MOST_BASES = 16
-"""Addresses that a loop keeps, in two registers each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +45,8 @@ class Place:
 
 
 def choose_addresses(function: Function) -> None:
-    writer = _AddressWriter(function)
-    writer.survey(function.body, None, 0)
-    writer.rewrite(function.body)
+    """Balances the comparisons of masks too, whose sums have the same terms."""
+    _AddressWriter(function).rewrite(function.body)
 
 
 def shared_layout(function: Function) -> tuple[dict[Array, int], int]:
@@ -75,59 +72,28 @@ class _Site(NamedTuple):
         return self.array, self.total.terms, self.loop, _anchor(self.total.constant)
 
 
-class _AddressWriter(Writer):
+class _AddressWriter(SumWriter):
     def __init__(self, function: Function) -> None:
-        super().__init__()
+        super().__init__(function.body)
         self.numbers = {array: number for number, array in enumerate(function.parameters)}
         self.shared_offsets, _ = shared_layout(function)
-        self.sums = Sums()
-        self.depths: dict[Value, int] = {}
-        """How many loops a value stays in, once invariants are hoisted. Those in none are missing."""
+        self.registers = thread_registers(function)
         self.sites: dict[Value, _Site] = {}
-        self.neighbours: Counter[object] = Counter()
+        for access, (loop, depth) in self.accesses.items():
+            if len(offset := _offset_words(access)) == 1:
+                terms, constant = self.sum(offset[0])
+                self.sites[access] = _Site(access.arg.array, Sum(terms, constant + access.arg.offset), loop, depth)
+        self.neighbours = Counter(site.neighbourhood for site in self.sites.values())
         self.bases: dict[Value, set[object]] = {}
+        """The addresses that each loop keeps, in two registers each."""
 
-    def survey(self, body: Body, loop: Value | None, depth: int) -> None:
-        depths = self.depths
-        for each in body.instructions:
-            if each.op in PURE:
-                each.writer = self  # type: ignore[attr-defined]
-                if depth and each.operands:
-                    depths[each] = max([depths.get(operand, 0) for operand in each.operands])
-                continue
-            self.adopt((each, *each.results), depth)
-            if each.body and each.op is Code.LOOP:
-                self.adopt(each.body.inputs, depth + 1)
-                self.survey(each.body, each, depth + 1)
-            elif each.body:
-                self.survey(each.body, loop, depth)
-            elif each.op in (Code.LOAD, Code.STORE) and len(offset := _offset_words(each)) == 1:
-                terms, constant = self.sums.of(offset[0])
-                slow_first = tuple(sorted(terms, key=lambda term: depths.get(term[0], 0)))
-                site = _Site(each.arg.array, Sum(slow_first, constant + each.arg.offset), loop, depth)
-                self.sites[each] = site
-                self.neighbours[site.neighbourhood] += 1
-
-    def adopt(self, values: tuple[Value, ...], depth: int) -> None:
-        for value in values:
-            self.depths[value] = depth
-            if isinstance(value, Word):
-                value.writer = self
-
-    def rewrite(self, body: Body) -> None:
-        def fill() -> tuple[Value, ...]:
-            for each in instructions:
-                if each.body:
-                    self.rewrite(each.body)
-                elif each.op is Code.LOAD or each.op is Code.STORE:
-                    stored = each.operands[1:2] if each.op is Code.STORE else ()
-                    address, each.arg = self.address(each)
-                    each.operands = (*address, *stored)
-                body.instructions.append(each)
-            return body.outputs
-
-        instructions, body.instructions = body.instructions, []
-        self._scope(body, fill)  # type: ignore[arg-type]
+    def prepare(self, value: Value) -> None:
+        if value in self.accesses:
+            stored = value.operands[1:2] if value.op is Code.STORE else ()
+            address, value.arg = self.address(value)
+            value.operands = (*address, *stored)
+        elif value.op is Narrow.LESS_S:
+            self.balance(value)
 
     def address(self, access: Value) -> tuple[tuple[Word, ...], Place]:
         array, size, offset = access.arg.array, access.dtype.itemsize, Wide(_offset_words(access))
@@ -152,11 +118,11 @@ class _AddressWriter(Writer):
         """What is added to the array's address before the innermost loop, and what is left for the index."""
         terms, constant = site.total
         if site.loop is not None and span(site.loop.operands[0])[1] >= LONG_LOOP:
-            split = sum(self.depths.get(word, 0) < site.depth for word, _ in terms)
+            split = self.invariant_terms(terms, site.depth)
             rest = constant % (len(ELEMENT_OFFSETS) * size)
             before, within = Sum(terms[:split], constant - rest), Sum(terms[split:], rest)
             bases = self.bases.setdefault(site.loop, set())
-            has_room = len(bases) < MOST_BASES or (site.array, before) in bases
+            has_room = 2 * len(bases) < room_for_invariants(site.loop, self.registers) or (site.array, before) in bases
             if has_room and within.terms and within.bounds[0] >= 0 and within.fits_word and before.fits_word:
                 bases.add((site.array, before))
                 return before, within
@@ -191,12 +157,6 @@ class _AddressWriter(Writer):
         if distance == Sum(()):
             return self.start(array).words
         return (self.start(array) + Wide([self.word(distance)]).resized(2, distance.bounds[0] < 0)).words
-
-    def word(self, total: Sum) -> Word:
-        result = self.constant(0)
-        for word, factor in total.terms:
-            result = result - word if factor == -1 else result + word * (factor % (1 << WORD_BITS))
-        return result + total.constant
 
 
 def _offset_words(access: Value) -> list[Word]:

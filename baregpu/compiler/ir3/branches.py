@@ -20,6 +20,27 @@ def flatten_branches(function: Function) -> None:
     _flatten(function.body)
 
 
+def drop_needless_selects(function: Function) -> None:
+    """Padding chooses zero wherever its masked load has given zero already."""
+    guards: dict[Value, tuple[Value, Value]] = {}
+    replaced: dict[Value, Value] = {}
+    bodies = []
+    for each in walk(function.body):
+        rename(each, replaced)
+        if each.body:
+            bodies.append(each.body)
+            if each.op is Code.IF:
+                for result, skipped in zip(each.results, each.operands[1:], strict=True):
+                    guards[result] = each.operands[0], skipped
+        elif each.op is Narrow.SELECT and each.operands[1] in guards:
+            condition, chosen, otherwise = each.operands
+            guard, skipped = guards[chosen]
+            if skipped is otherwise and _conjuncts(condition) <= _conjuncts(guard):
+                replaced[each] = chosen
+    for body in bodies:
+        body.outputs = tuple(replaced.get(output, output) for output in body.outputs)
+
+
 def _join(body: Body, holding: frozenset[Value], replaced: dict[Value, Value]) -> None:
     written: list[Value] = []
     for each in body.instructions:
@@ -29,7 +50,7 @@ def _join(body: Body, holding: frozenset[Value], replaced: dict[Value, Value]) -
             continue
         head, is_branch = each.operands[0], each.op is Code.IF
         _join(each.body, holding | _conjuncts(head) if is_branch else holding, replaced)
-        if is_branch and head in holding:
+        if is_branch and _conjuncts(head) <= holding:
             written += each.body.instructions
             replaced.update(zip(each.results, each.body.outputs, strict=True))
         elif not (is_branch and written and _continue(written[-1], each)):
@@ -39,12 +60,13 @@ def _join(body: Body, holding: frozenset[Value], replaced: dict[Value, Value]) -
 
 
 def _conjuncts(condition: Value) -> set[Value]:
-    found, pending = set(), [condition]
+    """The conditions that it is the AND of."""
+    seen, pending = set(), [condition]
     while pending:
-        if (each := pending.pop()) not in found:
-            found.add(each)
+        if (each := pending.pop()) not in seen:
+            seen.add(each)
             pending += each.operands if each.op is Narrow.AND else ()
-    return found
+    return {each for each in seen if each.op is not Narrow.AND}
 
 
 def _continue(first: Value, second: Value) -> bool:

@@ -3,25 +3,35 @@
 from collections.abc import Iterator
 from typing import Any
 
+from baregpu.compiler.ir3.assemble.budget import MAX_VECTORS, registers_per_thread
 from baregpu.compiler.ir3.narrow import spans
-from baregpu.compiler.ir3.narrow.codes import Narrow
+from baregpu.compiler.ir3.narrow.codes import COMMUTATIVE, Narrow
 from baregpu.compiler.ir3.narrow.words import Word
 from baregpu.compiler.ssa.ir import Body, Code, Function, Value
+from baregpu.core.image import Signature
 
 FREE = frozenset([Code.CONSTANT, Code.ARGUMENT, Code.GROUP_ID, Code.THREAD_ID])
 """These take no instruction, and no register of their own."""
 PURE = frozenset([*Narrow, *FREE, Code.ELEMENTS])
-MOST_HOISTED = 40
-"""Values that a loop keeps in registers to save computing them again."""
+HOISTED_SHARE = 3
+"""Of the registers that a loop does not carry, one in so many may hold an invariant."""
 
 
 def hoist_invariants(function: Function) -> None:
-    _hoist(function.body)
+    _hoist(function.body, thread_registers(function))
 
 
 def share_values(function: Function) -> None:
     """Value numbering."""
     _share(function.body, {}, {})
+
+
+def thread_registers(function: Function) -> int:
+    return registers_per_thread(Signature(function.name, (), required_block=function.block), MAX_VECTORS)
+
+
+def room_for_invariants(loop: Value, registers: int) -> int:
+    return max(registers - len(loop.results), 0) // HOISTED_SHARE
 
 
 def walk(body: Body) -> Iterator[Value]:
@@ -42,14 +52,14 @@ def rename(value: Value, replaced: dict[Value, Value]) -> None:
         value.operands = tuple([replaced.get(operand, operand) for operand in value.operands])
 
 
-def _hoist(body: Body) -> None:
+def _hoist(body: Body, registers: int) -> None:
     written: list[Value] = []
     for each in body.instructions:
         if inner := each.body:
-            _hoist(inner)
+            _hoist(inner, registers)
             if each.op is Code.LOOP:
                 invariants = list(_invariants(inner, set(inner.inputs), span(each.operands[0])[0] > 0))
-                hoisted = _affordable(invariants, inner)
+                hoisted = _affordable(invariants, inner, room_for_invariants(each, registers))
                 _remove(inner, hoisted)
                 written += [value for value in invariants if value in hoisted]
         written.append(each)
@@ -68,10 +78,10 @@ def _invariants(body: Body, varying: set[Value], surely_runs: bool) -> Iterator[
             yield from _invariants(each.body, varying, surely_runs=False)
 
 
-def _affordable(invariants: list[Value], loop: Body) -> set[Value]:
+def _affordable(invariants: list[Value], loop: Body, room: int) -> set[Value]:
     """If the loop would hold too many, those at the end of the longest chains, and all that they need."""
     found = set(invariants)
-    if len(found) <= MOST_HOISTED:
+    if len(found) <= room:
         return found
     read = set(loop.outputs)
     for each in walk(loop):
@@ -81,7 +91,7 @@ def _affordable(invariants: list[Value], loop: Body) -> set[Value]:
     for each in invariants:
         chain[each] = max((chain.get(operand, 0) for operand in each.operands), default=0) + (each.op not in FREE)
     held = sorted((each for each in invariants if each in read and chain[each]), key=lambda each: -chain[each])
-    chosen = {*held[:MOST_HOISTED], *(each for each in invariants if each.op in FREE)}
+    chosen = {*held[:room], *(each for each in invariants if each.op in FREE)}
     for each in reversed(invariants):
         if each in chosen:
             chosen.update(each.operands)
@@ -100,7 +110,8 @@ def _share(body: Body, known: dict[Any, Value], replaced: dict[Value, Value]) ->
     for each in body.instructions:
         rename(each, replaced)
         if each.op in PURE:
-            first = known.setdefault((each.op, each.operands, each.arg), each)
+            operands = frozenset(each.operands) if each.op in COMMUTATIVE else each.operands
+            first = known.setdefault((each.op, operands, each.arg), each)
             if first is not each:
                 replaced[each] = first
                 continue

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from baregpu.compiler.ir3.addresses import choose_addresses
 from baregpu.compiler.ir3.assemble import assemble
-from baregpu.compiler.ir3.branches import flatten_branches, join_branches
+from baregpu.compiler.ir3.branches import drop_needless_selects, flatten_branches, join_branches
 from baregpu.compiler.ir3.machine import format_machine
 from baregpu.compiler.ir3.motion import hoist_invariants, share_values
 from baregpu.compiler.ir3.narrow.lower import narrow
@@ -28,6 +28,8 @@ PASSES: tuple[Callable[[Function], None], ...] = (
     flatten_branches,
     hoist_invariants,
     share_values,
+    drop_needless_selects,
+    drop_unused,
 )
 """On narrow SSA, in place."""
 

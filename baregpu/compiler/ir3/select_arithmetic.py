@@ -6,7 +6,6 @@ A bool is a full register that holds 0 or 1: `sel.b32` wants that size, and a co
 from collections import Counter
 
 from baregpu.compiler.ir3.machine import Immediate, Instruction, Region, Register, Scalar
-from baregpu.compiler.ir3.motion import span
 from baregpu.compiler.ir3.narrow.codes import COMPARISONS, Narrow
 from baregpu.compiler.ir3.narrow.spans import ONES, SIGN
 from baregpu.compiler.ir3.narrow.words import Word
@@ -16,6 +15,7 @@ from baregpu.compiler.ssa.ir import Value
 from baregpu.core.dtypes import uint16
 
 ZERO = Immediate(0)
+SIGNED_FACTOR_BITS = 24
 SHORT_IMMEDIATES = range(1 << 12)
 
 _OPCODES: dict[object, str] = {
@@ -65,6 +65,12 @@ _OPCODES: dict[object, str] = {
     Narrow.NARROW: "cov.u32u16",
 }
 _OPPOSITE = {"lt": "ge", "le": "gt", "eq": "ne", "ne": "eq"}
+_EXTREMES: dict[object, str] = {
+    Narrow.LESS_S: "s",
+    Narrow.LESS_EQUAL_S: "s",
+    Narrow.LESS_U: "u",
+    Narrow.LESS_EQUAL_U: "u",
+}
 _BITWISE_PAIRS: dict[tuple[object, object], str] = {
     (Narrow.SHIFT_RIGHT_U, Narrow.AND): "shrm",
     (Narrow.SHIFT_LEFT, Narrow.AND): "shlm",
@@ -153,9 +159,20 @@ class ArithmeticSelector:
     def integer_sum(self, value: Word) -> Instruction | None:
         for number in (1, 0):
             product = value.operand(number)
-            if product.op in FACTOR_BITS and self.is_spare(product) and _is_signed_product(product):
+            if self.is_spare(product) and _is_signed_product(product):
                 return self.plain("mad.s24", *product.operands, value.operands[1 - number])
         return None
+
+    def difference(self, value: Word) -> Instruction | None:
+        """That of a remainder, which has a constant factor."""
+        product = value.operand(1)
+        if not (self.is_spare(product) and _is_signed_product(product)):
+            return None
+        factor = product.operand(1).known
+        if factor is None or factor >> SIGNED_FACTOR_BITS - 1:
+            return None
+        sources = Immediate(-factor & ONES), self.scalars[product.operands[0]], self.scalars[value.operands[0]]
+        return Instruction("mad.s24", (), sources)
 
     def product(self, value: Word) -> Instruction | None:
         """A shift's count fits in the instruction, where the factor may not."""
@@ -186,17 +203,14 @@ class ArithmeticSelector:
         return instruction
 
     def comparison(self, value: Word) -> Instruction:
-        """A mask is `index + constant < 0`, which needs no sum."""
-        a, b = value.operand(0), value.operand(1)
-        if value.op is Narrow.LESS_S and b.known == 0 and a.op is Narrow.ADD and a.operand(1).known is not None:
-            (lo, hi), (addend, _) = span(a.operand(0)), span(a.operand(1))
-            if -SIGN < min(lo + addend, addend) and hi + addend < SIGN and a in self.nearby:
-                return Instruction("cmps.s.lt", (), (self.scalars[a.operands[0]], Immediate(-addend & ONES)))
-        return self.plain(_OPCODES[value.op], a, b)
+        return self.plain(_OPCODES[value.op], *value.operands)
 
     def choice(self, value: Word) -> Instruction:
         """`sel` asks only whether its second source is zero."""
         condition, chosen, otherwise = value.operand(0), value.operands[1], value.operands[2]
+        if condition.op in _EXTREMES and condition.operands in ((chosen, otherwise), (otherwise, chosen)):
+            name = "min" if condition.operands[0] is chosen else "max"
+            return self.plain(f"{name}.{_EXTREMES[condition.op]}", chosen, otherwise)
         if condition.made_by(Narrow.EQUAL, 0):
             condition, chosen, otherwise = condition.operand(0), otherwise, chosen
         elif condition.made_by(Narrow.NOT_EQUAL, 0):
@@ -209,20 +223,21 @@ _PATTERNS = {
     Narrow.ABS_F: ArithmeticSelector.sign,
     Narrow.ADD_F: ArithmeticSelector.float_sum,
     Narrow.ADD: ArithmeticSelector.integer_sum,
+    Narrow.SUBTRACT: ArithmeticSelector.difference,
     Narrow.MULTIPLY_S24: ArithmeticSelector.product,
     Narrow.AND: ArithmeticSelector.bitwise,
     Narrow.OR: ArithmeticSelector.bitwise,
     Narrow.XOR: ArithmeticSelector.negation,
-    Narrow.LESS_S: ArithmeticSelector.comparison,
     Narrow.SELECT: ArithmeticSelector.choice,
 }
 
 
 def _is_signed_product(product: Word) -> bool:
     """Whether `mad.s24`, the one integer multiply-add that Mesa emits, gives it."""
-    if product.op is Narrow.MULTIPLY_S24:
-        return True
-    return is_whole_product(product) and all(product.operand(number).fits(24, signed=True) for number in range(2))
+    if product.op not in FACTOR_BITS:
+        return False
+    short = all(product.operand(number).fits(SIGNED_FACTOR_BITS, signed=True) for number in range(2))
+    return product.op is Narrow.MULTIPLY_S24 or (short and is_whole_product(product))
 
 
 def _is_short(source: Scalar) -> bool:
