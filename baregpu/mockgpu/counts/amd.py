@@ -13,7 +13,6 @@ from baregpu.mockgpu.rdna.launch import Launch
 SECTOR_BYTES = 128  # A line of the vector caches
 CHIPS = {"RDNA3": "gfx1100", "RDNA4": "gfx1201", "CDNA3": "gfx942"}
 CROSSED_LOADS = ("RDNA3", "CDNA3")
-CODE_BUFFER = "code of "  # What our driver calls a kernel's buffer, before the kernel's name
 
 # The first match counts, and the rest are scalar. "wait" also has the hints, which do no work either.
 _PREFIXES: dict[Kind, tuple[str, ...]] = {
@@ -42,7 +41,7 @@ def tally_for(launch: Launch, kernel: Kernel, log: Log) -> Tally:
             CARDS[CHIPS[isa]], threads, launch.wave_size, launch.vgprs, launch.lds_bytes, wgp_mode=launch.wgp_mode
         ),
     )
-    name = log.name_at(launch.program_address).partition(CODE_BUFFER)[2] or f"at {launch.program_address:#x}"
+    name = log.kernel_at(launch.program_address)
     counts = KernelCounts(name=name, resources=resources, sector_bytes=SECTOR_BYTES)
     return Tally(counts, kernel, functools.partial(_site, kernel), crossed_loads=isa in CROSSED_LOADS)
 

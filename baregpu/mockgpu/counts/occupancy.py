@@ -2,7 +2,7 @@
 
 from baregpu.core.units import KIB, align_up, ceil_div
 from baregpu.mockgpu.amd.card import Card as AmdCard
-from baregpu.mockgpu.counts.results import Occupancy
+from baregpu.mockgpu.counts.results import Occupancy, tightest
 from baregpu.mockgpu.nv.card import WARP_THREADS
 from baregpu.mockgpu.nv.card import Card as NvidiaCard
 from baregpu.mockgpu.ptx.launch import RESERVED_SHARED_BYTES
@@ -28,7 +28,7 @@ def on_amd(card: AmdCard, threads: int, wave_size: int, vgprs: int, lds_bytes: i
         limits["shared memory"] = units * LDS_BYTES_PER_CU // lds_bytes
     if waves > 1:
         limits["barriers"] = units * BARRIERS_PER_CU
-    return _tightest("WGP" if wgp_mode else "CU", waves, simds * card.waves_per_simd, limits)
+    return tightest("WGP" if wgp_mode else "CU", waves, simds * card.waves_per_simd, limits)
 
 
 def on_nvidia(card: NvidiaCard, threads: int, registers: int | None, shared_bytes: int) -> Occupancy:
@@ -42,10 +42,4 @@ def on_nvidia(card: NvidiaCard, threads: int, registers: int | None, shared_byte
     if registers:
         warps_in_registers = REGISTERS_PER_PARTITION // align_up(registers * WARP_THREADS, REGISTER_GRANULE)
         limits["registers"] = SM_PARTITIONS * warps_in_registers // warps
-    return _tightest("SM", warps, card.warps_per_sm, limits)
-
-
-def _tightest(unit: str, waves: int, max_waves: int, limits: dict[str, int]) -> Occupancy:
-    limits = {"waves": max_waves // waves, **limits}
-    groups = min(limits.values())
-    return Occupancy(unit, groups, groups * waves, max_waves, tuple(why for why in limits if limits[why] == groups))
+    return tightest("SM", warps, card.warps_per_sm, limits)

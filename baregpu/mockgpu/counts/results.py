@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+CODE_BUFFER = "code of "  # What our driver calls a kernel's buffer, before the kernel's name
 Kind = Literal["matrix", "vector", "scalar", "global", "shared", "scratch", "shuffle", "barrier", "branch", "wait"]
 
 
@@ -40,11 +41,17 @@ class InstructionCounts:
 @dataclass(frozen=True, slots=True)
 class Occupancy:
     unit: str
-    """What the figures are for: an SM, a CU or a WGP."""
+    """What the figures are for: an SM, a CU, a WGP or an SP."""
     workgroups: int
     waves: int
     max_waves: int
     limited_by: tuple[str, ...]
+
+
+def tightest(unit: str, waves: int, max_waves: int, limits: dict[str, int]) -> Occupancy:
+    limits = {"waves": max_waves // waves, **limits}
+    groups = min(limits.values())
+    return Occupancy(unit, groups, groups * waves, max_waves, tuple(why for why in limits if limits[why] == groups))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,6 +104,9 @@ class Log:
     name_at: Callable[[int], str]
     """The name of the buffer at an address, or nothing."""
     kernels: list[KernelCounts] = field(default_factory=list)
+
+    def kernel_at(self, address: int) -> str:
+        return self.name_at(address).partition(CODE_BUFFER)[2] or f"at {address:#x}"
 
 
 def _mix(instructions: Iterable[InstructionCounts]) -> Counter[Kind]:

@@ -87,11 +87,17 @@ class Tally:
             site = self._site_of(label)
             conflicts = self._conflicts.get(label, 0)
             self._counts.instructions.append(InstructionCounts(site.name, site.place, site.kind, count, conflicts))
-        for instruction in self._main_loop(dict(zip(executions, self._counts.instructions, strict=True))):
+        by_label = dict(zip(executions, self._counts.instructions, strict=True))
+        for instruction in self._main_loop(by_label):
             instruction.in_main_loop = True
+        self._counts.instructions = [part for each in by_label.items() for part in self.expanded(*each)]
         for _, stream in self._streams:
             stream.finish()
         return self._counts
+
+    def expanded(self, label: int, counts: InstructionCounts) -> list[InstructionCounts]:
+        """For an instruction set in which one instruction may stand for several to override."""
+        return [counts]
 
     def _site_at(self, step: int) -> Site:
         if step not in self._sites:

@@ -27,7 +27,7 @@ class Step(NamedTuple):
 class LaneWrite(NamedTuple):
     register: Value
     words: Value
-    kept_bits: int = 0  # Bits of the register that stay as they are; zero in `words`
+    kept_bits: Value | int = 0  # Bits of the register that stay as they are; zero in `words`
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,8 @@ class StepBuilder(Builder):
                 self.store(register, where(self.mask.to_lanes(), words | old & kept_bits, old))
             self.advance()
         for register, words, kept_bits in writes:
-            self.store(register, words | self.load(register, U32, self.lanes) & kept_bits if kept_bits else words)
+            keeps = isinstance(kept_bits, Value) or kept_bits
+            self.store(register, words | self.load(register, U32, self.lanes) & kept_bits if keeps else words)
         self.advance()
 
     def advance(self) -> None:

@@ -157,7 +157,7 @@ def _wave_images(block: tuple[int, int, int]) -> tuple[bytes, ...]:
     images = []
     for first in range(0, math.prod(block), LANES):
         lanes = (1 << min(LANES, math.prod(block) - first)) - 1
-        head = struct.pack("4QI", lanes, lanes, lanes, (1 << LANES) - 1, layout.NOWHERE)
+        head = struct.pack("5QI", lanes, lanes, layout.ALL_LANES, lanes, layout.ALL_LANES, layout.NOWHERE)
         ids = [(n % width, n // width % height, n // (width * height), n) for n in range(first, first + LANES)]
         rows = b"".join(struct.pack(f"{LANES}I", *row) for row in zip(*ids, strict=True))
         images.append(head.ljust(layout.THREAD_IDS - layout.THREADS, b"\0") + rows)

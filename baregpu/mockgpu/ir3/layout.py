@@ -8,15 +8,17 @@ LANES = 64
 WORD = 4
 ROW = LANES * WORD  # A word for each lane. It holds a full register, or two half ones.
 NOWHERE = 0xFFFFFFFF
+ALL_LANES = (1 << LANES) - 1
 
 # From here to PLACES, each wave of a workgroup starts with an image of its own. First come sets of lanes.
 THREADS = ctypes.sizeof(Wave)  # Those that have a thread
 AWAKE = THREADS + 8  # Those that no branch has parked
-MASK = AWAKE + 8  # Of them, those that predication leaves active
-WRITTEN = MASK + 8  # Those and the lanes without a thread, so that arithmetic in a partial wave needs no blend
+ENABLED = AWAKE + 8  # Those that predication allows
+MASK = ENABLED + 8  # Those that are both
+WRITTEN = MASK + 8  # With the lanes that have no thread, so that arithmetic in a partial wave needs no blend
 NEXT_PLACE = WRITTEN + 8  # The first step at which lanes are parked, or NOWHERE
 DEPTH = NEXT_PLACE + WORD  # At how many steps they are
-PREDICATION = DEPTH + WORD
+PREDICATION = DEPTH + WORD  # 0, or one more than the value of p0.x that enables a lane
 THREAD_IDS = THREADS + CACHE_LINE  # Rows for x, y, z and the index
 
 PLACES = THREAD_IDS + 4 * ROW  # Where each parked lane goes on
