@@ -10,7 +10,7 @@ from baregpu.mockgpu.amd.pci.asic import ASICS, bindings
 from baregpu.mockgpu.amd.pci.journal import JOURNAL_ENTRIES, Entry
 from tests.machines import run_command, run_python
 from tests.mockgpu.run.launch import MOCK_RUN
-from tests.outside.peer.__main__ import RESULT_CHECKS
+from tests.outside.peer.__main__ import RESULT_CHECKS, interface_of
 
 CHIPS = tuple(ASICS)
 OUR_PROGRAM = """
@@ -47,8 +47,7 @@ def run_peer(machine, options, checks=RESULT_CHECKS, flags=()):
     result = run_command(arguments, MOCKGPU=machine, MOCKGPU_OPTIONS=options)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr  # a failure while it shuts the card down leaves the status alone
-    chip, _, transport = machine.partition(":")
-    opened = f"{'PCI' if transport else 'NVK' if chip.startswith('sm_') else 'KFD'}Iface {chip}"
+    opened = f"{interface_of(machine)} {machine.partition(':')[0]}"
     assert result.stdout.splitlines() == [opened, *(f"{check} is right" for check in checks)]
     return [line for line in result.stderr.splitlines() if line.startswith("mockgpu:")]
 

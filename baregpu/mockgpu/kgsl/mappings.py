@@ -65,13 +65,14 @@ class Mappings:
         exact = self._here.get(address)
         views = {address: exact} if exact and exact.shown.size == size else self._here.copy()
         for start, view in views.items():
-            if address <= start and start + view.shown.size <= address + size and self._here.pop(start, None):
+            covered = address <= start and start + view.shown.size <= address + size
+            if covered and self._here.pop(start, None) is view:
                 self._gone.append(view)
 
     def settle(self, *, files_wait: bool) -> None:
         """Drop the references of the mappings that have gone."""
-        if files_wait or any(views[0].shown.freed for views in self._elsewhere.values()):
-            for inode in self._elsewhere and self._elsewhere.keys() - {each.inode for each in self._clients_regions()}:
+        if any(files_wait or views[0].shown.freed for views in self._elsewhere.values()):
+            for inode in self._elsewhere.keys() - {region.inode for region in self._clients_regions()}:
                 self._gone += self._elsewhere.pop(inode)
         while self._gone:
             shown, file = self._gone.popleft()

@@ -87,7 +87,8 @@ class Server:
         return self._mirror.pin(self._client, address, size, writable=writable)
 
     def regions(self) -> Iterator[Region]:
-        return read_regions(self._pid)
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # Its files close after it has ended.
+            yield from read_regions(self._pid)
 
     def signal_pending(self) -> bool:
         return self._client.signal_pending()

@@ -4,7 +4,7 @@
     MOCKGPU=gfx1100 baregpu mock run -- python -m tests.outside.peer
 
 With `:pci` its PCI driver boots the card, and without it its KFD driver opens it; MOCKGPU=sm_89 is for its
-NV driver. MOCKGPU_OPTIONS applies. It prints the checks that passed, or the mock's log.
+NV driver, and a630 for its QCOM driver. MOCKGPU_OPTIONS applies. It prints the checks that passed, or the mock's log.
 AM_DEBUG=4 and DEBUG=2 are tinygrad's own traces.
 """
 
@@ -23,13 +23,17 @@ from tests.outside.peer.confine import confine
 RESULT_CHECKS = ("copy", "add", "matmul", "softmax", "replay")
 
 
+def interface_of(spec):
+    return "PCI" if spec.endswith(":pci") else "NVK" if spec.startswith("sm_") else "KGSL" if spec == "a630" else "KFD"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checks", nargs="*", default=RESULT_CHECKS, help="those of workload.py")
     parser.add_argument("--journal", type=Path, help="a file for the PCI card's journal, as JSON")
     arguments = parser.parse_args()
     spec = os.environ["MOCKGPU"]
-    interface = "PCI" if spec.endswith(":pci") else "NVK" if spec.startswith("sm_") else "KFD"
+    interface = interface_of(spec)
     if interface != "PCI" and not active():
         sys.exit("start this through `baregpu mock run --`, or tinygrad would reach the real machine")
     confine(interface)

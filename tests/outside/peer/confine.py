@@ -10,7 +10,7 @@ FILE_EVENTS = {"open", "os.listdir", "os.scandir"}
 FORBIDDEN_PATHS = (
     *("/sys/bus", "/sys/class", "/sys/module", "/sys/devices/pci", "/sys/devices/virtual/kfd"),
     *("/dev/kfd", "/dev/dri", "/dev/vfio", "/proc/sys", "/proc/self/pagemap", "/lib/firmware"),
-    *("/dev/nvidia", "/proc/driver"),
+    *("/dev/nvidia", "/proc/driver", "/dev/kgsl"),
 )
 FILES_ARE_THE_MOCKS = active()
 
@@ -28,7 +28,7 @@ def _audit(event, arguments):
 def confine(interface):
     """For the rest of the process. tinygrad reads DEV when it is imported, and probes the real bus without one."""
     assert "tinygrad" not in sys.modules
-    backend = "NV:CUDA" if interface == "NVK" else "AMD:LLVM"
-    os.environ.update(DEV=f"{interface}+{backend}", CACHELEVEL="0", CCACHE="0", PARALLEL="0")
+    device = {"NVK": "NVK+NV:CUDA", "KGSL": "QCOM:IR3"}.get(interface, f"{interface}+AMD:LLVM")
+    os.environ.update(DEV=device, CACHELEVEL="0", CCACHE="0", PARALLEL="0")
     os.environ.pop("REMOTE", None)
     sys.addaudithook(_audit)

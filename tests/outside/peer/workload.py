@@ -2,12 +2,13 @@
 
 import contextlib
 import io
+from unittest import mock
 
 import numpy as np
 import pytest
 from tinygrad import Context, Device, Tensor, TinyJit, nn
 from tinygrad.helpers import wait_cond
-from tinygrad.runtime import ops_nv
+from tinygrad.runtime import ops_nv, ops_qcom
 
 random = np.random.default_rng(0)
 
@@ -71,6 +72,38 @@ def train():
     np.testing.assert_allclose(weights[1].numpy(), second, atol=1e-4)
 
 
+def reduction():
+    """With so few results, the threads of a workgroup meet in shared memory."""
+    x, whole = normal(4, 4096), random.integers(-1000, 1000, 2048, dtype=np.int32)
+    np.testing.assert_allclose(Tensor(x).sum(1).numpy(), x.sum(1), atol=1e-3)
+    np.testing.assert_array_equal(Tensor(x).max(1).numpy(), x.max(1))
+    assert Tensor(whole).sum().item() == whole.sum()
+
+
+def convolution():
+    x, weights = normal(1, 16, 16, 16), normal(16, 16, 3, 3)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
+    expected = np.maximum(np.einsum("nchwyx,ocyx->nohw", windows, weights), 0)
+    np.testing.assert_allclose(Tensor(x).conv2d(Tensor(weights), padding=1).relu().numpy(), expected, atol=1e-4)
+
+
+def half():
+    """No product is a denormal, which an Adreno 630 would flush."""
+    a, b = (np.copysign(np.abs(x) + 0.01, x).astype(np.float16) for x in normal(2, 32, 32))
+    np.testing.assert_array_equal((Tensor(a) * Tensor(b)).numpy(), a * b)
+    products = (a[:, :, None] * b).astype(np.float32)
+    np.testing.assert_allclose((Tensor(a) @ Tensor(b)).numpy(), products.sum(1), rtol=2**-10, atol=1e-3)
+
+
+def textures():
+    """On an Adreno only, and with IMAGE set."""
+    programs, load = [], ops_qcom.QCOMProgram.__init__
+    with mock.patch.object(ops_qcom.QCOMProgram, "__init__", lambda *all: (load(*all), programs.append(all[0]))[0]):
+        convolution()
+        matmul()
+    assert any(program.tex_cnt for program in programs), "no kernel read a texture"
+
+
 def fault():
     """Over PCI only: tinygrad's own decoding of the interrupt and the hub's status must find the page."""
     device, x = Device["AMD"], Tensor(normal(1024)).realize()
@@ -106,12 +139,16 @@ def nv_fault():
     device.timeline_signal.value = device.timeline_value - 1  # it cannot recover, and would wait again at exit
 
 
-CHECKS = {check.__name__: check for check in (copy, add, matmul, softmax, replay, train, fault, nv_fault)}
+CHECKS = {
+    check.__name__: check
+    for check in (copy, add, matmul, softmax, replay, train, reduction, convolution, half, textures, fault, nv_fault)
+}
 
 
 def run(names):
     device = Device[Device.DEFAULT]
-    print(type(device.iface).__name__, device.arch)
+    interface = "KGSL" if Device.DEFAULT == "QCOM" else type(device.iface).__name__.removesuffix("Iface")
+    print(interface, device.arch.partition(",")[0])
     for name in names:
         CHECKS[name]()
         print(name, "is right")
