@@ -14,8 +14,7 @@ FLOW, MOVE, BINARY, TERNARY, SPECIAL, TEXTURE, MEMORY, BARRIER, EDGE = range(9)
 SS, SY = 1, 2
 
 TYPES = ("f16", "f32", "u16", "u32", "s16", "s32", "u8")
-MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
-"""Each condition, and the one that holds with the sources exchanged."""
+CONDITIONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,8 +29,8 @@ class Opcode:
     floating: bool = False
     modifiers: int = 0
     """Those that its sources may have."""
-    exchanged: str | None = None
-    """The opcode that gives the same result with the first two sources exchanged."""
+    commutes: bool = False
+    """Whether the first two of three sources may change places."""
     condition: str | None = None
     types: tuple[str, ...] = ()
     """Of an access's data, or a move's source and result."""
@@ -57,6 +56,8 @@ def _moves() -> list[Opcode]:
     table = []
     for source in TYPES:
         for result in TYPES:
+            if "u8" in (source, result) and "f" in source + result:
+                continue  # Mesa goes through a wider integer
             name, types = "mov" if source == result else "cov", (source, result)
             text = f"{name}.{source}{result}"
             table.append(Opcode(text, name, MOVE, 1, is_half(source), types=types))
@@ -66,41 +67,35 @@ def _moves() -> list[Opcode]:
 
 
 def _binary() -> list[Opcode]:
-    commuting = "add.f min.f max.f mul.f add.u add.s min.u min.s max.u max.s and.b or.b xor.b mul.u24 mul.s24 mull.u"
-    ordered = "sub.u sub.s shl.b shr.b ashr.b"
-    unary = "sign.f absneg.f floor.f ceil.f rndne.f rndaz.f trunc.f absneg.s not.b bfrev.b clz.s clz.b cbits.b"
+    two = "add.f min.f max.f mul.f add.u add.s sub.u sub.s min.u min.s max.u max.s mul.u24 mul.s24 mull.u"
+    bitwise = "and.b or.b xor.b shl.b shr.b ashr.b"
+    one = "sign.f absneg.f floor.f ceil.f rndne.f trunc.f absneg.s not.b bfrev.b clz.s clz.b"
 
-    def opcode(text: str, name: str, arity: int, exchanged: str | None = None, condition: str | None = None) -> Opcode:
-        floating = name.endswith(".f")
+    def opcode(name: str, arity: int, condition: str | None = None) -> Opcode:
+        text, floating = f"{name}.{condition}" if condition else name, name.endswith(".f")
         modifiers = NEGATE | ABSOLUTE if floating or name == "absneg.s" else NEGATE * name.endswith(".b")
-        return Opcode(text, name, BINARY, arity, None, floating, modifiers, exchanged, condition)
+        return Opcode(text, name, BINARY, arity, None, floating, modifiers, condition=condition)
 
     return [
-        *(opcode(name, name, 2, name) for name in commuting.split()),
-        *(opcode(name, name, 2) for name in ordered.split()),
-        *(opcode(name, name, 1) for name in unary.split()),
-        *(
-            opcode(f"{name}.{condition}", name, 2, f"{name}.{mirrored}", condition)
-            for name in ("cmps.f", "cmps.u", "cmps.s", "cmpv.f", "cmpv.u", "cmpv.s")
-            for condition, mirrored in MIRRORED.items()
-        ),
+        *(opcode(name, 2) for name in f"{two} {bitwise}".split()),
+        *(opcode(name, 1) for name in one.split()),
+        *(opcode(name, 2, condition) for name in ("cmps.f", "cmps.u", "cmps.s") for condition in CONDITIONS),
     ]
 
 
 def _ternary() -> list[Opcode]:
-    table = []
-    for kind in ("u16", "s16", "u24", "s24", "f16", "f32"):
-        name, floating = f"mad.{kind}", kind.startswith("f")
-        half = kind.endswith("16")
-        table.append(Opcode(name, name, TERNARY, 3, half, floating, NEGATE * floating, name, late_addend=True))
-    table.append(Opcode("madsh.m16", "madsh.m16", TERNARY, 3, False, late_addend=True))
-    for name in ("sel.b16", "sel.b32", "sel.s16", "sel.s32", "sel.f16", "sel.f32", "sad.s16", "sad.s32"):
-        floating, exchanged = ".f" in name, name if name.startswith("sad") else None
-        table.append(Opcode(name, name, TERNARY, 3, name.endswith("16"), floating, NEGATE * floating, exchanged))
-    table += [
-        Opcode(name, name, TERNARY, 3, short_immediates=True) for name in ("shrm", "shlm", "shrg", "shlg", "andg")
+    def opcode(name: str, half: bool | None, **traits: bool) -> Opcode:
+        floating = ".f" in name
+        return Opcode(name, name, TERNARY, 3, half, floating, NEGATE * floating, **traits)  # type: ignore[arg-type]
+
+    products = ("mad.u16", "mad.s16", "mad.u24", "mad.s24", "mad.f16", "mad.f32")
+    return [
+        *(opcode(name, name.endswith("16"), commutes=True, late_addend=True) for name in products),
+        opcode("madsh.m16", False, late_addend=True),
+        *(opcode(name, name.endswith("16")) for name in ("sel.b16", "sel.b32")),
+        *(opcode(name, name.endswith("16"), commutes=True) for name in ("sad.s16", "sad.s32")),
+        *(opcode(name, None, short_immediates=True) for name in ("shrm", "shlm", "shrg", "shlg", "andg")),
     ]
-    return table
 
 
 def _special() -> list[Opcode]:
