@@ -13,3 +13,7 @@ def test_amd(chip):
 
 def test_ptx():
     assert (tables.FOLDER / "ptx.md").read_text() == tables.ptx_page()
+
+
+def test_ir3():
+    assert (tables.FOLDER / "ir3.md").read_text() == tables.ir3_page()

@@ -23,7 +23,7 @@ class Operand(NamedTuple):
     number: int
     """Or an immediate's value, an index into the table of floats, or a relative operand's distance from a0.x."""
     half: bool = False
-    count: int = 1
+    count: int = 1  # type: ignore[assignment]
     """Consecutive registers, as of an address or a vector."""
     relative: bool = False
     advances: bool = False

@@ -80,7 +80,7 @@ class Launch:
     private_address: int = 0  # SP_CS_PVT_MEM_BASE
     private_bytes: int = 0  # MEMSIZEPERITEM, in bytes
     private_waves: int = 0  # How many times 64 threads the area has room for
-    private_per_wave: bool = True  # PERWAVEMEMLAYOUT
+    private_per_wave: bool = False  # PERWAVEMEMLAYOUT
     textures: tuple[Image | str, ...] = ()
     samplers: tuple[Sampler | str, ...] = ()
     uavs: tuple[Image | str, ...] = ()

@@ -126,9 +126,9 @@ def _prologue(settings: Settings) -> list[Step]:
     """An id that would land beyond the thread's registers is one that the kernel cannot read."""
     (ids, index), (start, count), steps = settings.thread_registers, register_file(False, settings), []
     numbers = [*(None if ids is None else ids + axis for axis in range(3)), index]
-    for row, number in enumerate(numbers):
+    for position, number in enumerate(numbers):
         if number is not None and number < count:
-            steps.append(copy((layout.THREAD_IDS + row * ROW,), (start + number * ROW,)))
+            steps.append(copy((layout.THREAD_IDS + position * ROW,), (start + number * ROW,)))
     for axis, group in enumerate((Wave.group_x.offset, Wave.group_y.offset, Wave.group_z.offset)):
         size = (layout.BLOCK + axis * WORD, 0)
         for what, first in zip(("id", "size", "offset"), settings.group_registers, strict=True):

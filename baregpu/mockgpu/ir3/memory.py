@@ -42,8 +42,8 @@ def lower_access(instruction: Instruction, settings: Settings) -> list[Step]:
     data = (instruction.destinations or instruction.sources)[-1]
     if not 1 <= data.count <= COMPONENTS:
         raise Refused(f"it moves {data.count} values, and Mesa never more than {COMPONENTS}")
-    if form == "private" and data.count * size > WORD and not settings.private_per_wave:
-        raise Refused("more than a word of private memory needs PERWAVEMEMLAYOUT (Mesa's a6xx.xml)")
+    if form == "private" and data.count > 1 and settings.private_per_wave:
+        raise Refused("it cannot move more than one value under PERWAVEMEMLAYOUT (Mesa's ir3_shader_assemble)")
     address = places(instruction.sources[0], settings)
     offset = f["OFF"] if "OFF" in f else f["OFF_HI"] << 8 | f["OFF_LO"]
     if form == "indexed":

@@ -61,7 +61,7 @@ def test_private_memory(machine):
     with pytest.raises(MemoryFault, match="outside the thread's scratch"):
         machine.lanes(text, 0, 0, 0, 504, **area)
     with pytest.raises(IllegalInstruction, match="PERWAVEMEMLAYOUT"):
-        machine.lanes(text, private_per_wave=False, **area)
+        machine.lanes(text, private_per_wave=True, **area)
 
 
 def test_atomics(machine):
