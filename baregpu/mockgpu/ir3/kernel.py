@@ -87,6 +87,7 @@ class Kernel(Program):
         distance = self.instructions[label].distance if label < len(self._words) else None
         later = address + max(1, distance or 0) * INSTRUCTION_BYTES
         reason = _TROUBLES[Trouble(failure.details)]
-        return IllegalInstruction(
-            name, address, reason.format(wave=failure.wave, later=later, stack=self._settings.branch_stack)
-        )
+        reason = reason.format(wave=failure.wave, later=later, stack=self._settings.branch_stack)
+        if failure.details == Trouble.NO_JOIN and self._settings.sanitize:
+            return Finding("missing join", f"{name} at {address:#x}: {reason}; put one there", address=address)
+        return IllegalInstruction(name, address, reason)
