@@ -33,7 +33,7 @@ class Command:
     buffers: list[IndirectBuffer]
     timestamp: int = 0
     position: int = 0
-    """How many commands the process submitted before the CPU let this one run."""
+    """How many submissions the process made before the CPU let this one run."""
     may_skip: bool = False
     """Whether the context survives a fault in it."""
     follows_skip: bool = False
@@ -77,12 +77,10 @@ class Context:
         self.record.soptimestamp = self.record.eoptimestamp = timestamp
 
     def run_events(self) -> None:
-        events, self.events = self.events, []
-        for timestamp, action in events:
+        for timestamp, action in self.events.copy():
             if self.has_retired(timestamp):
+                self.events.remove((timestamp, action))
                 action()
-            else:
-                self.events.append((timestamp, action))
 
     def check_usable(self) -> None:
         if self.invalid:
@@ -94,11 +92,9 @@ class Context:
         if not self.flags & kgsl.KGSL_CONTEXT_USER_GENERATED_TS and is_later(timestamp, self.queued):
             raise Refusal(errno.EINVAL, f"timestamp {timestamp} is ahead of {self.queued}, the last (kgsl_add_event)")
 
-    def advance(self, wanted: int) -> int:
-        """The timestamp of a new command."""
+    def next_timestamp(self, wanted: int) -> int:
         if not self.flags & kgsl.KGSL_CONTEXT_USER_GENERATED_TS:
             wanted = (self.queued + 1) & TIMESTAMP_MASK
         elif not is_later(wanted, self.queued):
             raise Refusal(errno.ERANGE, f"timestamp {wanted} is not ahead of {self.queued}, the last (get_timestamp)")
-        self.queued = wanted
         return wanted

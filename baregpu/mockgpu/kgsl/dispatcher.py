@@ -45,6 +45,13 @@ class Dispatcher:
         self._ring: Ring | None = None
         self._timer: _Timer | None = None
 
+    def add(self, context: Context) -> None:
+        self._start_ring()
+        if not self._timer and not context.flags & kgsl.KGSL_CONTEXT_NO_FAULT_TOLERANCE:
+            self._timer = _Timer(self.check_timeout, lambda error: self.log(f"the mock itself failed: {error!r}"))
+            self._timer.start()
+        self.contexts[context.id] = context
+
     def submit(self, context: Context, points: list[SyncPoint], command: Command | None) -> None:
         """A command comes with the timestamp that the caller asks for, and leaves with its own."""
         while True:
@@ -118,17 +125,25 @@ class Dispatcher:
         self.sleepers.wake_all()
 
     def _queue(self, context: Context, points: list[SyncPoint], command: Command | None) -> None:
+        """Ctrl-C cannot tear a real ioctl. Python raises it only at calls and loops, so the commit has neither."""
+        items: list[Command | list[SyncPoint]] = [points] if points else []
         if command:
-            command.timestamp = context.advance(command.timestamp)
+            command.timestamp = context.next_timestamp(command.timestamp)
             command.position, command.may_skip = self._submitted, not context.flags & WITHOUT_SKIPPING
+            items.append(command)
+        try:
+            context.queued = command.timestamp if command else context.queued
             self._submitted += 1
-        context.queue += filter(None, [points, command])
+            context.queue += items
+            self._announce()
+        except BaseException:
+            self._announce()
+            raise
+
+    def _announce(self) -> None:
         self._schedule()
-        if command and self._ring:
+        if self._ring:
             self._ring.announce(self._submitted)
-        if not self._timer and not context.flags & kgsl.KGSL_CONTEXT_NO_FAULT_TOLERANCE:
-            self._timer = _Timer(self.check_timeout, lambda error: self.log(f"the mock itself failed: {error!r}"))
-            self._timer.start()
 
     def _schedule(self) -> None:
         """A marker that retires in one context may end a wait in another."""
@@ -138,12 +153,7 @@ class Dispatcher:
         for context in contexts:
             if context.events:
                 context.run_events()
-        if self.in_flight and not self._ring:
-            from baregpu.mockgpu.kgsl.ring import Ring
-
-            self._ring = Ring(self)
-            self._ring.start()
-        elif self.in_flight and self._ring:
+        if self.in_flight and self._ring:
             self._ring.wake()
         self.sleepers.wake_all()
 
@@ -164,10 +174,10 @@ class Dispatcher:
         elif len(self.in_flight) < MAX_IN_FLIGHT and any(isinstance(each, Command) and each.buffers for each in queue):
             if head.buffers and context.skipped:
                 head.follows_skip, head.may_skip, context.skipped = True, False, False
-            self.in_flight.append(head)
+            self.in_flight += [head]  # No call may come before it has left the queue.
         else:
             return False
-        queue.popleft()
+        del queue[0]
         return True
 
     def _is_running(self, context: Context) -> bool:
@@ -184,6 +194,7 @@ class Dispatcher:
         else:
             self.log(f"gpu failed ctx {context.id} ts {command.timestamp}", *filter(None, [explanation]))
             self._invalidate(context)
+        self._start_ring()
         self._schedule()
 
     def _skip(self, command: Command) -> None:
@@ -206,6 +217,13 @@ class Dispatcher:
         context.retire(context.queued)
         for command in [each for each in self.in_flight if each.context is context]:
             self.in_flight.remove(command)
+
+    def _start_ring(self) -> None:
+        from baregpu.mockgpu.kgsl.ring import Ring  # Listing the devices need not load the engine.
+
+        if not self._ring:
+            self._ring = Ring(self)
+            self._ring.start()
 
     def _stop_ring(self) -> None:
         if ring := self._ring:

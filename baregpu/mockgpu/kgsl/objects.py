@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import heapq
+import itertools
 from dataclasses import dataclass
 
 from baregpu.autogen import kgsl
@@ -51,6 +52,7 @@ class Objects:
         self._by_id: dict[int, MemoryObject] = {}
         self._by_address: dict[int, MemoryObject] = {}
         self._unused_ids: list[int] = []
+        self._new_ids = itertools.count(1)
 
     def add(self, new: MemoryObject) -> MemoryObject:
         """Give it the lowest id and, unless mmap is to do that, the lowest address. A refusal releases it."""
@@ -67,7 +69,7 @@ class Objects:
         except Refusal:
             new.release()
             raise
-        new.id = heapq.heappop(self._unused_ids) if self._unused_ids else len(self._by_id) + 1
+        new.id = heapq.heappop(self._unused_ids) if self._unused_ids else next(self._new_ids)
         self._by_id[new.id] = new
         self.allocated_bytes += new.size * isinstance(new.backing, Pages)
         return new
@@ -80,7 +82,7 @@ class Objects:
     def find(self, object_id: int = 0, address: int = 0) -> MemoryObject | None:
         """By its id or, without one, by any address in it."""
         start = None if object_id else self.addresses.start_of(address)
-        found = self._by_id.get(object_id) if start is None else self._by_address[start]
+        found = self._by_id.get(object_id) if start is None else self._by_address.get(start)
         return found if found and not found.freed else None
 
     def get(self, object_id: int = 0, address: int = 0) -> MemoryObject:

@@ -62,7 +62,7 @@ class Submission:
         if not flags & kgsl.KGSL_CONTEXT_PRIORITY_MASK:
             flags |= DEFAULT_PRIORITY << kgsl.KGSL_CONTEXT_PRIORITY_SHIFT
         number = next(number for number in itertools.count(1) if number not in contexts)
-        contexts[number] = Context(number, flags, self._file, self._dispatcher.memstore.record(number))
+        self._dispatcher.add(Context(number, flags, self._file, self._dispatcher.memstore.record(number)))
         args.drawctxt_id, args.flags = number, flags
 
     def destroy(self, args: kgsl.kgsl_drawctxt_destroy) -> None:

@@ -1,6 +1,9 @@
 """Contexts, timestamps, the dispatcher, and what becomes of faults and hangs."""
 
+import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
+from inspect import CO_GENERATOR
 
 import pytest
 
@@ -177,3 +180,29 @@ def test_without_tolerance_only_its_end_stops_a_context(connect, closes):
     other.file.close() if closes else other.destroy(context)
     client.run(bystander, store(data.address, 2))
     assert (data.words[0], client.reset_status(bystander)) == (2, INNOCENT)
+
+
+def test_an_interrupt_leaves_a_command_wholly_queued_or_not_at_all(client, data):
+    """As Ctrl-C would, at the start of each function that the ioctl calls in turn."""
+    context = client.context(OWN_TIMESTAMPS | NO_TOLERANCE)
+    for number in itertools.count(1):
+        indirect, calls = client.indirect(store(data.address, number)), itertools.count(1)
+
+        def interrupt(frame, event, argument, number=number, calls=calls):
+            code = frame.f_code
+            if "baregpu/mockgpu/" in code.co_filename and not code.co_flags & CO_GENERATOR and next(calls) == number:
+                raise KeyboardInterrupt
+
+        tracer = sys.gettrace()
+        try:
+            sys.settrace(interrupt)
+            client.submit(context, buffer=indirect, timestamp=number)
+            break
+        except KeyboardInterrupt:
+            if client.timestamp(context, kgsl.KGSL_TIMESTAMP_QUEUED) != number:
+                client.submit(context, buffer=indirect, timestamp=number)
+        finally:
+            sys.settrace(tracer)
+        client.wait(context, number)
+        assert data.words[0] == number
+    assert number > 20
