@@ -18,6 +18,7 @@ TUNING = (
     (a6xx.SP_UNKNOWN_A9A8, 0),
     (a6xx.TPL1_DBG_ECO_CNTL, 0x108000),
     (a6xx.TPL1_UNKNOWN_B605, 0x44),
+    (a6xx.SP_REG_PROG_ID_3, 0xFC),
     (a6xx.HLSQ_UNKNOWN_BE00, 0x80),
     (a6xx.HLSQ_UNKNOWN_BE01, 0),
     (a6xx.HLSQ_DBG_ECO_CNTL, 0x80000),
