@@ -107,6 +107,7 @@ def _kernel(variant, code, signature, **fields):
         merged_registers=variant.mergedregs,
         branch_stack=variant.branchstack,
         private_bytes=variant.pvtmem_size,
+        private_per_wave=variant.pvtmem_per_wave,
         **fields,
     )
 

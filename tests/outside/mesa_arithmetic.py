@@ -162,33 +162,40 @@ class Table:
     """A kernel with an output row for each operation. Each result has 8 bytes to itself."""
 
     def __init__(self, operands, **options):
-        self.operands, self.rows = operands, {}
+        self.operands, self.rows = operands, []
         self.shader = Shader("w" + "r" * len(operands), **options)
 
     def _operand(self, letter):
+        if isinstance(letter, np.generic):
+            return letter
         s, array = self.shader, self.operands[letter]
         value = s.load(s.arg(1 + list(self.operands).index(letter)), s.index(), 8 * array.itemsize)
         return s.ine(value, 0) if array.dtype == bool else value
 
     def add(self, name, letters, meaning, tolerance=0):
+        """`name` may be several, each applied to the result of the one before it. A NumPy scalar is a constant."""
         s = self.shader
-        result = s.alu(name, *map(self._operand, letters))
+        first, *others = name.split()
+        result = s.alu(first, *map(self._operand, letters))
+        for other in others:
+            result = s.alu(other, result)
         result = s.b2i32(result) if result.bit_size == 1 else result
         s.store(s.arg(0), s.imul(s.iadd(s.index(), len(self.rows) * THREADS), 64 // result.bit_size), result)
+        values = [np.full(THREADS, x) if isinstance(x, np.generic) else self.operands[x] for x in letters]
         with np.errstate(all="ignore"):
-            self.rows[f"{name}({', '.join(letters)})"] = letters, meaning(*map(self.operands.get, letters)), tolerance
+            self.rows.append((f"{name}({', '.join(map(str, letters))})", values, meaning(*values), tolerance))
 
     def wrong_rows(self, output):
         """For each, the operands, the result and the right result of the first thread that is wrong."""
         wrong = {}
-        for row, (name, (letters, expected, tolerance)) in zip(output, self.rows.items(), strict=True):
+        for row, (name, values, expected, tolerance) in zip(output, self.rows, strict=True):
             result = row.view(expected.dtype)[:: 8 // expected.itemsize]
             right = result == expected
             if expected.dtype.kind == "f":
                 right = np.isclose(result, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
             if not right.all():
                 thread = np.argmin(right)
-                wrong[name] = [self.operands[x][thread] for x in letters], result[thread], expected[thread]
+                wrong[name] = [value[thread] for value in values], result[thread], expected[thread]
         return wrong
 
 
@@ -198,7 +205,8 @@ def operations(dtype, **options):
     for name, letters, meaning in {"f": FLOAT, "i": SIGNED, "u": UNSIGNED}[kind] + EXTRA.get(dtype, []):
         table.add(name, letters, meaning)
     for name, letters, meaning in APPROXIMATE if kind == "f" else ():
-        table.add(name, letters, meaning, tolerance=4 * np.finfo(dtype).eps)
+        # Mesa reduces an angle by adding half a turn to it, and taking that away again, in the type's own precision.
+        table.add(name, letters, meaning, (16 if name in ("fsin", "fcos") else 4) * np.finfo(dtype).eps)
     return table
 
 
@@ -229,4 +237,38 @@ def conversions(dtype, **options):
         for target in map(np.dtype, FLOATS[source.itemsize > 2 :]):
             meaning = lambda a, target=target: rounded(a.tolist(), target, source.itemsize < 8)  # noqa: E731
             table.add(f"{source.kind}2f{8 * target.itemsize}", "a", meaning)
+    return table
+
+
+def with_constants(dtype, **options):
+    """Mesa makes each an immediate, an entry of the table of floats, or a constant, and picks other instructions."""
+    kind, scalar = np.dtype(dtype).kind, np.dtype(dtype).type
+    table = Table(operands_of(dtype), **options)
+    constants = [0.5, -2, 4, np.pi, 1 / np.log2(10), 3.25] if kind == "f" else [3, -7, 10, 1000, -40000]
+    names = {"f": "fadd fmul fmax flt", "i": "idiv imax ilt imul_high", "u": "iadd imul iand udiv umin ult"}[kind]
+    for name, _, meaning in {"f": FLOAT, "i": SIGNED, "u": UNSIGNED}[kind]:
+        for constant in constants if name in names.split() else ():
+            table.add(name, ["a", np.array(constant).astype(scalar)[()]], meaning)
+    return table
+
+
+def folded(dtype, **options):
+    """Mesa folds these into modifiers, and into the width of an instruction's result."""
+    table = Table(operands_of(dtype), **options)
+
+    def then(first, second):
+        return lambda *operands: first(*operands).astype(second)
+
+    if np.dtype(dtype).kind == "f":
+        table.add("fmul fsat", "xy", lambda x, y: np.clip(x * y, 0, 1))
+        table.add("fadd fabs fneg ffloor", "ab", lambda a, b: np.floor(-abs(a + b)))
+        table.add("ffma fsat", "xxy", lambda a, b, c: np.clip(a * b + c, 0, 1))
+        other = np.dtype("float16" if dtype == "float32" else "float32")
+        for name, letters, meaning in (("fmul", "xy", np.multiply), ("fsqrt", "y", np.sqrt), ("ffloor", "x", np.floor)):
+            table.add(f"{name} f2f{8 * other.itemsize}", letters, then(meaning, other), np.finfo(np.float16).eps)
+        return table
+    kind, bits = np.dtype(dtype).kind, 48 - 8 * np.dtype(dtype).itemsize
+    for name, letters, meaning in COMMON + SIGNED if kind == "i" else UNSIGNED:
+        if name in ("iadd", "isub", "imul", "ineg", "iand", "ixor", "inot", "ishl", "ishr", "ushr", "imin", "umax"):
+            table.add(f"{name} {kind}2{kind}{bits}", letters, then(meaning, f"{kind}{bits // 8}"))
     return table

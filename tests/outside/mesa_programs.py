@@ -4,6 +4,7 @@ Each part of a program is a pair of functions: one builds its NIR, and one runs 
 each thread.
 """
 
+import functools
 import random
 
 import numpy as np
@@ -63,7 +64,7 @@ class Program:
                 return self.uniform()
             number = pick.randrange(len(self.variables))
             return s.get(self.variables[number]), lambda: self.values[number].copy()
-        kind = pick.choice(["binary"] * 4 + ["constant", "select", "root", "load", "shared", "array"])
+        kind = pick.choice(["binary"] * 4 + ["constant", "select", "root", "load", "shared", "array", "vector"])
         x, first = self.expression(depth - 1)
         if kind == "binary":
             (y, second), name = self.expression(depth - 1), pick.choice(list(BINARY))
@@ -81,6 +82,16 @@ class Program:
             return s.f2u32(s.fadd(s.fsqrt(s.fmul(small, small)), np.float32(0.5))), lambda: first() & 255
         if kind == "load":
             return s.load(s.arg(1), s.iand(x, TABLE - 1)), lambda: self.table[first() % TABLE]
+        if kind == "vector":  # for (rptN)
+            vector = s.load(s.arg(1), s.iand(x, TABLE - 4), count=4)
+            vector = s.umax(s.iadd(vector, x), s.ishl(vector, 1))
+            result = functools.reduce(s.ixor, [s.channel(vector, number) for number in range(4)])
+
+            def meaning():
+                vectors = self.table.reshape(-1, 4)[first() % TABLE // 4].T
+                return np.bitwise_xor.reduce(np.maximum(vectors + first(), vectors << 1))
+
+            return result, meaning
         if kind == "shared":
             return s.ixor(x, s.load(0, s.thread_id())), lambda: first() ^ self.shared
         array, contents = pick.choice(self.arrays)
