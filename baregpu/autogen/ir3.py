@@ -460,6 +460,25 @@ CATEGORY_SHIFT = 61
 CATEGORIES = (CAT0, CAT1, CAT2, CAT3, CAT4, CAT5, CAT6, CAT7)
 INSTRUCTIONS = CAT0 | CAT1 | CAT2 | CAT3 | CAT4 | CAT5 | CAT6 | CAT7
 
+LATER = by_name(
+    Encoding("mul.f.mul2", 0x4460000000000000, 0xE7E0000000000000, {}),
+    Encoding("add.f.mul2", 0x4480000000000000, 0xE7E0000000000000, {}),
+    Encoding("mul.f.div2", 0x44A0000000000000, 0xE7E0000000000000, {}),
+    Encoding("add.f.div2", 0x44C0000000000000, 0xE7E0000000000000, {}),
+    Encoding("mad.f16.mul2", 0x6200000000002000, 0xE780000000002000, {}),
+    Encoding("mad.f32.mul2", 0x6280000000002000, 0xE780000000002000, {}),
+    Encoding("mad.f16.div2", 0x6300000000002000, 0xE780000000002000, {}),
+    Encoding("mad.f32.div2", 0x6380000000002000, 0xE780000000002000, {}),
+    Encoding("stsc", 0xC740000000C00000, 0xE7F0000000C00000, {}),
+    Encoding("ray_intersection", 0xC380000000000001, 0xE7C0000000000001, {}),
+    Encoding("ccinv", 0xE2D2000000000000, 0xE7FA000000000000, {}),
+    Encoding("lock", 0xE3C2000000000000, 0xE7FFE00000000000, {}),
+    Encoding("unlock", 0xE3CA000000000000, 0xE7FFE00000000000, {}),
+    Encoding("alias", 0xE400000000000000, 0xE780000000000000, {}),
+    Encoding("mova-r-immed", 0x204200F400000000, 0xE66200FF00000000, {}),
+    Encoding("mova-r-gpr", 0x200200F400000000, 0xE66200FF00000000, {}),
+)
+
 CAT3_SRC = by_name(
     Encoding("gpr", 0x0000, 0x1B00, _CAT3_SRC_GPR),
     Encoding("const-or-immed", 0x1000, 0x1000, _CAT3_SRC_CONST_OR_IMMED),

@@ -37,6 +37,16 @@ def _own_fields(bitset: Element) -> Fields:
     return fields
 
 
+def _fixed_bits(line: list[Element]) -> tuple[int, int]:
+    """Their values, and their mask."""
+    bits = mask = 0
+    for pattern in (pattern for bitset in line for pattern in bitset.findall("pattern")):
+        text = (pattern.text or "").strip()
+        bits |= int(text.replace("x", "0"), 2) << _place(pattern)[0]
+        mask |= int(text.replace("0", "1").replace("x", "0"), 2) << _place(pattern)[0]
+    return bits, mask
+
+
 def _literal(fields: Fields) -> str:
     return "{" + ", ".join(f'"{key}": {place}'.replace("'", '"') for key, place in fields.items()) + "}"
 
@@ -102,13 +112,9 @@ class Specification:
 
     def encoding(self, name: str, line: list[Element]) -> tuple[int, str]:
         """The fixed bits, and a row of a table."""
-        bits = mask = 0
+        bits, mask = _fixed_bits(line)
         implied = {}
         for bitset in line:
-            for pattern in bitset.findall("pattern"):
-                text = (pattern.text or "").strip()
-                bits |= int(text.replace("x", "0"), 2) << _place(pattern)[0]
-                mask |= int(text.replace("0", "1").replace("x", "0"), 2) << _place(pattern)[0]
             for derived in bitset.findall("derived"):
                 if derived.attrib["name"] in IMPLIED and derived.get("expr") in LITERALS:
                     implied[derived.attrib["name"]] = LITERALS[derived.attrib["expr"]]
@@ -124,10 +130,12 @@ class InstructionSet(Target):
     """`INSTRUCTIONS` by name and `CATEGORIES` by the top bits, then a table for each kind with forms or names."""
 
     generation: int = 0
+    later_generations: tuple[int, ...] = ()
+    """`LATER` has the fixed bits of the instructions that only these have."""
 
     def body(self, root: Path) -> str:
         spec = Specification(root / self.headers[0], self.generation)
-        tables = [*self._instructions(spec), *self._forms(spec), *self._enumerations(spec)]
+        tables = [*self._instructions(spec), self._later(root, spec), *self._forms(spec), *self._enumerations(spec)]
         layouts = "".join(_assignment(name, value) for name, value in spec.layouts.items())
         imports = "from baregpu.core.encodings import (\n    Encoding,\n    by_name,\n)"
         return "\n".join([imports, layouts, *tables])
@@ -146,6 +154,15 @@ class InstructionSet(Target):
             f"CATEGORY_SHIFT = {CATEGORY_SHIFT}\nCATEGORIES = ({', '.join(names)})\n"
             f"INSTRUCTIONS = {' | '.join(names)}\n"
         )
+
+    def _later(self, root: Path, spec: Specification) -> str:
+        rows = {}
+        for generation in self.later_generations:
+            for line in Specification(root / self.headers[0], generation).leaves(ROOT):
+                if not spec.ancestry(name := line[-1].attrib["name"]):
+                    bits, mask = _fixed_bits(line)
+                    rows[name] = f'    Encoding("{name}", 0x{bits:016X}, 0x{mask:016X}, {{}}),\n'
+        return f"LATER = by_name(\n{''.join(rows.values())})\n"
 
     def _forms(self, spec: Specification) -> Iterator[str]:
         for kind in sorted(spec.kinds):

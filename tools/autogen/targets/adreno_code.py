@@ -10,5 +10,6 @@ TARGETS = {
         ("src/freedreno/isa/ir3.xml",),
         (),
         generation=630,
+        later_generations=(740, 830),
     ),
 }
