@@ -105,7 +105,7 @@ def _join_halves(halves: Fields) -> Fields:
 
 
 def _names(name: str, values: Mapping[str, int]) -> str:
-    by_value = {value: key for key, value in reversed(values.items())}
+    by_value = {value: key for key, value in reversed(list(values.items()))}
     return f"{name} = {{\n" + "".join(f'    {number(key)}: "{by_value[key]}",\n' for key in sorted(by_value)) + "}\n"
 
 
@@ -148,7 +148,8 @@ class RegisterFile:
     """Those to take member by member, as NAME_0 and so on."""
 
     def generate(self, database: Database) -> Iterator[str]:
-        chosen, offsets = [], {}
+        chosen = []
+        offsets: dict[str, int] = {}
         for name, offset, register in self._registers(database):
             words = WORDS[register.tag]
             offsets |= {f"{name}_HI" if word else name: offset + word for word in range(words)}

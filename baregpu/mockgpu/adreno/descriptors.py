@@ -43,7 +43,7 @@ T = TypeVar("T")
 class _Table(NamedTuple):
     base: AdrenoRegister
     alignment: int
-    count: str
+    counter: str
     """The field of SP_CS_CONFIG."""
     limit: AdrenoRegister | None
 
@@ -80,7 +80,7 @@ class Descriptors:
 
     def _table(self, kind: Kind, decode: Callable[[bytes], T]) -> tuple[T | str, ...]:
         table = _TABLES[kind]
-        if not (count := self._config[table.count]):
+        if not (count := self._config[table.counter]):
             return ()
         try:
             address = self._registers.fields(table.base).aligned("ADDRESS", table.alignment, "a6xx.xml")

@@ -33,7 +33,7 @@ class Kind(enum.Enum):
         self.label, self.unit = label, unit
 
 
-_KINDS = {
+KINDS = {
     (pm4.SB6_CS_SHADER, pm4.ST6_SHADER): Kind.CODE,
     (pm4.SB6_CS_SHADER, pm4.ST6_CONSTANTS): Kind.CONSTANTS,
     (pm4.SB6_CS_SHADER, pm4.ST6_UBO): Kind.UBO,
@@ -68,7 +68,7 @@ class LoadedState:
     def load(self, words: Words, address: int) -> None:
         """`address` is that of the words."""
         packet, fixed = Fields(pm4.CP_LOAD_STATE6, words[: pm4.CP_LOAD_STATE6.words]), pm4.CP_LOAD_STATE6.words
-        if (kind := _KINDS.get((packet["STATE_BLOCK"], packet["STATE_TYPE"]))) is None:
+        if (kind := KINDS.get((packet["STATE_BLOCK"], packet["STATE_TYPE"]))) is None:
             raise IllegalPacket(
                 f"the mock does not model STATE_TYPE {packet['STATE_TYPE']} of STATE_BLOCK {packet['STATE_BLOCK']}"
             )

@@ -20,7 +20,7 @@ class Header(NamedTuple):
     writes_registers: bool
     subject: int
     """The first register of a type-4 packet, or the opcode of a type-7 one."""
-    count: int
+    length: int
     """The words that follow."""
 
 
