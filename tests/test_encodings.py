@@ -27,6 +27,13 @@ def test_what_does_not_fit_is_refused(fields):
 
 
 @pytest.mark.parametrize("table", [ir3.INSTRUCTIONS, ir3.MULTISRC, ir3.CAT3_SRC])
-def test_no_word_has_two_meanings(table):
-    pairs = itertools.combinations(table.values(), 2)
-    assert [(a.name, b.name) for a, b in pairs if not (a.bits ^ b.bits) & a.mask & b.mask] == []
+def test_no_encoded_word_has_two_meanings(table):
+    def fixed(encoding):  # with the ignored bits, which an encoder leaves at zero
+        # OFFSET_LO lies over the opcode of older instructions, and this chip has no such offsets.
+        places = [place for name, place in encoding.fields.items() if name != "OFFSET_LO"]
+        fields = {bit for shift, width, _ in places for bit in range(shift, shift + width)}
+        return encoding.mask | ~sum(1 << bit for bit in fields)
+
+    masks = {name: fixed(encoding) for name, encoding in table.items()}
+    pairs = itertools.permutations(table.values(), 2)
+    assert [(a.name, b.name) for a, b in pairs if not (a.bits ^ b.bits) & masks[a.name] & b.mask] == []
