@@ -45,7 +45,7 @@ class MemoryWorker(Worker):
     def __init__(self, name: str, on_failure: Callable[[Exception], None], space: AddressSpace, fabric: Fabric) -> None:
         super().__init__(name, on_failure)
         self.space, self.fabric = space, fabric
-        self.sanitizer = fabric.sanitizer and fabric.sanitizer.follow(name, space)
+        self.sanitizer = fabric.sanitizer.follow(name, space) if fabric.sanitizer else None
         self.order = self.sanitizer.order if self.sanitizer else Ordering()
         self._turns = fabric.turns
         self._number = fabric.turns.join() if fabric.turns else 0
