@@ -51,7 +51,7 @@ FAMILIES = {
 
 IR3_APPROXIMATIONS = {
     r"rcp|h?rsq|sqrt|h?exp2": "The nearest f32 without its last bit",
-    r"h?log2": "Likewise, and near 1 to 23 bits behind the point",
+    r"h?log2": "The nearest f32 without its last bit, and at most 23 bits behind the point",
     r"sin|cos": "To 20 bits behind the point",
     r"i?saml?|getsize": "Linear images of one level and up to two dimensions; filters weigh in steps of 1/256",
 }
@@ -221,7 +221,7 @@ def ptx_page() -> str:
 def ir3_page() -> str:
     supported = ir3_samples.steps_by_name()
     statuses = dict.fromkeys(ir3_samples.NAMES, (UNSUPPORTED, ""))
-    statuses |= dict.fromkeys(LATER_CHIPS, (UNSUPPORTED, "Only later chips have them"))
+    statuses |= dict.fromkeys([*LATER_CHIPS, *ir3.LATER], (UNSUPPORTED, "Only later chips have them"))
     for name in supported:
         note = next((note for pattern, note in IR3_APPROXIMATIONS.items() if re.fullmatch(pattern, name)), "")
         statuses[name] = (APPROXIMATE if note else EXACT, note)

@@ -155,7 +155,7 @@ class Runner:
         count = 1 if tracer else min(plan.workers, self._pool.workers)
         self._place_registers(plan)
         self._state.view[: len(plan.head)] = plan.head
-        dispatch.entry, dispatch.samples = program.entry, program.samples
+        dispatch.entry, dispatch.samples, dispatch.hot_samples = program.entry, program.samples, program.isa.hot_samples
         dispatch.common_image, dispatch.next_group = common_image, 0
         dispatch.on_event = 0
         if self._seed is not None:

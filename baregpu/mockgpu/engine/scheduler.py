@@ -9,7 +9,6 @@ from baregpu.mockgpu.engine.state import Dispatch, Event, Fields, Status, Wave, 
 # Bounds how long an interrupt, or a wave that another spins on, has to wait. The end of a turn is also
 # a sample of where time goes; a prime keeps the samples from falling in step with nested loops.
 BRANCHES_PER_TURN = 251
-HOT_SAMPLES = 512  # By then a loop has cost about as much as fusing it will
 RANDOM_MULTIPLIER = 6364136223846793005  # Knuth's, for a linear congruential generator of 64 bits
 
 
@@ -124,7 +123,7 @@ def _take_turn(b: Builder, dispatch: Fields, worker: Fields, wave: Fields, leave
         counter = dispatch["samples"] + (wave["step"] - dispatch["entry"])
         samples = b.load(counter, volatile=True) + 1  # A race loses a sample, or reports a loop twice.
         b.store(counter, samples, volatile=True)
-        wave["status"] = where(samples.eq(HOT_SAMPLES), Status.HOT_LOOP, wave["status"])
+        wave["status"] = where(samples.eq(dispatch["hot_samples"]), Status.HOT_LOOP, wave["status"])
     status = wave["status"]
     with b.when(status.eq(Status.ENDED)):  # It no longer counts toward a barrier.
         worker["live"] -= 1

@@ -85,7 +85,7 @@ class Dispatch(ctypes.Structure):
         *words("common_offset common_bytes own_images own_offset own_bytes"),
         *words("shared_bytes shared_window private_address private_lane_bytes private_window"),
         *words("window_bytes private_offset"),
-        *words("entry samples common_image mappings mapping_count workers transfer interrupt"),
+        *words("entry samples hot_samples common_image mappings mapping_count workers transfer interrupt"),
         *words("on_access on_event"),  # The sanitizer's functions, or 0
         *words("trace trace_end executed"),  # Of a counted program: where its next record goes, and its instructions
         *words("random resident resumed group_stride group_shift"),  # For a shuffled order

@@ -43,6 +43,7 @@ class InstructionSet:
     checked: bool = False  # Handlers tell the sanitizer what they do. Program sets this.
     counted: bool = False  # Handlers record their accesses. Likewise.
     arithmetic: tuple[str, ...] = ("alu ",)  # Handlers that start so are the same whether checked, counted or neither
+    hot_samples: int = 512  # By then a loop has cost about as much as fusing it will
 
 
 def step_bytes(field_count: int) -> int:

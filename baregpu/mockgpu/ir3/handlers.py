@@ -20,4 +20,5 @@ def _is_fusable(step: Step) -> bool:
     return step.handler.startswith(_ARITHMETIC)
 
 
-IR3 = InstructionSet("mockgpu/ir3", layout.LANES, layout.WRITTEN, _emit, _is_fusable, lockstep=True)
+# A step of 64 lanes that flush their floats has little overhead to lose, so fusing pays only in very hot loops.
+IR3 = InstructionSet("mockgpu/ir3", layout.LANES, layout.WRITTEN, _emit, _is_fusable, lockstep=True, hot_samples=8192)

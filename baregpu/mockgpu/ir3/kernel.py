@@ -6,6 +6,8 @@ import functools
 import hashlib
 from collections.abc import Callable, Mapping
 
+from baregpu.autogen import ir3
+from baregpu.core.encodings import find
 from baregpu.mockgpu.engine.errors import Finding, IllegalInstruction
 from baregpu.mockgpu.engine.program import Program
 from baregpu.mockgpu.engine.runner import WaveFailure
@@ -59,9 +61,12 @@ class Kernel(Program):
     def name_of(self, label: int) -> str:
         if not 0 <= label < len(self._words):
             return "no instruction"
-        return (
-            self.instructions[label].name or f"an unknown instruction of category {self.instructions[label].category}"
-        )
+        name, category, *_ = self.instructions[label]
+        return name or self._later_name(label) or f"an unknown instruction of category {category}"
+
+    def _later_name(self, label: int) -> str:
+        later = find(ir3.LATER.values(), self._words[label])
+        return later.name if later else ""
 
     def describe(self, start: int, label: int) -> str:
         """`start` is where the program lies."""

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from baregpu.autogen import ir3
 from baregpu.mockgpu.engine.errors import IllegalInstruction
 from tests.mockgpu.ir3.harness import LANE, words
 
@@ -162,7 +163,8 @@ def test_a_shared_register_takes_the_first_active_lane(machine):
         ("(sat)sel.b32 r3.x, r0.x, r0.x, r0.x", r"sel.b32\(sat\)"),
         ("cov.u8f32 r3.x, hr0.x", "cov does not work from u8 to f32"),
         ("cbits.b r3.x, r0.x", "only 16 bits"),
-        ("word 0x4460000000000000", "category 2 .* no instruction of the Adreno 630"),
+        (f"word {ir3.LATER['lock'].bits}", "lock .* no instruction of the Adreno 630"),
+        ("word 0x4500000000000000", "category 2 .* no instruction of the Adreno 630"),
     ],
 )
 def test_refusals_name_the_instruction_once_it_is_reached(machine, text, message):

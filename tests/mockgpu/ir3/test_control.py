@@ -5,7 +5,10 @@ import threading
 import numpy as np
 import pytest
 
+from baregpu.mockgpu.engine import program
 from baregpu.mockgpu.engine.errors import IllegalInstruction, InvalidLaunch, Stopped
+from baregpu.mockgpu.engine.scheduler import BRANCHES_PER_TURN
+from baregpu.mockgpu.ir3.handlers import IR3
 from tests.mockgpu.ir3.harness import LANE, Machine, halves
 
 IF_ELSE = """
@@ -125,14 +128,17 @@ def test_one_wave_runs_the_preamble_for_all_workgroups(seed):
     assert out.tolist() == [[[41, 8, 16 * x, 8 * y] for x in range(3)] for y in range(2)]
 
 
-def test_a_hot_loop_is_fused_and_gives_the_same(machine):
+def test_a_hot_loop_is_fused_and_gives_the_same(machine, monkeypatch):
+    fused, fuse = [], program._fused_address
+    monkeypatch.setattr(program, "_fused_address", lambda isa, steps: fused.append(steps) or fuse(isa, steps))
     text = """
         again: add.u hr6.y, hr6.y, 1; mad.u24 r3.y, c1.x, r3.y, r2.x; add.u r3.z, r3.z, 1
         cmps.u.lt p0.x, r3.z, c1.y; br p0.x, #again
     """
-    passes = 200_000
+    passes = 2 * IR3.hot_samples * BRANCHES_PER_TURN
     result = machine.lanes(text, LANE, constants=[1, passes], threads=40)
     np.testing.assert_array_equal(result[:2], [[passes % 65536 << 16] * 40, LANE[:40] * passes])
+    assert fused
 
 
 def test_stop_ends_an_endless_kernel(machine):
