@@ -49,8 +49,7 @@ class Texture:
 
     @property
     def nbytes(self) -> int:
-        """The last row needs no padding."""
-        return self.pitch * (self.height - 1) + self.row_bytes
+        return self.pitch * self.height
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

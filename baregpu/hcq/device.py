@@ -114,6 +114,9 @@ class Device(Recoverable):
     def keep_clock_running(self, owner: object) -> None:
         """For a device whose clock starts again whenever it has slept: stay awake while `owner` lives."""
 
+    def let_clock_stop(self, owner: object) -> None:
+        """`owner` has no more use for it."""
+
     def sensors(self) -> Sensors:
         """For a driver that must open a card to read them; `Candidate.sensors` is preferred where there is one."""
         return Sensors()

@@ -57,6 +57,12 @@ class DeviceClock:
                 self._lock.release()
         self.due = now() + INTERVAL_NS
 
+    def close(self) -> None:
+        try:
+            self.read(patiently=True)
+        finally:
+            self._device.let_clock_stop(self)
+
     def _ask(self, patience: int) -> None:
         queue = self._device.queue("transfer")
         commands = CommandBuffer(queue)

@@ -142,7 +142,7 @@ class Collector:
                 while pending:
                     self._collect(*pending.popleft())
         for clock in list(self.clocks.values()):
-            clock.read(patiently=True)
+            clock.close()
 
     def _take_room(self, events: int) -> bool:
         self._room -= events

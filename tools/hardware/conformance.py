@@ -14,8 +14,8 @@ class Selection:
 
     def __init__(self, name: str, provoking: bool) -> None:
         self.provoking = provoking
-        # libcuda can preempt a kernel at any instruction, and we cannot.
-        self.may_hang = not name.startswith("nv:")
+        # libcuda can preempt a kernel at any instruction, and we cannot. KGSL would reset the GPU, after 30 s.
+        self.may_hang = not name.startswith(("nv:", "qcom:"))
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [

@@ -39,7 +39,7 @@ class Plan:
         self._measure_kernels(sound, with_torch)
         self._begin(1.0)
         # When a hung wave does not let itself be preempted, amdgpu resets the whole card.
-        safe = [name for name in sound if _family(name) in ("nv", "cuda")]
+        safe = [name for name in sound if _family(name) in ("nv", "cuda", "qcom")]
         self._on_each(safe, lambda name: self._conform(name, "conformance: faults and hangs", "provoking"))
 
     def _begin(self, end: float) -> None:

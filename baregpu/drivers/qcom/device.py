@@ -19,6 +19,7 @@ from baregpu.hcq.device import Device
 from baregpu.hcq.queue import Queue, QueueKind
 from baregpu.hcq.signal import Word
 from baregpu.host.interface import Host
+from baregpu.host.memory import Mapping
 
 
 class QcomDevice(Device):
@@ -66,7 +67,7 @@ class QcomDevice(Device):
 
     def open_window(self, owner: Device, region: Region) -> Window:
         assert region.cpu_address is not None
-        return self.memory.import_pages(region.cpu_address, region.size)
+        return self.memory.import_pages(Mapping(region.cpu_address, region.size))
 
     def cpu_access(self, buffer: Buffer, *, write: bool) -> AbstractContextManager[memoryview] | None:
         return super().cpu_access(buffer, write=write) or self.memory.cpu_access(buffer, write)
@@ -81,6 +82,9 @@ class QcomDevice(Device):
 
     def keep_clock_running(self, owner: object) -> None:
         self.feeder.keep_clock_running(owner)
+
+    def let_clock_stop(self, owner: object) -> None:
+        self.feeder.clock_users.discard(owner)
 
     # Faults.
 

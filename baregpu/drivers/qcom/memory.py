@@ -3,12 +3,13 @@
 import contextlib
 import errno
 import functools
+import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from baregpu.autogen import kgsl
 from baregpu.core.errors import DeviceUnavailable, OutOfMemory
-from baregpu.core.units import GIB, MIB, CpuAddress, GpuAddress
+from baregpu.core.units import GIB, MIB, GpuAddress
 from baregpu.drivers.qcom.file import KgslError, KgslFile
 from baregpu.hcq.allocator import Region, Window
 from baregpu.hcq.buffer import Buffer
@@ -70,17 +71,21 @@ class Memory:
         available = available_memory(self._host)
         return addresses if available is None else min(addresses, available)
 
-    def import_pages(self, address: CpuAddress, size: int) -> Window:
+    def import_pages(self, pages: Mapping) -> Window:
         """KGSL cannot maintain the caches for these, so the GPU has to snoop."""
         if not self.snoops:
             raise DeviceUnavailable(
                 "this KGSL has no I/O coherence, so the GPU cannot share another device's memory or signals; "
                 "take them from qcom:0, or move data with read and write"
             )
-        request = kgsl.kgsl_map_user_mem(hostptr=address, len=size, memtype=kgsl.KGSL_USER_MEM_TYPE_ADDR, flags=SNOOPED)
+        # After a fork, Linux 4.9 gives us a copy of any page that we write, and leaves the GPU with the child's.
+        pages.advise(mmap.MADV_DONTFORK)
+        request = kgsl.kgsl_map_user_mem(
+            hostptr=pages.address, len=pages.size, memtype=kgsl.KGSL_USER_MEM_TYPE_ADDR, flags=SNOOPED
+        )
         with _out_of_memory():
             self._file.call(kgsl.IOCTL_KGSL_MAP_USER_MEM, request)
-        self._mapped[request.gpuaddr] = size
+        self._mapped[request.gpuaddr] = pages.size
         return Window(GpuAddress(request.gpuaddr), functools.partial(self._drop_pages, request.gpuaddr))
 
     @contextlib.contextmanager
