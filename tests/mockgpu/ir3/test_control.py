@@ -132,7 +132,7 @@ def test_a_hot_loop_is_fused_and_gives_the_same(machine, monkeypatch):
     fused, fuse = [], program._fused_address
     monkeypatch.setattr(program, "_fused_address", lambda isa, steps: fused.append(steps) or fuse(isa, steps))
     text = """
-        again: add.u hr6.y, hr6.y, 1; mad.u24 r3.y, c1.x, r3.y, r2.x; add.u r3.z, r3.z, 1
+        again: add.u hr6.y, hr6.y, 1; add.u r3.y, r3.y, r2.x; add.u r3.z, r3.z, c1.x
         cmps.u.lt p0.x, r3.z, c1.y; br p0.x, #again
     """
     passes = 2 * IR3.hot_samples * BRANCHES_PER_TURN
