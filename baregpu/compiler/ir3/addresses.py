@@ -92,7 +92,7 @@ class _AddressWriter(SumWriter):
             stored = value.operands[1:2] if value.op is Code.STORE else ()
             address, value.arg = self.address(value)
             value.operands = (*address, *stored)
-        elif value.op is Narrow.LESS_S:
+        elif isinstance(value, Word) and value.op is Narrow.LESS_S:
             self.balance(value)
 
     def address(self, access: Value) -> tuple[tuple[Word, ...], Place]:

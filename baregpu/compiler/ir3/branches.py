@@ -4,6 +4,7 @@ import itertools
 
 from baregpu.compiler.ir3.motion import FREE, PURE, rename, walk
 from baregpu.compiler.ir3.narrow.codes import Narrow
+from baregpu.compiler.ir3.narrow.words import Word
 from baregpu.compiler.ssa.ir import Body, Code, Function, Value
 
 SMALL_BRANCH = 10
@@ -32,7 +33,7 @@ def drop_needless_selects(function: Function) -> None:
             if each.op is Code.IF:
                 for result, skipped in zip(each.results, each.operands[1:], strict=True):
                     guards[result] = each.operands[0], skipped
-        elif each.op is Narrow.SELECT and each.operands[1] in guards:
+        elif isinstance(each, Word) and each.op is Narrow.SELECT and each.operands[1] in guards:
             condition, chosen, otherwise = each.operands
             guard, skipped = guards[chosen]
             if skipped is otherwise and _conjuncts(condition) <= _conjuncts(guard):
@@ -61,12 +62,15 @@ def _join(body: Body, holding: frozenset[Value], replaced: dict[Value, Value]) -
 
 def _conjuncts(condition: Value) -> set[Value]:
     """The conditions that it is the AND of."""
-    seen, pending = set(), [condition]
+    seen, found, pending = set(), set(), [condition]
     while pending:
         if (each := pending.pop()) not in seen:
             seen.add(each)
-            pending += each.operands if each.op is Narrow.AND else ()
-    return {each for each in seen if each.op is not Narrow.AND}
+            if isinstance(each, Word) and each.op is Narrow.AND:
+                pending += each.operands
+            else:
+                found.add(each)
+    return found
 
 
 def _continue(first: Value, second: Value) -> bool:
@@ -97,6 +101,7 @@ def _flatten(body: Body) -> None:
                 written += _take_independent(inner, set())
                 if not inner.instructions:
                     for result, skipped, taken in zip(each.results, each.operands[1:], inner.outputs, strict=True):
+                        assert isinstance(result, Word)
                         result.op, result.operands = Narrow.SELECT, (each.operands[0], taken, skipped)
                     written += each.results
                     continue

@@ -69,7 +69,7 @@ def _hoist(body: Body, registers: int) -> None:
 def _invariants(body: Body, varying: set[Value], surely_runs: bool) -> Iterator[Value]:
     for each in body.instructions:
         op = each.op
-        movable = op in PURE or op is Code.TEXEL or (op is Code.LOAD and surely_runs and not each.arg.array.writable)
+        movable = op in PURE or (surely_runs and op in (Code.LOAD, Code.TEXEL) and not each.arg.array.writable)
         if movable and varying.isdisjoint(each.operands):
             yield each
             continue
@@ -109,7 +109,7 @@ def _share(body: Body, known: dict[Any, Value], replaced: dict[Value, Value]) ->
     outer, written = len(known), []
     for each in body.instructions:
         rename(each, replaced)
-        if each.op in PURE:
+        if isinstance(each, Word) and each.op in PURE:
             operands = frozenset(each.operands) if each.op in COMMUTATIVE else each.operands
             first = known.setdefault((each.op, operands, each.arg), each)
             if first is not each:

@@ -21,6 +21,7 @@ from baregpu.compiler.ir3.machine import (
 )
 from baregpu.compiler.ir3.motion import span, walk
 from baregpu.compiler.ir3.narrow.codes import Narrow
+from baregpu.compiler.ir3.narrow.words import Word
 from baregpu.compiler.ir3.select_arithmetic import ZERO, ArithmeticSelector
 from baregpu.compiler.ir3.uniformity import divergent_values
 from baregpu.compiler.ssa.ir import Body, Code, Function, Value
@@ -71,8 +72,8 @@ class _Selector(ArithmeticSelector):
     def body(self, body: Body) -> list[Instruction | Region]:
         outer, self.code = self.code, []
         for each in body.instructions:
-            if type(each.op) is Narrow:
-                self.scalars[each] = self.arithmetic(each)  # type: ignore[arg-type]
+            if isinstance(each, Word) and type(each.op) is Narrow:
+                self.scalars[each] = self.arithmetic(each)
             elif each.body is None:
                 self.instruction(each)
             elif each.op is Code.LOOP:

@@ -64,6 +64,7 @@ _OPCODES: dict[object, str] = {
     Narrow.WIDEN: "cov.u16u32",
     Narrow.NARROW: "cov.u32u16",
 }
+_MODIFIERS: dict[object, int] = {Narrow.NEGATE_F: NEGATE, Narrow.ABS_F: ABSOLUTE}
 _OPPOSITE = {"lt": "ge", "le": "gt", "eq": "ne", "ne": "eq"}
 _EXTREMES: dict[object, str] = {
     Narrow.LESS_S: "s",
@@ -128,9 +129,9 @@ class ArithmeticSelector:
 
     def modified(self, value: Value, allowed: int) -> tuple[Scalar, int]:
         modifiers = 0
-        while value.op is Narrow.NEGATE_F or (value.op is Narrow.ABS_F and allowed & ABSOLUTE):
+        while modifier := _MODIFIERS.get(value.op, 0) & allowed:
             if not modifiers & ABSOLUTE:
-                modifiers ^= NEGATE if value.op is Narrow.NEGATE_F else ABSOLUTE
+                modifiers ^= modifier
             value = value.operands[0]
         source = self.scalars[value]
         if modifiers and isinstance(source, Immediate):
@@ -144,9 +145,10 @@ class ArithmeticSelector:
         return self.plain("absneg.f", value)
 
     def float_sum(self, value: Word) -> Instruction | None:
-        for product, addend in (value.operands, value.operands[::-1]):
+        for number in (0, 1):
+            product, addend = value.operand(number), value.operand(1 - number)
             negated = product.op is Narrow.NEGATE_F and self.is_spare(product)
-            product = product.operands[0] if negated else product
+            product = product.operand(0) if negated else product
             if product.op is Narrow.MULTIPLY_F and self.is_spare(product):
                 instruction = self.plain("mad.f32", *product.operands, addend)
                 if negated:

@@ -83,9 +83,8 @@ class SumWriter(Writer, ABC):
     def invariant_terms(self, terms: Terms, depth: int) -> int:
         return sum(self._depths[word] < depth for word, _ in terms)
 
-    def balance(self, less: Value) -> None:
+    def balance(self, less: Word) -> None:
         """A mask is `sum < 0`. What a loop does not change goes to the other side, and a minus sign with it."""
-        assert isinstance(less, Word)
         if less.operand(1).known != 0:
             return
         terms, constant = self.sum(less.operand(0))
