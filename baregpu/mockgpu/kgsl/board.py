@@ -28,7 +28,7 @@ CHIP_IDS = {
 """From the 740 on, an id no longer spells the name (Mesa's freedreno_devices.py)."""
 
 SLOWDOWN = 100
-"""So many seconds of a kernel on the mock count as one towards the timeout."""
+"""So many seconds of work on the mock count as one towards the timeout."""
 
 
 @dataclass(frozen=True, slots=True)

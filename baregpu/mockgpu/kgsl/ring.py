@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from baregpu.mockgpu.adreno import CommandProcessor, describe
 from baregpu.mockgpu.kgsl import memstore
@@ -19,6 +20,13 @@ if TYPE_CHECKING:
 NAME = "kgsl-3d0"
 
 
+class _Clock(NamedTuple):
+    command: Command | None
+    seconds: float
+    since: float
+    speed: float
+
+
 class Ring(CommandProcessor):
     """It lasts until the GPU is reset."""
 
@@ -26,8 +34,8 @@ class Ring(CommandProcessor):
         super().__init__(NAME, self._failed, dispatcher.space, dispatcher.host.fabric)
         self._dispatcher = dispatcher
         self._context: Context | None = None
-        self._running: tuple[Command, float, float] | None = None
-        """With the time and the busy time at its start."""
+        self._clock = _Clock(None, 0.0, 0.0, 0.0)
+        self._working_speed = 1 / dispatcher.board.slowdown
         self._touches_memory = threading.RLock()
 
     def work(self) -> None:
@@ -56,11 +64,17 @@ class Ring(CommandProcessor):
 
     def running_seconds(self, command: Command) -> float:
         """How long it has been at the head, by the clock of the timeout."""
-        running = self._running
-        if not running or running[0] is not command:
-            return 0.0
-        busy = self.busy_seconds - running[2]
-        return time.monotonic() - running[1] - busy + busy / self._dispatcher.board.slowdown
+        running, seconds, since, speed = self._clock
+        return seconds + (time.monotonic() - since) * speed if running is command else 0.0
+
+    def watch_until(self, condition: Callable[[], bool]) -> None:
+        """Waiting for the CPU takes as long as on hardware."""
+        command = self._clock.command
+        self._set_clock(command, 1.0)
+        try:
+            super().watch_until(condition)
+        finally:
+            self._set_clock(command, self._working_speed)
 
     def on_page_fault(self, error: MemoryFault) -> None:
         """kgsl_iommu_fault_handler. Unless root has asked for a halt, only the log ever tells."""
@@ -77,14 +91,17 @@ class Ring(CommandProcessor):
         self._dispatcher.log(*lines, describe(self, error, self._dispatcher.host.buffers))
 
     def _run(self, command: Command) -> None:
-        self._running = command, time.monotonic(), self.busy_seconds
+        self._set_clock(command, self._working_speed)
         self.order.reach(command.position)
         self.begin_submission(invalidate=command.context is not self._context)
         self._context = command.context
         for address, words in command.buffers:
             self.run_indirect_buffer(address, words)
         self.end_submission(memstore.retired_address(command.context.id), command.timestamp)
-        self._running = None
+        self._set_clock(None, 0.0)
+
+    def _set_clock(self, command: Command | None, speed: float) -> None:
+        self._clock = _Clock(command, self.running_seconds(command) if command else 0.0, time.monotonic(), speed)
 
     def _failed(self, error: Exception) -> None:
         self._dispatcher.fault(self, describe(self, error, self._dispatcher.host.buffers))

@@ -7,8 +7,9 @@ from inspect import CO_GENERATOR
 
 import pytest
 
-from baregpu.autogen import kgsl
-from baregpu.mockgpu.kgsl import dispatcher
+from baregpu.autogen import ir3, kgsl
+from baregpu.mockgpu.kgsl import board, dispatcher
+from tests.mockgpu.adreno.rig import execute, state
 from tests.mockgpu.kgsl.rig import BASIC, ILLEGAL, UNMAPPED, copy_word, eventually, refused, store, wait_for
 
 OWN_TIMESTAMPS = kgsl.KGSL_CONTEXT_USER_GENERATED_TS
@@ -123,27 +124,26 @@ def test_by_default_only_the_log_tells_of_a_page_fault(client, context, data):
 @pytest.mark.parametrize(
     ("options", "flags", "culprit", "logged"),
     [
-        ("", NO_TOLERANCE, ILLEGAL, "gpu fault ctx 1 ts 2"),
+        ("", NO_TOLERANCE, ILLEGAL, "gpu fault ctx 1 ts 1"),
         ("", kgsl.KGSL_CONTEXT_INVALIDATE_ON_FAULT, ILLEGAL, "neither a type-4 nor a type-7"),
         ("pagefault=halt", NO_TOLERANCE, store(UNMAPPED, 1), "GPU PAGE FAULT: addr = 5F0000000"),
-        ("watchdog=30", 0, wait_for(0x5_0000_0000, 9), "gpu timeout ctx 1 ts 2"),
+        ("watchdog=30", 0, wait_for(0x5_0000_0000, 9), "gpu timeout ctx 1 ts 1"),
     ],
 )
 def test_a_failure_invalidates_only_the_guilty_context(connect, options, flags, culprit, logged):
     client = connect(options)
     data, guilty, innocent = client.buffer(), client.context(flags), client.context(NO_TOLERANCE | OWN_TIMESTAMPS)
-    client.run(guilty, store(data.address, 0))
     client.submit(innocent, wait_for(data.address, 1), timestamp=1)
     client.submit(guilty, culprit, store(data.address + 4, 1))
     client.submit(guilty, store(data.address + 8, 1))
     client.submit(innocent, store(data.address + 12, 1), timestamp=2)
     data.words[0] = 1
     with refused("EDEADLOCK"):
-        client.wait(guilty, 2)
+        client.wait(guilty, 1)
     with refused("EDEADLOCK"):
         client.submit(guilty)
     client.wait(innocent, 2)
-    assert list(data.words[1:4]) == [0, 0, 1] and client.timestamp(guilty) == 3
+    assert list(data.words[1:4]) == [0, 0, 1] and client.timestamp(guilty) == 2
     assert [client.reset_status(each) for each in (guilty, innocent, guilty)] == [GUILTY, INNOCENT, 0]
     assert logged in "\n".join(client.host.kernel_log())
     client.destroy(guilty)
@@ -206,3 +206,18 @@ def test_an_interrupt_leaves_a_command_wholly_queued_or_not_at_all(client, data)
         client.wait(context, number)
         assert data.words[0] == number
     assert number > 20
+
+
+@pytest.mark.parametrize(
+    ("options", "waits", "times_out"), [("", False, False), ("", True, True), ("watchdog=30", False, True)]
+)
+def test_by_default_only_waits_count_in_full_towards_the_timeout(connect, monkeypatch, options, waits, times_out):
+    monkeypatch.setattr(board, "COMMAND_MILLISECONDS", 100)
+    client = connect(options)
+    context, code = client.context(), client.buffer()
+    code.mapping.view()[:8] = ir3.INSTRUCTIONS["jump"].encode(IMMED=0).to_bytes(8, "little")
+    client.submit(
+        context, wait_for(code.address + 8, int(waits)), state(SP_CS_BASE={"ADDRESS": code.address}), execute()
+    )
+    with refused("EDEADLOCK" if times_out else "ETIMEDOUT"):
+        client.wait(context, 1, timeout=5000 if times_out else 300)

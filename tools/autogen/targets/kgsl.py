@@ -5,7 +5,7 @@ from tools.autogen.tables import Constants
 from tools.autogen.target import Target
 from tools.autogen.targets.packages import MESA_FREEDRENO
 
-# Left out: what only kernels after 4.9 have, sparse memory, and calls that 4.9 no longer serves.
+# Left out: the calls that came after Linux 4.9, sparse memory, and the oldest calls.
 _UNUSED = (
     "SPARSE_(BIND|UNBIND|PHYS_|VIRT_)|FAULT_(TYPE|REPORT)|TIMELINE|RECURRING|AUX_|DCVS|CALIBRATED|RANGE_OP|BIND_"
     "|CFF|CMDWINDOW|_OLD"
