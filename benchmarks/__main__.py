@@ -14,7 +14,7 @@ NAMES = (
     *("cpu_decode", "chain", "traffic"),
     *("cpu_matmul", "cpu_networks"),
     "user_kernel",
-    "gemm_code",
+    *("gemm_code", "adreno_code"),
 )
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

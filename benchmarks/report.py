@@ -4,9 +4,10 @@ import math
 import sys
 from typing import NamedTuple, NoReturn
 
-MACHINE = "gfx1100,sm_90"
+MACHINE = "gfx1100,sm_90,a630"
 MOCKS = ("amd:0", "nv:0")
-"""One device for each of the mock's engines."""
+"""One device for each of the mock's engines for large cards."""
+ADRENO = "qcom:0"
 
 
 class Result(NamedTuple):

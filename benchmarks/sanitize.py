@@ -41,7 +41,7 @@ if sys.argv[1:]:
     print(json.dumps([WORK[sys.argv[1]](sys.argv[2]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
 else:
     results = []
-    for device, chip in zip(MOCKS, MACHINE.split(","), strict=True):
+    for device, chip in zip(MOCKS, MACHINE.split(",")[: len(MOCKS)], strict=True):
         for work in WORK:
             (plain, plain_peak), (checked, checked_peak) = (measure(work, device, each) for each in ("", "sanitize"))
             title = f"{work} on the mock {chip}, with `sanitize` / without"

@@ -8,7 +8,7 @@ from tests.models import tiny, tiny_llama
 
 RECORDED = json.loads((ROOT / "tests/models/greedy_tokens.json").read_text())
 """What transformers generates; tests/outside/test_transformers.py checks that it still does."""
-CHIPS = [name for name, card in DEVICES.items() if name.startswith(("amd:", "nv:")) and ":" not in card]
+CHIPS = [name for name, card in DEVICES.items() if name.startswith(("amd:", "nv:", "qcom:")) and ":" not in card]
 
 
 def label(case):

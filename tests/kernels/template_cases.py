@@ -45,6 +45,7 @@ CASES = {
     "FlashSchedule": ("amd:0 nv:0 nv:1", attention, "float16", [HEADS] * 3),
     "FlashBackwardSchedule": ("amd:0 nv:0 nv:1", attention_gradients, "float16", [HEADS] * 4),
     "MatmulSchedule": ("amd:0 nv:1", bg.matmul, "float16", [(70, 88), (88, 136)]),
+    "TextureMatmulSchedule": ("qcom:0", bg.matmul, "float32", [(70, 64), (64, 128)]),
     "WgmmaSchedule": ("nv:0", bg.matmul, "float16", [(70, 88), (88, 136)]),
 }
 """By template: the devices on which it is the default, a function, and the dtype and shapes of its arguments."""

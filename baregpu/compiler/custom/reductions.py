@@ -11,7 +11,7 @@ from baregpu.compiler.graph.node import Node
 from baregpu.compiler.index import Shape, flatten, unflatten
 from baregpu.compiler.ops import Op
 from baregpu.compiler.templates.teams import combine_lanes
-from baregpu.compiler.tile.expr import Expr, Lane, all_of, below, constant, load, part, vector_lane, where
+from baregpu.compiler.tile.expr import Expr, Lane, all_of, constant, load, nth, part, vector_lane, where
 from baregpu.compiler.tile.functions import compute, shuffle
 
 CHAINS = 4
@@ -67,10 +67,7 @@ def _across_wave(op: Op, vector: Expr, lane: Lane, distances: list[int]) -> Expr
 
     if not distances or not lane.hi:
         return combined(vector)
-    result = combined(part(vector, lane, lane.hi))
-    for position in reversed(range(lane.hi)):
-        result = where(below(lane.index, position + 1), combined(part(vector, lane, position)), result)
-    return result
+    return nth(lane.index, [combined(part(vector, lane, position)) for position in range(lane.hi + 1)])
 
 
 def _across_waves(tiles: Tiles, each: Node, layout: Layout, digits: list[Digit]) -> None:

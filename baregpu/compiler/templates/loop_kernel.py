@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from baregpu.compiler.index import Dim, Shape, capacity, flatten, unflatten
 from baregpu.compiler.templates.schedule import GPU_BLOCK, power_of_two_above
 from baregpu.compiler.templates.teams import combine_lanes, combine_neighbours
-from baregpu.compiler.tile.expr import TRUE, Array, Expr, all_of, below, lanes, load, part, where
+from baregpu.compiler.tile.expr import TRUE, Array, Expr, all_of, below, lanes, load, nth, part, where
 from baregpu.compiler.tile.functions import compute
 from baregpu.compiler.tile.fused import Fused, inside
 from baregpu.compiler.tile.program import TileKernel, Workspace
@@ -183,9 +183,7 @@ class LoopKernel:
         kernel, shape = self.kernel, self.fused.shape
         with kernel.loop(ceil_div(self.slots, self.schedule.team)) as turn:
             slot = turn * self.schedule.team + self.member
-            total = load(totals, self.slots - 1)
-            for number in reversed(range(self.slots - 1)):
-                total = where(below(slot, number + 1), load(totals, number), total)
+            total = nth(slot, [load(totals, number) for number in range(self.slots)])
             indices = self.indices(corner, unflatten(slot, self.schedule.tile))
             with kernel.when(below(slot, self.slots)):
                 if self.parts is None:

@@ -15,6 +15,7 @@ from baregpu.compiler.templates.schedule import (
     GPU_VECTOR,
     Schedule,
     along_depth,
+    has_long_code,
     is_power_of_two,
     largest_loads,
     power_of_two_above,
@@ -90,7 +91,11 @@ class LoopSchedule(Schedule):
     def default(cls, fused: Fused, chip: Chip) -> "LoopSchedule":
         if chip.vendor == "cpu":
             return _cpu_schedule(fused, host_vector_bytes())
-        return _gpu_along_depth(fused, chip) if _reduces_rows(fused, _matrix_side(fused)) else _gpu_across(fused, chip)
+        choose = _gpu_along_depth if _reduces_rows(fused, _matrix_side(fused)) else _gpu_across
+        schedule = choose(fused, chip)
+        if has_long_code(fused.order, chip):
+            return replace(schedule, tile=(1,) * len(schedule.tile), width=1, unroll=1, gap=0)
+        return schedule
 
     def problem(self, fused: Fused, chip: Chip) -> str | None:
         if fused.root.op in ROUTINES or fused.by_rows:

@@ -14,6 +14,7 @@ from baregpu.compiler.templates.schedule import (
     GPU_BUSY_GROUPS,
     Schedule,
     along_depth,
+    has_long_code,
     is_power_of_two,
     power_of_two_above,
 )
@@ -58,6 +59,8 @@ class MatmulSchedule(Schedule):
     @classmethod
     def default(cls, fused: Fused, chip: Chip) -> "MatmulSchedule | None":
         if not _serves(fused, chip) or min(map(upper, (*fused.shape[-2:], fused.depth))) <= SMALL_MATRIX:
+            return None
+        if has_long_code(fused.order, chip):
             return None
         many = math.prod(parts.tile_counts(fused, LARGE_TILE, LARGE_TILE)) >= GPU_BUSY_GROUPS // 2
         if many and min(map(upper, fused.shape[-2:])) >= LARGE_TILE and _itemsize(fused, chip) <= 4:

@@ -13,6 +13,7 @@ from baregpu.compiler.templates.schedule import (
     GPU_BUSY_GROUPS,
     GPU_MAX_ITEMS,
     Schedule,
+    has_long_code,
     is_power_of_two,
     power_of_two_above,
 )
@@ -174,11 +175,12 @@ def _gpu_vectors(fused: Fused, passes: Passes, chip: Chip) -> tuple[int, list[in
 def _gpu_schedule(fused: Fused, chip: Chip) -> RowSchedule:
     passes, length = Passes(fused), upper(fused.depth)
     width, choices = _gpu_vectors(fused, passes, chip)
+    width = 1 if (long_code := has_long_code(fused.order, chip)) else width
     items, along = RowSchedule(width).items(passes), RowSchedule(width).vector_shape(passes)[0]
 
     def with_team(team: int, abreast: int, keep: str) -> RowSchedule:
         together = min(GPU_BLOCK // team, power_of_two_above(items)) if team * abreast <= chip.wave_size else 1
-        unroll = 1 if keep == REGISTERS or length < UNROLL * team * along else UNROLL
+        unroll = 1 if keep == REGISTERS or long_code or length < UNROLL * team * along else UNROLL
         turns = ceil_div(items * team, GPU_MAX_ITEMS)
         schedule = RowSchedule(width, team, keep, unroll, max(together, abreast), turns, abreast)
         fits = schedule.totals_bytes(passes, chip) <= GPU_TOTALS_BYTES
@@ -203,9 +205,11 @@ def _gpu_schedule(fused: Fused, chip: Chip) -> RowSchedule:
         return with_team(1, 1, NOWHERE)
     if not chip.shuffles:
         team = team_without_shuffles(length // along, chip.wave_size // choices[0])
-        held = with_team(team, choices[0], REGISTERS)
-        fits = isinstance(fused.depth, int) and holds(held, HELD_WORDS)
-        return held if fits else with_team(team, choices[0], NOWHERE)
+        held, shared, nowhere = (with_team(team, choices[0], keep) for keep in (REGISTERS, SHARED, NOWHERE))
+        if isinstance(fused.depth, int) and not long_code and holds(held, HELD_WORDS):
+            return held
+        used = shared.kept_bytes(passes, chip) + shared.totals_bytes(passes, chip)
+        return shared if long_code and used <= chip.max_shared_bytes // 2 else nowhere
     if isinstance(fused.depth, int):
         budgets = [
             (min(least_team(abreast) * times, chip.max_block_threads // abreast), abreast, HELD_WORDS)

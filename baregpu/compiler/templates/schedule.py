@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from baregpu.compiler.graph.node import Node
 from baregpu.compiler.index import Dim, Var, stride_of, upper
+from baregpu.compiler.ops import COMPOSITE, ON_BITS, Op
 from baregpu.compiler.tile.expr import TRUE, Array, Expr, Form
 from baregpu.compiler.tile.fused import Fused
 from baregpu.compiler.tile.program import TileKernel
 from baregpu.core.chips import Chip
+from baregpu.core.dtypes import float64
 
 GPU_BLOCK = 256
 GPU_VECTOR = 4
@@ -17,6 +20,7 @@ GPU_VECTOR = 4
 GPU_BUSY_GROUPS = 96
 """About the workgroups that it takes to give each compute unit one."""
 GPU_MAX_ITEMS = 1 << 30
+LONG_FUNCTIONS = COMPOSITE - ON_BITS - {Op.MAXIMUM, Op.MINIMUM}
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,14 @@ def power_of_two_above(count: int) -> int:
 
 def is_power_of_two(count: int) -> bool:
     return count == power_of_two_above(count)
+
+
+def has_long_code(nodes: Iterable[Node], chip: Chip) -> bool:
+    """Whether one element takes hundreds of instructions, which should then be written only once.
+
+    Adreno emulates float64, and the fused multiply-add on which the maths functions are built.
+    """
+    return chip.vendor == "qcom" and any(each.dtype is float64 or each.op in LONG_FUNCTIONS for each in nodes)
 
 
 def along_depth(fused: Fused) -> list[tuple[int, bool]]:

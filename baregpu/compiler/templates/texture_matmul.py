@@ -4,17 +4,17 @@ Each thread sums a tile of outputs from texels of both operands. Nothing goes th
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from baregpu.compiler.index import capacity, unflatten, upper
+from baregpu.compiler.index import Shape, capacity, unflatten, upper
 from baregpu.compiler.templates import matmul_parts as parts
 from baregpu.compiler.templates.matmul import SMALL_MATRIX
-from baregpu.compiler.templates.schedule import Schedule, is_power_of_two, power_of_two_above
+from baregpu.compiler.templates.schedule import Schedule, has_long_code, is_power_of_two, power_of_two_above
 from baregpu.compiler.templates.texels import TexelReader, texel_operands
-from baregpu.compiler.tile.expr import join, load, vector_lane
-from baregpu.compiler.tile.fused import Fused, inside
+from baregpu.compiler.tile.expr import Expr, join, load, nth, vector_lane
+from baregpu.compiler.tile.fused import Elements, Fused, inside
 from baregpu.compiler.tile.program import TileKernel
 from baregpu.core.adreno_image import TEXEL_CHANNELS
 from baregpu.core.chips import Chip
@@ -95,12 +95,25 @@ class TextureMatmulSchedule(Schedule):
                     rights = [right.element(batch, column, x, step, offset) for x in range(self.columns)]
                     for slot, (y, x) in enumerate(places):
                         kernel.store(totals, slot, lefts[y].times_plus(rights[x], load(totals, slot)))
-            width = min(parts.Results(elements, 1, 0).width, self.columns)
-            lane = vector_lane(width)
-            for slot, (y, x) in list(enumerate(places))[::width]:
-                total = join([load(totals, slot + at) for at in range(width)], lane)
-                elements.finish((*batch, row + y, column + x + lane.index), total)
+            finish = self._finish_in_turn if has_long_code(fused.order, chip) else self._finish_at_once
+            finish(elements, (*batch, row, column), [load(totals, slot) for slot in range(len(places))])
         return [*(source.operand.packing() for source in sources if source.packs), kernel]
+
+    def _finish_at_once(self, elements: Elements, corner: Shape, totals: Sequence[Expr]) -> None:
+        *batch, row, column = corner
+        width = min(parts.Results(elements, 1, 0).width, self.columns)
+        lane = vector_lane(width)
+        for slot in range(0, len(totals), width):
+            y, x = divmod(slot, self.columns)
+            elements.finish((*batch, row + y, column + x + lane.index), join(totals[slot : slot + width], lane))
+
+    def _finish_in_turn(self, elements: Elements, corner: Shape, totals: Sequence[Expr]) -> None:
+        *batch, row, column = corner
+        kernel = elements.kernel
+        with kernel.loop(self.rows) as y:
+            line = [kernel.kept(nth(y, totals[x :: self.columns])) for x in range(self.columns)]
+            with kernel.loop(self.columns) as x:
+                elements.finish((*batch, row + y, column + x), nth(x, line))
 
 
 def _serves(fused: Fused, chip: Chip) -> bool:

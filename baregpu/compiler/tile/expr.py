@@ -251,6 +251,14 @@ def below(index: Dim, limit: Dim) -> Expr:
     return Expr(Form.NEGATIVE, bool_, (), difference)
 
 
+def nth(position: Dim, values: Sequence[Expr]) -> Expr:
+    """`values[position]`, for a position that is known only at run time. The last serves any beyond it."""
+    result = values[-1]
+    for number in reversed(range(len(values) - 1)):
+        result = where(below(position, number + 1), values[number], result)
+    return result
+
+
 def index_value(index: Dim, dtype: DType) -> Expr:
     return Expr(Form.INDEX, dtype, (), index)
 
