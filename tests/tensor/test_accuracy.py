@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import baregpu as bg
-from tests.tensor.accuracy import BINARY, UNARY, measure, specials
-from tests.tensor.test_numbers import identical
+from tests.machines import DEVICES, ENGINES
+from tests.tensor.accuracy import BINARY, UNARY, arguments, measure, specials
+from tests.tensor.test_numbers import flushed, identical
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -23,11 +24,24 @@ BOUNDS = {name: bound for bound, names in MAX_ULP.items() for name in names.spli
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", UNARY + BINARY)
+@pytest.mark.parametrize("engine", [name for name in ENGINES if name != "qcom:0"], ids=DEVICES.get, indirect=True)
 def test_accuracy(engine, name, dtype):
     error, actual = measure(name, dtype, engine, 10_000)
     assert error <= BOUNDS[name]
     if engine.name != "cpu":
         identical(bg.asarray(actual, device="cpu"), measure(name, dtype, "cpu", 10_000)[1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", UNARY + BINARY)
+def test_adreno_gives_the_same_bits_but_for_subnormal_numbers(name, dtype):
+    given = arguments(name, dtype, 10_000)
+    actual = flushed(getattr(bg, name)(*(bg.asarray(each, device="qcom:0") for each in given)).numpy())
+    exact = getattr(bg, name)(*(bg.asarray(flushed(each), device="cpu") for each in given)).numpy()
+    expected = flushed(exact)
+    if (name, dtype) == ("logaddexp", "float32"):  # the term that it adds to the greater operand is flushed too
+        expected = flushed(np.where(abs(given[0] - given[1]) > 126 * np.log(2), flushed(np.maximum(*given)) + 0, exact))
+    identical(bg.asarray(actual, device="cpu"), expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

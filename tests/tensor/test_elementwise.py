@@ -9,7 +9,7 @@ import pytest
 
 import baregpu as bg
 from baregpu.core.dtypes import DTYPES
-from tests.tensor.test_numbers import identical, samples
+from tests.tensor.test_numbers import arithmetic_of, identical, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -29,12 +29,13 @@ def operands(dtype, count=512):
     return a[a.size % 4 :], b[b.size % 4 :]
 
 
-def check(names, device, *arrays):
-    """In one kernel, to save compilations."""
+def check(names, device, *arrays, seen=np.asarray, **known):
+    """In one kernel, to save compilations. `seen` is what the device makes of operands and results."""
     tensors = [bg.asarray(array, device=device) for array in arrays]
     actual = bg.concat([getattr(bg, name)(*tensors)[None] for name in names.split()])
     for name, row in zip(names.split(), actual.numpy(), strict=True):
-        identical(bg.asarray(row, device="cpu"), getattr(np, name)(*arrays).astype(row.dtype), name)
+        expected = known[name] if name in known else getattr(np, name)(*map(seen, arrays)).astype(row.dtype)
+        identical(bg.asarray(seen(row), device="cpu"), seen(expected), name)
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
@@ -51,9 +52,11 @@ def test_integer_powers(engine, dtype):
 
 @pytest.mark.parametrize("dtype", [bg.float16, bg.float32, bg.float64], ids=str)
 def test_float_division_and_rounding(engine, dtype):
-    a, b = operands(dtype)
-    check("floor_divide remainder copysign", engine, a, b)
-    check("floor ceil trunc round sign square reciprocal", engine, a)
+    (a, b), seen = operands(dtype), arithmetic_of(engine)
+    # A remainder is flushed before it takes the divisor's sign.
+    rest = np.remainder(seen(np.fmod(seen(a), seen(b))), seen(b))
+    check("floor_divide remainder copysign", engine, a, b, seen=seen, remainder=rest)
+    check("floor ceil trunc round sign square reciprocal", engine, a, seen=seen)
     identical(bg.nextafter(*(bg.asarray(x, device=engine) for x in (a, b))), np.where(a == b, b, np.nextafter(a, b)))
 
 

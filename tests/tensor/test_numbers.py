@@ -53,6 +53,8 @@ def test_casts(device, dtype):
             expected = np.array(
                 [0 if v != v else int(min(max(float(v), least), greatest)) for v in array], target.numpy
             )
+        elif target is bg.bool:
+            expected = arithmetic_of(device)(array) != 0
         else:
             expected = (array.astype(np.float32) if dtype.is_narrow else array).astype(target.numpy)
         identical(bg.astype(tensor, target), expected, target)
@@ -60,12 +62,12 @@ def test_casts(device, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
 def test_operators(device, dtype):
-    array = samples(dtype)
-    tensor = bg.asarray(array, device=device)
+    tensor, seen = bg.asarray(samples(dtype), device=device), arithmetic_of(device)
+    array = seen(samples(dtype))
 
     def check(*operations):
         actual = bg.concat([operation(tensor[:, None], tensor) for operation in operations])
-        identical(actual, np.concat([operation(array[:, None], array) for operation in operations]), operations)
+        identical(actual, seen(np.concat([operation(array[:, None], array) for operation in operations])), operations)
 
     check(operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
     if dtype is not bg.bool:
@@ -76,7 +78,7 @@ def test_operators(device, dtype):
         check(operator.and_, operator.or_, operator.xor, lambda a, b: ~a & b)
     extremes = bg.concat([bg.maximum(tensor[:, None], tensor), bg.minimum(tensor[:, None], tensor)])
     expected = np.concat([np.maximum(array[:, None], array), np.minimum(array[:, None], array)])
-    np.testing.assert_array_equal(extremes.numpy().astype(np.longdouble), expected.astype(np.longdouble))
+    np.testing.assert_array_equal(seen(extremes.numpy()).astype(np.longdouble), expected.astype(np.longdouble))
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
@@ -125,6 +127,17 @@ def test_known_traps(device):
     assert np.isnan(bg.max(holed).item()) and np.isnan(bg.min(holed).item())
     assert bg.argmax(holed).item() == bg.argmin(holed).item() == 1
     same(put([1, -1, 0]) / put([0, 0, 0]), np.float32([np.inf, -np.inf, np.nan]))
+
+
+def test_subnormal_numbers_are_moved_and_cast_whole(device):
+    array = np.float32([1e-45, -1e-40, 1.1e-38, -0.0])
+    x, chosen = bg.asarray(array, device=device), np.array([True, True, False, True])
+    actual = bg.stack([x[::-1], -x, abs(x), bg.where(bg.asarray(chosen, device=device), x, -x), bg.copysign(x, -1)])
+    identical(actual, np.stack([array[::-1], -array, abs(array), np.where(chosen, array, -array), -abs(array)]))
+    identical(bg.astype(bg.astype(x, bg.float64), bg.float32), array)
+    identical(x + x, arithmetic_of(device)(array) * 2)
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    identical(bg.asarray(halves, device=device) * 0.75, halves * 0.75)
 
 
 def test_empty_tensors(device):
