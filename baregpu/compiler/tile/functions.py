@@ -79,9 +79,12 @@ def _integer_power(x: Expr, y: Expr) -> Expr:
 def _next_after(x: Expr, target: Expr) -> Expr:
     a, b = (convert(each, float32) if each.dtype.is_narrow else each for each in (x, target))
     bits, goal = floats.bits_of(x), floats.bits_of(target)
-    moved = where((a < b).equals(a > 0), bits + 1, bits - 1)
-    moved = where(a.equals(0), goal & -(1 << x.dtype.bits - 1) | 1, moved)
-    return where(floats.is_nan(a), bits, where((a < b) | (a > b), moved, goal)).bitcast(x.dtype)
+    # Compared as integers, since Adreno takes subnormal floats for zeros.
+    sign = -(1 << x.dtype.bits - 1)
+    start, end = (where(each < 0, -(each ^ sign), each) for each in (bits, goal))
+    moved = where((start < end).equals(start > 0), bits + 1, bits - 1)
+    moved = where(start.equals(0), goal & sign | 1, moved)
+    return where(floats.is_nan(a), bits, where(start.equals(end) | floats.is_nan(b), goal, moved)).bitcast(x.dtype)
 
 
 COMPOSITES: dict[Op, Callable[..., Expr]] = {
