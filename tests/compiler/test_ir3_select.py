@@ -16,7 +16,7 @@ from baregpu.compiler.tile.expr import Image, below, constant, index_value, load
 from baregpu.compiler.tile.program import TileKernel
 from baregpu.core.adreno_image import MAX_TEXTURES, Texture, unpack_image
 from baregpu.core.chips import A630
-from baregpu.core.dtypes import float32, uint8, uint32
+from baregpu.core.dtypes import float32, int32, uint8, uint32
 from tests.compiler.tile_programs import results, run
 
 pytestmark = pytest.mark.mockgpu("a630", options="sanitize")
@@ -62,6 +62,32 @@ def branches(kernel):
 def test_random_kernels_give_what_the_cpu_does(mockgpu, seed):
     for ours, expected in zip(results(seed, mockgpu), results(seed, bg.device("cpu")), strict=True):
         np.testing.assert_array_equal(ours, expected)
+
+
+def test_operations_that_share_an_instruction(mockgpu):
+    kernel = new_kernel()
+    out, source = kernel.pointer(uint32, THREADS * 20, writable=True), kernel.pointer(float32, THREADS * 3)
+    x, y, z = (load(source, kernel.thread() * 3 + at) for at in range(3))
+    i, j = x.bitcast(uint32), y.bitcast(int32)
+    floats = [
+        x * y + z,
+        z - x * z,
+        -(y * y) - x,
+        abs(x) * -y + -abs(z),
+        -abs(-x) + 2,
+        y.like(1.5) - y * 3,
+        abs(-z) * -4,
+    ]
+    floats += [where(~(x < y), z, x), where(~x.equals(y), z, y), where(i.equals(0), y, z)]
+    words = [(i >> 20) & 0x7F, (i << 3) | 5, (i << 7) & j.bitcast(uint32), (i & 0xF00) | (i >> 24)]
+    words += [where(j < -5, j, j.like(-5)), where(i <= 77, i.like(77), i), (j >> 20) * 3 - (j >> 22) * 1000]
+    for number, value in enumerate([*(where(each.equals(each), each, each.like(9)) for each in floats), *words]):
+        kernel.store(out, kernel.thread() * 20 + number, value.bitcast(uint32))
+    opcodes = {getattr(each, "opcode", None) for each in selected(kernel)}
+    assert opcodes >= {"mad.f32", "mad.s24", "shrm", "shlm", "shlg", "min.s", "max.u"}
+    values = np.random.default_rng(0).choice(np.float32([0, -0.0, 1, -2.5, 3, 7, np.inf, np.nan]), THREADS * 3)
+    arguments = np.zeros(THREADS * 20, np.uint32), values
+    np.testing.assert_array_equal(run(kernel, mockgpu, *arguments), run(kernel, bg.device("cpu"), *arguments))
 
 
 def tile_of_a_matmul(depth):
