@@ -20,7 +20,7 @@ DEVICES = {
 }
 """Each device of MOCK_MACHINE, and its label in test ids. A new chip or transport is one more card."""
 GPUS = [name for name in DEVICES if name != "cpu"]
-ENGINES = ["cpu", "amd:0", "nv:0"]
+ENGINES = ["cpu", "amd:0", "nv:0", "qcom:0"]
 """One device for each way of running a kernel, for tests that are about neither a driver nor a chip."""
 NVIDIA = [name for name in DEVICES if name.startswith(("nv:", "cuda:"))]
 

@@ -19,7 +19,7 @@ from baregpu.core.errors import CompileError, Error, OutOfMemory
 from baregpu.core.image import MAX_IMAGE_BYTES
 from baregpu.core.units import KIB, MIB, GpuAddress, format_bytes
 from baregpu.hcq import transfer, watch
-from baregpu.hcq.allocator import Allocator, Block, Quarantine, Region, Window
+from baregpu.hcq.allocator import SLAB_BYTES, Allocator, Block, Quarantine, Region, Window
 from baregpu.hcq.buffer import Allocation, Buffer, as_bytes
 from baregpu.hcq.commands import CommandBuffer
 from baregpu.hcq.encoder import Encoder, Kernel
@@ -366,6 +366,8 @@ class Device(Recoverable):
         message = f"{self.name}: asked for {format_bytes(nbytes)}, but {format_bytes(free)} are free"
         if self.max_buffer_bytes < nbytes <= free:
             message += f", and one buffer may have at most {format_bytes(self.max_buffer_bytes)}"
+        elif cause is not None and 2 * max(nbytes, SLAB_BYTES) <= free:
+            message += f" ({cause})"
         raise OutOfMemory(message) from cause
 
     # Waiting.

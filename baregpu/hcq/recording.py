@@ -103,6 +103,7 @@ class Recorder:
         self.phases: list[list[Kernel]] = [[]]
         """The kernels between one barrier and the next."""
         self.launches: list[LaunchNote] = []
+        self._notes_launches = queue.device.host.buffers.wanted
         self._commands = 0
         self._accesses = Accesses()
         self._running = False
@@ -130,16 +131,16 @@ class Recorder:
         self.phases[-1].append(kernel)
         start = len(self.stream.data.content)
         self.encoder.dispatch(kernel, operands, grid, block, shared)
-        if self.queue.device.host.buffers.wanted:
-            offsets = range(start, len(self.stream.data.content))
-            self.launches.append(
-                LaunchNote(offsets, kernel.name, kernel.signature.shared_bytes + shared, self._commands)
-            )
+        if self._notes_launches:
+            self._note_launch(start, kernel.name, kernel.signature.shared_bytes + shared)
         self._commands += 1
 
     def copy(self, dst: Range, src: Range) -> None:
         self._order([(src, False), (dst, True)])
+        start = len(self.stream.data.content)
         self.encoder.copy(self._operand(dst), self._operand(src), dst.nbytes)
+        if self._notes_launches:
+            self._note_launch(start, "copy")
         self._commands += 1
         if self.queue.device.flushes_peers:
             self._note_peer_write(dst)
@@ -147,7 +148,7 @@ class Recorder:
     def fill(self, dst: Buffer, pattern: bytes) -> None:
         self._order([(dst, True)])
         self._operand(dst)
-        end = dst.address + dst.nbytes
+        data_start, end = len(self.stream.data.content), dst.address + dst.nbytes
         first_word = min(align_up(dst.address, 4), end)
         last_word = max(end - end % 4, first_word)
         if last_word > first_word:
@@ -158,6 +159,8 @@ class Recorder:
                 offset = self.stream.data.reserve(4, 4)
                 self.stream.data.content[offset:] = pattern
                 self.encoder.copy(start, self.stream.data_address(offset + start % 4), stop - start)
+        if self._notes_launches:
+            self._note_launch(data_start, "fill")
 
     def barrier(self) -> None:
         if self._running:
@@ -188,6 +191,11 @@ class Recorder:
     def timestamp(self, stamp: Timestamp) -> None:
         self.allocations.add(stamp.buffer.allocation)
         self.encoder.timestamp(stamp.address)
+
+    def _note_launch(self, start: int, name: str, shared_bytes: int = 0) -> None:
+        """Of whatever has its arguments in the data from `start` on. A driver may copy and fill with kernels."""
+        if offsets := range(start, len(self.stream.data.content)):
+            self.launches.append(LaunchNote(offsets, name, shared_bytes, self._commands))
 
     def _operand(self, memory: Range) -> Operand:
         return Late(memory.slot, memory.address) if isinstance(memory, Parameter) else self._address(memory)

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import weakref
@@ -98,8 +99,12 @@ class Pages:
     def map_for_cpu(self, size: int, at: CpuAddress | None, offset: int = 0) -> Mapping:
         if not self._shared:
             self._become_shared()
-        if self._fd >= 0:
+        if self._fd >= 0 and self.for_another_process:
             return SharedFile(os.dup(self._fd), offset, size, at)
+        if self._fd >= 0:
+            mapping = map_pages(size, PROT_READ_WRITE, mmap.MAP_SHARED, self._fd, offset, at)
+            mapping.advise(mmap.MADV_DONTFORK)
+            return mapping
         # With an old size of zero, mremap makes a second mapping of the same pages.
         return Mapping(_remap(self.address + offset, 0, size, at), size)
 
@@ -112,7 +117,7 @@ class Pages:
             self._fd = -1
 
     def _map_shared(self) -> Mapping:
-        if not self.for_another_process:
+        if not self.for_another_process and _can_map_twice():
             return map_pages(self.size, PROT_READ_WRITE, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
         self._fd = os.memfd_create(SHARED_FILE_NAME)
         try:
@@ -147,6 +152,19 @@ def fresh_vram(size: int, vram_used: int, *, shared: bool) -> Pages:
         pages.fill_with_garbage(size - edge, edge)
     pages.prefer_huge_pages()
     return pages
+
+
+@functools.cache
+def _can_map_twice() -> bool:
+    """Whether mremap can. QEMU's user mode cannot, so there the pages lie in a file, which costs a descriptor."""
+    first = map_pages(PAGE_BYTES, PROT_READ_WRITE, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS)
+    try:
+        Mapping(_remap(first.address, 0, PAGE_BYTES, None), PAGE_BYTES).unmap()
+    except Refusal:
+        return False
+    finally:
+        first.unmap()
+    return True
 
 
 def _remap(address: int, old_size: int, size: int, at: CpuAddress | None) -> CpuAddress:

@@ -166,10 +166,10 @@ pathlib.Path.write_bytes = write_bytes
 
 @pytest.mark.parametrize("relayed", [False, True])
 def test_a_slow_signal_that_keeps_advancing_is_no_timeout(device, gate, monkeypatch, relayed):
-    """Each look at the clock is a second later, and the signal has moved by one."""
+    """Each look at the clock is a second later, and the signal has moved by one, until it has arrived."""
 
     def now():
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and gate.value < 100:
             gate.set(gate.value + 1)
         return float(gate.value)
 

@@ -93,12 +93,14 @@ class Shadow:
         with self.visit(operation, None) as visit:
             with self._lock:
                 spaces = list(self._spaces)
-                if write:
-                    self.buffers.written_by_cpu(address, size)
+            is_known = visit.view.nearest(address) is not None
+            spans = [span for space in spaces if is_known for span in space.known_spans(address, size)]
+            if write:
+                with self._lock:
+                    self.buffers.written_by_cpu(address, size, has_cells=sum(span[2] for span in spans) >= size)
             watcher = visit.new_watcher()
-            for space in spaces if visit.view.nearest(address) else ():
-                for start, host, length in space.known_spans(address, size):
-                    visit.check(watcher, start, host, length, write, Kind.PLAIN)
+            for start, host, length in spans:
+                visit.check(watcher, start, host, length, write, Kind.PLAIN)
 
     def forget(self, host_address: int, size: int) -> None:
         """This host memory is gone, and its addresses may come to hold anything."""
