@@ -55,21 +55,22 @@ def system_mirror() -> str:
 class Suite:
     """A private apt that knows one component of one Debian suite."""
 
-    def __init__(self, name: str, component: str, source: bool = False) -> None:
+    def __init__(self, name: str, component: str, source: bool = False, architecture: str = "amd64") -> None:
+        """The pinned checksums are those of amd64 packages."""
         self.source = source
         kind = "deb-src" if source else "deb"
-        folder = cache_folder() / "apt" / f"{name}-{component}-{kind}"
+        folder = cache_folder() / "apt" / f"{name}-{component}-{kind}-{architecture}"
         for part in ("lists/partial", "cache/archives/partial"):
             (folder / part).mkdir(parents=True, exist_ok=True)
         sources = folder / "sources.list"
-        sources.write_text(f"{kind} [arch=amd64 signed-by={KEYRING}] {system_mirror()} {name} {component}\n")
+        sources.write_text(f"{kind} [arch={architecture} signed-by={KEYRING}] {system_mirror()} {name} {component}\n")
         self.options = [
             f"-oDir::Etc::sourcelist={sources}",
             "-oDir::Etc::sourceparts=-",
             f"-oDir::State::lists={folder / 'lists'}",
             "-oDir::State::status=/dev/null",
             f"-oDir::Cache={folder / 'cache'}",
-            "-oAPT::Architecture=amd64",  # the pinned checksums are those of amd64 packages
+            f"-oAPT::Architecture={architecture}",
         ]
         run("apt-get", *self.options, "update")
 
