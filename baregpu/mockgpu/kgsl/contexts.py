@@ -62,7 +62,7 @@ class Context:
     skipped: bool = False
     """A command was skipped, and the next one shows whether that has helped."""
     recovered: bool = False
-    """It has, and the next submission reports it."""
+    """It has, and the next submission or wait reports it."""
 
     @property
     def priority(self) -> int:
@@ -87,6 +87,12 @@ class Context:
             raise Refusal(errno.EDEADLK, f"context {self.id} was invalidated by a fault (_check_context_state)")
         if self.detached:
             raise Refusal(errno.ENOENT, f"context {self.id} was destroyed (_check_context_state)")
+
+    def report_recovery(self, source: str) -> None:
+        """Once, at the end of a call that has otherwise succeeded."""
+        if self.recovered:
+            self.recovered = False
+            raise Refusal(errno.EPROTO, f"it is done, but an earlier command faulted and was skipped ({source})")
 
     def check_awaitable(self, timestamp: int) -> None:
         if not self.flags & kgsl.KGSL_CONTEXT_USER_GENERATED_TS and is_later(timestamp, self.queued):

@@ -66,7 +66,7 @@ class Memory:
         _check_kind(args.memtype, errno.EOPNOTSUPP)
         if args.offset:
             raise Refusal(errno.EINVAL, "user memory takes no offset (kgsl_setup_anon_useraddr)")
-        new = self._import(args.hostptr, args.len, args.flags, (2 * MIB, MIB))
+        new = self._import(args.hostptr, args.len, args.flags & ~kgsl.KGSL_MEMFLAGS_FORCE_32BIT, (2 * MIB, MIB))
         args.gpuaddr, args.flags = new.address, new.flags
 
     def gpuobj_info(self, args: kgsl.kgsl_gpuobj_info) -> None:
@@ -123,7 +123,7 @@ class Memory:
         _maintain(self._objects.get(address=args.gpuaddr), kgsl.KGSL_GPUMEM_CACHE_FLUSH)
 
     def _allocate(self, size: int, flags: int) -> MemoryObject:
-        """KGSL hands out zeroed pages."""
+        """KGSL hands out zeroed pages (_kgsl_pool_zero_page)."""
         flags, size = self._granted(flags & ALLOCATION_FLAGS), align_up(size, PAGE)
         if not 0 < size <= MAX_OBJECT_BYTES:
             raise Refusal(errno.EINVAL, f"{size} bytes are none, or not below 4 GiB (gpumem_alloc_entry)")

@@ -91,10 +91,7 @@ class Submission:
             command = Command(context, self._buffers(context, args), args.timestamp)
         self._dispatcher.submit(context, points, command)
         args.timestamp = command.timestamp if command else 0
-        if context.recovered:
-            context.recovered = False
-            reason = "the command is queued, but an earlier one faulted and was skipped (adreno_dispatcher_queue_cmds)"
-            raise Refusal(errno.EPROTO, reason)
+        context.report_recovery("adreno_dispatcher_queue_cmds")
 
     def wait(self, args: kgsl.kgsl_device_waittimestamp_ctxtid) -> None:
         context = self.context(args.context_id)
@@ -107,6 +104,7 @@ class Submission:
             raise OSError(errno.ETIMEDOUT, "the timestamp has not retired")  # Too common for the log
         context.check_usable()
         self._cpu_has_seen(context)
+        context.report_recovery("adreno_waittimestamp")
 
     def read_timestamp(self, args: kgsl.kgsl_cmdstream_readtimestamp_ctxtid) -> None:
         context = self.context(args.context_id)

@@ -1,5 +1,6 @@
 """Contexts, timestamps, the dispatcher, and what becomes of faults and hangs."""
 
+import contextlib
 import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -150,14 +151,18 @@ def test_a_failure_invalidates_only_the_guilty_context(connect, options, flags, 
     assert client.timestamp(client.context()) == 0
 
 
-def test_a_tolerant_context_learns_of_a_skipped_command_late(client, context, data):
+@pytest.mark.parametrize("told_by", ["wait", "submit"])
+def test_a_tolerant_context_learns_of_a_skipped_command_late_and_once(client, context, data, told_by):
     client.run(context, ILLEGAL, store(data.address, 1))
     assert (data.words[0], client.reset_status(context)) == (0, 0)
     client.submit(context, wait_for(data.address, 1))
     client.submit(context)
     data.words[0] = 1
-    client.wait(context, 3)
-    with refused("EPROTO"):
+    eventually(lambda: client.timestamp(context) == 3)
+    if told_by == "wait":
+        with refused("EPROTO"):
+            client.wait(context, 3)
+    with refused("EPROTO") if told_by == "submit" else contextlib.nullcontext():
         client.submit(context, store(data.address, 2))
     client.wait(context, 4)
     assert data.words[0] == 2

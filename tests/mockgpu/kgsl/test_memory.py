@@ -145,6 +145,12 @@ def test_the_callers_pages_can_be_imported_both_ways(client, context):
         client.file.map(new.id * PAGE, PAGE)
 
 
+def test_the_older_import_cannot_ask_for_a_low_address(client):
+    pages = client.host.allocate(PAGE)
+    new = import_pages(client, pages.address, flags=kgsl.KGSL_MEMFLAGS_FORCE_32BIT)
+    assert (new.gpuaddr >> 32, new.flags & kgsl.KGSL_MEMFLAGS_FORCE_32BIT) == (5, 0)
+
+
 def test_bad_imports(client, data):
     pages, nothing = client.host.allocate(2 * PAGE), client.host.reserve(PAGE)
     for code, address, fields in (
