@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-import time
 from collections.abc import Callable
 
 from baregpu.autogen import a6xx
@@ -19,7 +18,7 @@ from baregpu.mockgpu.fabric import Fabric
 from baregpu.mockgpu.failures import describe_failure
 from baregpu.mockgpu.ir3.engine import Engine
 from baregpu.mockgpu.memory import AddressSpace
-from baregpu.mockgpu.sanitizer.caches import Flush, Path
+from baregpu.mockgpu.sanitizer.caches import Flush
 
 GRID = struct.Struct("<3I")
 _KERNEL_MARKERS = (pm4.RM6_IB1LIST_START, pm4.RM6_IB1LIST_END)
@@ -31,7 +30,6 @@ class CommandProcessor(DataProcessor):
         self._engine = Engine(seed=fabric.options.seed)
         self._state = LoadedState(self.fetches)
         self._marker: int | None = None
-        self._busy: tuple[float, float | None] = 0.0, None
         self.register_hooks[a6xx.SP_UPDATE_CNTL.offset] = lambda value: self._state.update(value)
         self.handlers |= {
             pm4.CP_SET_MARKER.opcode: ((pm4.CP_SET_MARKER.words,), self._set_marker),
@@ -41,12 +39,6 @@ class CommandProcessor(DataProcessor):
             pm4.CP_EXEC_CS_INDIRECT.opcode: ((pm4.CP_EXEC_CS_INDIRECT.words,), self._exec_cs_indirect),
             pm4.CP_RUN_OPENCL.opcode: ((1,), self._run_opencl),
         }
-
-    @property
-    def busy_seconds(self) -> float:
-        """The time spent in dispatches, the running one included. Any thread may ask."""
-        before, began = self._busy
-        return before if began is None else before + time.monotonic() - began
 
     def stop(self) -> None:
         super().stop()
@@ -60,12 +52,8 @@ class CommandProcessor(DataProcessor):
         if invalidate:
             self.invalidate()
 
-    def end_submission(self, address: int | None, timestamp: int = 0) -> None:
-        """Flush, and store the timestamp at a GPU address. Without one, wait for the flush."""
-        if address is None:
-            self.order.drain(Path.SHADER, flush=Flush.WRITE_BACK_L2 | Flush.NEAR)
-        else:
-            self.flush_and_store(Flush.WRITE_BACK_L2, address, WORD_BYTES, timestamp)
+    def end_submission(self, address: int, timestamp: int) -> None:
+        self.flush_and_store(Flush.WRITE_BACK_L2, address, WORD_BYTES, timestamp)
 
     def _set_marker(self, words: Words) -> None:
         packet = Fields(pm4.CP_SET_MARKER, words)
@@ -102,11 +90,8 @@ class CommandProcessor(DataProcessor):
             raise IllegalPacket("the mock does not model an empty grid, which Mesa never sends (tu_dispatch)")
         launch = decode_launch(grid, self.registers, self._state, self.space)
         pointers, self._state.constant_sources = self._state.constant_sources, []
-        self.running_program, self._busy = launch.program_address, (self._busy[0], time.monotonic())
-        try:
-            self.run_kernel(self._engine.run, launch, pointers)
-        finally:
-            self._busy = self.busy_seconds, None
+        self.running_program = launch.program_address
+        self.run_kernel(self._engine.run, launch, pointers)
         self.running_program = None
 
 

@@ -13,16 +13,11 @@ WORD_MASK = (1 << WORD_BITS) - 1
 _MODELLED = {register.offset + word for register in a6xx.REGISTERS for word in range(register.words)}
 
 
-class ProtectedRegister(IllegalPacket):
-    def __init__(self, offset: int, verb: str) -> None:
-        super().__init__(f"a client may not {verb} {register_name(offset)} (a630_protected_regs in adreno_a6xx.c)")
-        self.offset = offset
-
-
 def check_access(offset: int, *, write: bool) -> None:
     protected = card.HIDDEN_REGISTERS + card.READ_ONLY_REGISTERS if write else card.HIDDEN_REGISTERS
     if any(first <= offset <= last for first, last in protected):
-        raise ProtectedRegister(offset, "write" if write else "read")
+        verb = "write" if write else "read"
+        raise IllegalPacket(f"a client may not {verb} {register_name(offset)} (a630_protected_regs in adreno_a6xx.c)")
     if offset not in _MODELLED:
         raise IllegalPacket(f"the mock does not model {register_name(offset)}")
 

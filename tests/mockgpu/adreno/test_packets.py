@@ -7,7 +7,8 @@ import pytest
 
 from baregpu.autogen import a6xx
 from baregpu.autogen import adreno_pm4 as pm4
-from baregpu.mockgpu.adreno import IllegalPacket, ProtectedRegister, always_on_counter, describe
+from baregpu.mockgpu.adreno import IllegalPacket, describe
+from baregpu.mockgpu.adreno.card import always_on_counter
 from baregpu.mockgpu.diagnostics import BufferNames
 from baregpu.mockgpu.engine.errors import Stopped
 from baregpu.mockgpu.memory import MemoryFault
@@ -88,7 +89,7 @@ def test_a_refusal_names_its_cause(rig, words, message):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_protected_registers(rig, words, message):
-    with pytest.raises(ProtectedRegister, match=message):
+    with pytest.raises(IllegalPacket, match=f"may not {message}"):
         rig.submit(words)
 
 
