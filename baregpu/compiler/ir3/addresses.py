@@ -132,6 +132,7 @@ class _AddressWriter(SumWriter):
         """`within` is not negative when the access runs, whatever its bounds say."""
         constant = within.constant // size
         shift = min(_trailing_zeros(math.gcd(*(factor for _, factor in within.terms)) // size), SHIFTS[-1])
+        shift *= size > 1  # Mesa's disassembler shows none for bytes, so nothing vouches for it
         offset = constant % len(ELEMENT_OFFSETS)
         if within.bounds[0] < offset * size:  # The index has no sign.
             offset %= 1 << shift
