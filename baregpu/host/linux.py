@@ -132,11 +132,17 @@ class LinuxHost(Host):
     def may_read_kernel_log(self) -> bool:
         return self._log.readable
 
-    @functools.cached_property
+    @property
     def _log(self) -> KernelLog:
-        return KernelLog()
+        return _log_of(os.getpid())
 
     def open_pin_table(self, slots: int) -> PinTable:
         from baregpu.host.io_uring import RegisteredBuffers
 
         return RegisteredBuffers(slots)
+
+
+@functools.cache
+def _log_of(_process: int) -> KernelLog:
+    """A forked child needs its own, or it would take its parent's records."""
+    return KernelLog()

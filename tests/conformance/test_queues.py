@@ -103,6 +103,7 @@ def test_a_submitter_does_not_wait_for_itself_when_another_thread_retires(device
 
 
 @pytest.mark.provokes
+@pytest.mark.endless("qcom")
 def test_ctrl_c_ends_a_wait_and_the_process_can_exit_with_work_queued(device, in_process):
     in_process(
         device,

@@ -8,14 +8,21 @@ import pytest
 
 from baregpu.core import settings
 
+CANNOT_PREEMPT = ("nv", "qcom")
+"""libcuda can preempt a kernel at any instruction, and we cannot. KGSL would reset the GPU."""
+
 
 class Selection:
     """A pytest plug-in. Tests that take no device build mock machines of their own, and say nothing about this one."""
 
     def __init__(self, name: str, provoking: bool) -> None:
         self.provoking = provoking
-        # libcuda can preempt a kernel at any instruction, and we cannot. KGSL would reset the GPU, after 30 s.
-        self.may_hang = not name.startswith(("nv:", "qcom:"))
+        self.family = name.partition(":")[0]
+
+    def would_hang(self, item: pytest.Item) -> bool:
+        """The marker may name the only families for which it holds."""
+        marker = item.get_closest_marker("endless")
+        return marker is not None and self.family in (marker.args or CANNOT_PREEMPT)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [
@@ -24,7 +31,7 @@ class Selection:
             if {"device", "gpu"} & set(getattr(item, "fixturenames", ()))
             and "other" not in getattr(item, "fixturenames", ())  # A second device, of another vendor
             and bool(item.get_closest_marker("provokes")) == self.provoking
-            and (self.may_hang or not item.get_closest_marker("endless"))
+            and not self.would_hang(item)
         ]
 
 

@@ -26,6 +26,7 @@ class KgslError(DeviceUnavailable):
 
 class KgslFile:
     def __init__(self, host: Host) -> None:
+        self._process = os.getpid()
         self._tracing = settings.debugging("ioctl")
         try:
             self._file = host.open(DEVICE_NODE)
@@ -34,6 +35,8 @@ class KgslFile:
         self.map, self.close = self._file.map, self._file.close
 
     def call(self, request: int, argument: ctypes.Structure) -> None:
+        if os.getpid() != self._process:  # KGSL would let a child free its parent's memory.
+            raise DeviceUnavailable(f"{DEVICE_NODE} was opened before this process forked")
         while True:
             try:
                 self._file.ioctl(request, argument)
