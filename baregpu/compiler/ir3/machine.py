@@ -9,7 +9,7 @@ id: later passes move what an instruction cannot encode, and drop the instructio
 | `mov.u32u32`, `cov.f32s32`, `cov.f32f16.even`, ... | 1 | 1 | `u8` lies in a half register |
 | `add.f`, `cmps.s.lt`, `mad.f32`, `sel.b32`, `rcp`, ... | 1, of either size | 1 to 3, all of one size | `modifiers` |
 | `ldg.T`, where T is `u8`, `u16` or `u32` | 1 to 4 | `(low, high)` | `offset` in bytes |
-| `ldg.a.T` | 1 to 4 | `(low, high), index` | adds `(index << shift) + offset` elements; both are 0 to 3 |
+| `ldg.a.T` | 1 to 4 | `(low, high), index` | adds `(index << shift) + offset` elements; bytes have no shift |
 | `stg.T`, `stg.a.T` | | as the load, then a tuple of 1 to 4 values | as the load |
 | `ldl.T`, `stl.T` | as `ldg` | a byte address, then the values of a store | `offset` in bytes |
 | `isam.f32`, `isam.f16` | 1 to 4 | `(x, y)` | `texture` |
@@ -22,13 +22,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from baregpu.compiler.ir3.opcodes import ABSOLUTE, BINARY, EDGE, FLOW, MEMORY, MOVE, NEGATE, OPCODES, Opcode, is_half
-from baregpu.core.adreno_image import Texture
+from baregpu.core.adreno_image import MAX_BRANCH_STACK, MAX_CONSTANT_BYTES, Texture
 from baregpu.core.errors import CompileError
 from baregpu.core.image import Signature
 
-CONSTANT_WORDS = 1024
-"""The size of a compute shader's constant file (ir3_compiler.c)."""
-MAX_NESTING = 64
+CONSTANT_WORDS = MAX_CONSTANT_BYTES // 4
+MAX_NESTING = MAX_BRANCH_STACK
 MAX_WIDTH = 4
 BYTE_OFFSETS = range(-4096, 4096)
 ELEMENT_OFFSETS = SHIFTS = range(4)
@@ -224,7 +223,7 @@ def verify_machine(program: Program) -> None:
                 write(type(each).__name__.lower(), each.results, scope)
 
     if words > CONSTANT_WORDS:
-        raise CompileError(f"kernel {program.signature.name!r} has more than {CONSTANT_WORDS * 4} bytes of arguments")
+        raise CompileError(f"kernel {program.signature.name!r} has more than {MAX_CONSTANT_BYTES} bytes of arguments")
     write("the start", program.thread_id, [])
     check_body(program.body, [], 0)
 
@@ -235,7 +234,7 @@ def _problem(each: Instruction, is_test: bool, textures: int) -> str | None:
         return "there is no such opcode"
     if len(each.sources) != opcode.arity or len(each.modifiers) not in (0, opcode.arity):
         return f"it takes {opcode.arity} sources"
-    if each.modifiers and max(each.modifiers) & ~opcode.modifiers:
+    if each.modifiers and not 0 <= min(each.modifiers) <= max(each.modifiers) <= opcode.modifiers:
         return "it has no such modifier"
     if is_test and not (opcode.category == BINARY and opcode.name.startswith("cmps")):
         return "a test is a comparison"
@@ -265,6 +264,8 @@ def _access_problem(each: Instruction, opcode: Opcode, textures: int) -> str | N
         return "the address has the wrong size"
     if opcode.category != MEMORY:
         return None if 0 <= each.texture < textures else f"there is no texture {each.texture}"
+    if each.shift and opcode.types == ("u8",):
+        return "the index of a byte has no shift"
     if each.offset not in (ELEMENT_OFFSETS if opcode.name.endswith(".a") else BYTE_OFFSETS) or each.shift not in SHIFTS:
         return "the offset does not fit"
     return None

@@ -84,17 +84,15 @@ def _binary() -> list[Opcode]:
 
 
 def _ternary() -> list[Opcode]:
-    def opcode(name: str, half: bool | None, **traits: bool) -> Opcode:
-        floating = ".f" in name
-        return Opcode(name, name, TERNARY, 3, half, floating, NEGATE * floating, **traits)  # type: ignore[arg-type]
+    def opcode(name: str, commutes: bool = False) -> Opcode:
+        half, floating, late = name.endswith("16") and name != "madsh.m16", ".f" in name, name.startswith("mad")
+        return Opcode(name, name, TERNARY, 3, half, floating, NEGATE * floating, commutes, late_addend=late)
 
-    products = ("mad.u16", "mad.s16", "mad.u24", "mad.s24", "mad.f16", "mad.f32")
+    commuting = "mad.u16 mad.s16 mad.u24 mad.s24 mad.f16 mad.f32 sad.s16 sad.s32"
     return [
-        *(opcode(name, name.endswith("16"), commutes=True, late_addend=True) for name in products),
-        opcode("madsh.m16", False, late_addend=True),
-        *(opcode(name, name.endswith("16")) for name in ("sel.b16", "sel.b32")),
-        *(opcode(name, name.endswith("16"), commutes=True) for name in ("sad.s16", "sad.s32")),
-        *(opcode(name, None, short_immediates=True) for name in ("shrm", "shlm", "shrg", "shlg", "andg")),
+        *(opcode(name, commutes=True) for name in commuting.split()),
+        *(opcode(name) for name in ("madsh.m16", "sel.b16", "sel.b32")),
+        *(Opcode(name, name, TERNARY, 3, short_immediates=True) for name in ("shrm", "shlm", "shrg", "shlg", "andg")),
     ]
 
 

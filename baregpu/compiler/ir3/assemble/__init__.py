@@ -12,7 +12,8 @@ from baregpu.compiler.ir3.assemble.repeats import merge_repeats
 from baregpu.compiler.ir3.assemble.schedule import schedule
 from baregpu.compiler.ir3.assemble.waits import insert_waits
 from baregpu.compiler.ir3.machine import Program, verify_machine
-from baregpu.core.adreno_image import AdrenoKernel
+from baregpu.core.adreno_image import MAX_PRIVATE_BYTES, MAX_VECTORS, AdrenoKernel
+from baregpu.core.errors import CompileError
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,13 +27,15 @@ class Assembly:
         return "\n".join(map(format_operation, self.operations))
 
 
-def assemble(program: Program, max_vectors: int = budget.MAX_VECTORS) -> Assembly:
+def assemble(program: Program, max_vectors: int = MAX_VECTORS) -> Assembly:
     """`max_vectors` lowers the registers that a thread may use, in fours. Raises CompileError."""
     verify_machine(program)
     registers = budget.registers_per_thread(program.signature, max_vectors)
     flat = flatten(program)
     budget.check_branch_stack(program.signature, flat.branch_stack)
     allocation = allocate(schedule(flat.steps, registers), registers)
+    if allocation.private_bytes > MAX_PRIVATE_BYTES:
+        raise CompileError(f"kernel {program.signature.name!r} spills more than {MAX_PRIVATE_BYTES} bytes per thread")
     insert_waits(allocation.blocks)
     merge_repeats(allocation.blocks)
     operations = lay_out(allocation.blocks)

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baregpu.compiler.ir3.assemble.budget import MAX_HALVES, VECTOR
-from baregpu.compiler.ir3.assemble.code import BRANCH, END, FIRST_HALF, JUMP, PREDICATE, Block, Operand, Operation
+from baregpu.compiler.ir3.assemble.code import BRANCH, END, FIRST_HALF, JUMP, PREDICATES, Block, Operand, Operation
 from baregpu.compiler.ir3.assemble.moves import Home, Location, Reserved, Slot, Writer
 from baregpu.compiler.ir3.assemble.registers import SPARE_SLOT, OutOfRegisters, RegisterFile, lowest, mask
 from baregpu.compiler.ir3.assemble.steps import IF, LEAVE, LOOP, START, Lifetimes, Step
 from baregpu.compiler.ir3.machine import MAX_WIDTH, Immediate, Register
-from baregpu.compiler.ir3.opcodes import EDGE, NEGATE, SY, TERNARY, Opcode
+from baregpu.compiler.ir3.opcodes import EDGE, NEGATE, SY, TERNARY
 from baregpu.core.units import align_up, ceil_div
 
 FEWEST_FULLS = 10
@@ -101,7 +101,9 @@ class _Allocator:
             if not all(map(register.__contains__, step.reads)):
                 self.gather([(value,) for value in step.reads])
             operation.reads = [register[value] for value in step.reads]
-            operation.sources = [register.get(source, source) for source in step.sources]  # type: ignore[misc, arg-type]
+            operation.sources = [
+                register[source] if isinstance(source, Register) else source for source in step.sources
+            ]
         for value in self.dying[file.now]:
             file.forget(value)
         if len(step.results) == 1:
@@ -110,7 +112,7 @@ class _Allocator:
             file.pinned = sum({1 << each for each in operation.reads})
             operation.result = file.place_vector(step.results)
         elif opcode.condition:
-            operation.result = PREDICATE
+            operation.result = PREDICATES[step.predicate]
         file.pinned = 0
         if opcode.category > TERNARY:
             file.being_read |= sum({1 << each for each in operation.reads})
@@ -120,7 +122,7 @@ class _Allocator:
 
     def access(self, step: Step, operation: Operation) -> None:
         assert step.access
-        vectors = [[value for value in each if isinstance(value, Register)] for each in step.sources]  # type: ignore[union-attr]
+        vectors = step.vectors
         firsts = self.gather(vectors)
         operation.sources = list[Operand](firsts)
         operation.reads = [
@@ -170,7 +172,7 @@ class _Allocator:
         target = Block(joins=step.opcode is IF and not step.uniform)
         self.open.append(_Entry(step, dict(file.register), dict(file.slot), target))
         if step.opcode is IF:
-            self.branch(BRANCH, target, NEGATE)
+            self.branch(target, step.predicate, NEGATE)
         writer.begin(Block() if step.opcode is IF else target)
 
     def hand_over(self, step: Step) -> None:
@@ -253,16 +255,15 @@ class _Allocator:
     def repeat(self, entry: _Entry) -> None:
         after = Block(joins=not entry.step.uniform)
         if entry.step.uniform:
-            self.branch(BRANCH, entry.target, 0)
+            self.branch(entry.target, entry.step.predicate, 0)
         else:  # Mesa lets threads part only at a forward branch
-            self.branch(BRANCH, after, NEGATE)
-            self.writer.begin(Block())
-            self.branch(JUMP, entry.target, 0)
+            self.branch(after, entry.step.predicate, NEGATE)
+            self.writer.begin(Block([Operation(JUMP)], entry.target))
         self.writer.begin(after)
 
-    def branch(self, opcode: Opcode, target: Block, modifier: int) -> None:
-        predicate = [PREDICATE] if opcode is BRANCH else []
-        self.writer.emit(Operation(opcode, None, [*predicate], predicate, (modifier,)))
+    def branch(self, target: Block, predicate: int, modifier: int) -> None:
+        register = PREDICATES[predicate]
+        self.writer.emit(Operation(BRANCH, None, [register], [register], (modifier,)))
         self.writer.blocks[-1].target = target
 
     def spare(self, half: bool, homes: list[Home]) -> Home:

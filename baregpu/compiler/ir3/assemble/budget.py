@@ -2,6 +2,7 @@
 
 import math
 
+from baregpu.core.adreno_image import MAX_VECTORS
 from baregpu.core.errors import CompileError
 from baregpu.core.image import Signature
 from baregpu.core.units import ceil_div
@@ -11,7 +12,6 @@ VECTOR = 4
 FILE_VECTORS = 96
 """The vectors per thread that an SP holds, to be divided among its pairs of waves."""
 MAX_PAIRS = 8
-MAX_VECTORS = 48
 MIN_VECTORS = 4
 """Enough for the widest store beside the registers that spilling needs."""
 MAX_HALVES = 192

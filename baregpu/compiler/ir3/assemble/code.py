@@ -13,7 +13,7 @@ from baregpu.compiler.ir3.opcodes import OPCODES, Opcode
 
 FIRST_SHARED = 48 * 4
 """The registers that a wave has only one of. They receive the group's id."""
-PREDICATE = 62 * 4
+PREDICATES = range(62 * 4, 63 * 4)
 FIRST_HALF = 256
 
 NOP, BRANCH, JUMP, END = (OPCODES[name] for name in ("nop", "br", "jump", "end"))

@@ -4,7 +4,7 @@ import struct
 from functools import cache
 
 from baregpu.autogen import ir3
-from baregpu.compiler.ir3.assemble.code import BRANCH, FIRST_HALF, FIRST_SHARED, PREDICATE, Operand, Operation, is_half
+from baregpu.compiler.ir3.assemble.code import BRANCH, FIRST_HALF, FIRST_SHARED, PREDICATES, Operand, Operation, is_half
 from baregpu.compiler.ir3.assemble.immediates import FLOAT_TABLE, signed
 from baregpu.compiler.ir3.machine import Constant, GroupId, Immediate
 from baregpu.compiler.ir3.opcodes import BARRIER, BINARY, FLOW, MEMORY, MOVE, SPECIAL, SS, SY, TERNARY, TEXTURE
@@ -77,7 +77,9 @@ def _outer_source(operand: Operand) -> int:
 
 
 def _flow(each: Operation) -> Fields:
-    return {"IMMED": each.offset} | ({"INV1": each.modifiers[0]} if each.opcode is BRANCH else {})
+    if each.opcode is BRANCH:
+        return {"IMMED": each.offset, "INV1": each.modifiers[0], "COMP1": PREDICATES.index(each.reads[0])}
+    return {"IMMED": each.offset}
 
 
 def _move(each: Operation) -> Fields:
@@ -90,7 +92,7 @@ def _arithmetic(each: Operation, fields: Fields) -> Fields:
     half = is_half(each.sources[0])
     if each.opcode.half is None or each.opcode.category == SPECIAL:
         fields["FULL"] = not half
-    if each.result is not None and each.result != PREDICATE and is_half(each.result) != half:
+    if each.result is not None and each.result not in PREDICATES and is_half(each.result) != half:
         fields["DST_CONV"] = 1
     # Without a repeat, the first two of these bits count nops.
     if bits := each.advancing or (each.nops and (each.nops & 1, each.nops >> 1)):

@@ -3,9 +3,12 @@
 The rules are those of ir3_valid_flags in Mesa's ir3.c.
 """
 
+import itertools
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from baregpu.compiler.ir3.assemble.code import PREDICATES
+from baregpu.compiler.ir3.assemble.dead import Body, without_dead
 from baregpu.compiler.ir3.assemble.immediates import fits
 from baregpu.compiler.ir3.assemble.steps import IF, LEAVE, LOOP, MOVES, START, Step
 from baregpu.compiler.ir3.machine import (
@@ -26,7 +29,7 @@ from baregpu.compiler.ir3.opcodes import BARRIER, BINARY, MOVE, OPCODES, SPECIAL
 from baregpu.core.units import align_up
 
 VECTOR_BYTES = 16
-Body = list[Instruction | Region]
+MOST_HOISTED = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +42,7 @@ class Flat:
 
 def flatten(program: Program) -> Flat:
     read: set[Source] = set()
-    body = _without_dead(program.body, read)
+    body = without_dead(program.body, read)
     flattener = _Flattener(align_up(len(program.constants), 4) // 4)
     flattener.emit(Step(START, () if read.isdisjoint(program.thread_id) else program.thread_id, [], []))
     flattener.body(body)
@@ -50,37 +53,29 @@ def flatten(program: Program) -> Flat:
     return Flat(flattener.top, constants, flattener.deepest, reads_group_id)
 
 
-def _without_dead(body: Body, read: set[Source]) -> Body:
-    """Adds what the rest reads to `read`."""
-    kept: Body = []
-    for each in reversed(body):
-        if isinstance(each, Region):
-            kept += _live_region(each, read)
-        elif not each.results or not read.isdisjoint(each.results):
-            kept.append(each)
-            if OPCODES[each.opcode].accesses:
-                read.update(value for source in each.sources for value in scalars(source))
-            else:
-                read.update(each.sources)
-    return kept[::-1]
-
-
-def _live_region(region: Region, read: set[Source]) -> Body:
-    if isinstance(region, Loop):
-        read.update(region.outputs, region.initial, region.test.sources)
-        body, uniform = _without_dead(region.body, read), region.uniform
-        carried = {name: getattr(region, name) for name in ("initial", "inputs", "outputs", "results")}
-        return [Loop(test=region.test, body=body, uniform=uniform, **carried)]
-    live = [index for index, result in enumerate(region.results) if result in read]
-    carried = {
-        name: tuple(getattr(region, name)[index] for index in live) for name in ("initial", "outputs", "results")
+def _as_one_if_guard(steps: list[Step]) -> list[Step]:
+    entry, *body, leave = steps
+    kinds = {
+        (step.opcode.awaited_by, step.access.memory) if step.access and not step.guarded else None for step in body
     }
-    read.update(carried["outputs"], carried["initial"])
-    body = _without_dead(region.body, read)
-    if not body and not live:
-        return []
-    read.update(region.test.sources)
-    return [type(region)(test=region.test, body=body, uniform=region.uniform, **carried)]
+    if entry.opcode is LOOP or len(kinds) != 1 or None in kinds:
+        return steps
+    inner = {value for step in steps for value in step.results}
+    reads = [value for step in steps for value in step.reads if value not in inner]
+    return [
+        Step(body[0].opcode, leave.results, [], reads, access=body[0].access, predicate=entry.predicate, guarded=steps)
+    ]
+
+
+@dataclass(slots=True)
+class _Open:
+    """A loop or a branch that is being listed."""
+
+    before: list[Step]
+    written: set[Register] = field(default_factory=set)
+    scanned: int = 0
+    """How many of its steps `written` covers."""
+    hoisted: int = 0
 
 
 class _Flattener:
@@ -97,7 +92,10 @@ class _Flattener:
         """Likewise for the other vectors in scope."""
         self.vector_of: dict[Scalar, tuple[Register, ...]] = {}
         """A register can have only one set of neighbours."""
+        self.open: list[_Open] = []
         self.depth = self.deepest = 0
+        """Of divergent loops and branches."""
+        self.predicates = itertools.cycle(range(len(PREDICATES)))
 
     def emit(self, step: Step) -> None:
         self.steps.append(step)
@@ -114,33 +112,37 @@ class _Flattener:
     def region(self, region: Region) -> None:
         initial = [self.own_register(self.renamed.get(value, value)) for value in region.initial]
         if isinstance(region, Loop):
-            opcode, inputs = LOOP, region.inputs
+            entry = Step(LOOP, region.inputs, [], initial, uniform=region.uniform)
+            shadows = {}
         else:
-            self.instruction(region.test)
-            opcode, inputs = IF, tuple(Register(value.half) for value in initial)
-        outer, self.steps = self.steps, [Step(opcode, inputs, [*initial], initial, uniform=region.uniform)]
-        # Inside a branch its inputs stand for the initial values, which can then hand their registers over.
-        shadowed = {
-            value: each
-            for value, each in zip(region.initial, inputs, strict=True)
-            if opcode is IF and isinstance(value, Register)
-        }
-        hidden = {value: self.renamed.get(value, value) for value in shadowed}
-        self.renamed.update(shadowed.items())
-        gathered = len(self.gathered)
+            inputs = tuple(Register(value.half) for value in initial)
+            entry = Step(IF, inputs, [], initial, uniform=region.uniform, predicate=self.test(region))
+            # Inside a branch its inputs stand for the initial values, which can then hand their registers over.
+            shadows = {old: new for old, new in zip(region.initial, inputs, strict=True) if isinstance(old, Register)}
+        hidden = {value: self.renamed.get(value, value) for value in shadows}
+        self.renamed.update(shadows.items())
+        gathered, outer = len(self.gathered), self.steps
+        self.steps = [entry]
+        self.open.append(_Open(outer))
         self.depth += not region.uniform
         self.deepest = max(self.deepest, self.depth)
         self.body(region.body)
         outputs = [self.own_register(self.renamed.get(value, value)) for value in region.outputs]
-        if opcode is LOOP:
-            self.instruction(region.test)
+        if isinstance(region, Loop):
+            entry.predicate = self.test(region)
         self.depth -= not region.uniform
+        self.open.pop()
         while len(self.gathered) > gathered:
             self.gathered.popitem()
         self.renamed.update(hidden.items())
-        outer += self.steps
-        outer.append(Step(LEAVE, region.results, [*outputs], outputs))
+        outer += _as_one_if_guard([*self.steps, Step(LEAVE, region.results, [], outputs)])
         self.steps = outer
+
+    def test(self, region: Region) -> int:
+        """The predicates take turns, so that several comparisons can be under way."""
+        self.instruction(region.test)
+        self.steps[-1].predicate = predicate = next(self.predicates)
+        return predicate
 
     def instruction(self, each: Instruction) -> None:
         opcode, renamed = OPCODES[each.opcode], self.renamed
@@ -149,8 +151,8 @@ class _Flattener:
         if opcode.category == BARRIER:
             self.steps += [Step(OPCODES["fence"], (), [], []), Step(opcode, (), [], [])]
             return None
-        sources = [renamed.get(source, source) for source in each.sources]
-        if opcode.name == "mov" and not isinstance(sources[0], tuple):
+        sources = [renamed.get(source, source) for source in each.sources if not isinstance(source, tuple)]
+        if opcode.name == "mov":
             renamed[each.results[0]] = sources[0]
             return None
         reads = [source for source in sources if isinstance(source, Register)]
@@ -167,10 +169,10 @@ class _Flattener:
             sources[0], sources[1] = sources[1], sources[0]
             step.modifiers = step.modifiers and (step.modifiers[1], step.modifiers[0], step.modifiers[2])
         for index, source in enumerate(sources):
-            if not isinstance(source, Register | tuple):
+            if not isinstance(source, Register):
                 sources[index] = self.encodable(source, opcode, index, sources[0]) or self.constant((source,))[0]
 
-    def encodable(self, source: Scalar, opcode: Opcode, index: int, first: Source) -> Scalar | None:
+    def encodable(self, source: Scalar, opcode: Opcode, index: int, first: Scalar) -> Scalar | None:
         if opcode.category == SPECIAL or (opcode.arity == 3 and index == 1):
             return None
         other = first if opcode.category == BINARY and index else None
@@ -191,7 +193,8 @@ class _Flattener:
     def access(self, each: Instruction, opcode: Opcode) -> None:
         renamed = self.renamed
         vectors = [self.vector(tuple([renamed.get(value, value) for value in scalars(part)])) for part in each.sources]
-        self.emit(Step(opcode, each.results, [*vectors], [value for part in vectors for value in part], access=each))
+        reads = [value for vector in vectors for value in vector]
+        self.emit(Step(opcode, each.results, [], reads, access=each, vectors=vectors))
 
     def vector(self, values: tuple[Scalar, ...]) -> tuple[Register, ...]:
         """Registers with these values that nothing keeps from being consecutive."""
@@ -208,10 +211,22 @@ class _Flattener:
             vector: list[Register] = []
             for value in values:
                 unbound = isinstance(value, Register) and value not in self.vector_of and value not in vector
-                vector.append(self.own_register(value) if unbound else self.move(value, self.steps))
+                vector.append(self.own_register(value) if unbound else self.move(value, self.place_for_copy(value)))
             self.gathered[values] = tuple(vector)
             self.vector_of.update(dict.fromkeys(vector, self.gathered[values]))
         return self.gathered[values]
+
+    def place_for_copy(self, value: Scalar) -> list[Step]:
+        """A few of the copies that would be the same on each trip of a loop are made before it."""
+        if self.steps[0].opcode is not LOOP or self.open[-1].hoisted == MOST_HOISTED:
+            return self.steps
+        loop = self.open[-1]
+        loop.written.update(result for step in self.steps[loop.scanned :] for result in step.results)
+        loop.scanned = len(self.steps)
+        if value in loop.written:
+            return self.steps
+        loop.hoisted += 1
+        return loop.before
 
     def constant(self, values: tuple[Scalar, ...]) -> tuple[Register, ...]:
         if values not in self.loaded:

@@ -39,9 +39,9 @@ class Lanes(dict[Register, Lane]):
                 if not self.keys().isdisjoint(step.results):
                     self._line_up(step.results)
         for step in steps:
-            for vector in step.sources if step.access else ():
-                if isinstance(vector, tuple) and len(vector) > 1 and vector[0] not in loaded:
-                    self._line_up([value for value in vector if isinstance(value, Register)])
+            for vector in step.vectors:
+                if len(vector) > 1 and vector[0] not in loaded:
+                    self._line_up(vector)
         for entry, _ in regions:
             if steps[entry].opcode is LOOP:
                 self._line_up_totals(steps[entry].reads)

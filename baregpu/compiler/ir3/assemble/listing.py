@@ -1,7 +1,7 @@
 """Instructions as text, in the notation of Mesa's disassembler."""
 
 from baregpu.autogen import ir3
-from baregpu.compiler.ir3.assemble.code import BRANCH, FIRST_HALF, FIRST_SHARED, JUMP, PREDICATE, Operand, Operation
+from baregpu.compiler.ir3.assemble.code import BRANCH, FIRST_HALF, FIRST_SHARED, JUMP, PREDICATES, Operand, Operation
 from baregpu.compiler.ir3.assemble.encode import BARRIER_BITS
 from baregpu.compiler.ir3.assemble.immediates import FLOAT_TABLE, signed
 from baregpu.compiler.ir3.machine import Constant, GroupId, Immediate
@@ -19,7 +19,7 @@ def format_operation(each: Operation) -> str:
 def _instruction(each: Operation) -> str:
     opcode = each.opcode
     if opcode is BRANCH:
-        return f"br {'!' * each.modifiers[0]}p0.x, #{each.offset}"
+        return f"br {'!' * each.modifiers[0]}{_operand(each.sources[0], opcode)}, #{each.offset}"
     if opcode.category == FLOW:
         return opcode.text + f" #{each.offset}" * (opcode is JUMP)
     if opcode.category == BARRIER:
@@ -45,7 +45,7 @@ def _address(each: Operation, sources: list[str]) -> str:
         return f"{space}[{sources[0]}{offset}]"
     scale = {"u8": 0, "u16": 1, "u32": 2}[each.opcode.types[0]]
     if not offset:
-        index = f"({sources[1]}<<{each.shift + scale})" if each.shift + scale else sources[1]
+        index = f"({sources[1]}<<{each.shift + scale})" if scale else sources[1]
     else:
         index = f"({sources[1]}<<{each.shift}){offset}" if each.shift else f"{sources[1]}{offset}"
         index = f"(({index})<<{scale})" if scale else index
@@ -59,8 +59,8 @@ def _operand(operand: Operand, opcode: Opcode) -> str:
         file, number = "c", operand.word
     elif isinstance(operand, GroupId):
         file, number = "r", FIRST_SHARED + operand.axis
-    elif operand == PREDICATE:
-        return "p0.x"
+    elif operand in PREDICATES:
+        file, number = "p", PREDICATES.index(operand)
     else:
         file, number = "hr" if operand >= FIRST_HALF else "r", operand % FIRST_HALF
     return f"{file}{number // 4}.{'xyzw'[number % 4]}"
@@ -68,7 +68,7 @@ def _operand(operand: Operand, opcode: Opcode) -> str:
 
 def _immediate(number: Immediate, opcode: Opcode) -> str:
     if opcode.category != BINARY:
-        return f"{number.bits:#010x}" if number.bits > LARGEST_DECIMAL and not number.half else str(number.bits)
+        return f"{number.bits:#x}" if number.bits > LARGEST_DECIMAL and not number.half else str(number.bits)
     if opcode.floating:
         return f"{'h' * number.half}({ir3.FLUT[FLOAT_TABLE[number]]})"
     return f"h({number.bits})" if number.half else str(signed(number))

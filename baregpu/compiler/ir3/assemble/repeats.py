@@ -1,6 +1,6 @@
 """Joins up to four equal instructions on consecutive registers into one with (rptN). Their timing stays the same."""
 
-from baregpu.compiler.ir3.assemble.code import Block, Operand, Operation
+from baregpu.compiler.ir3.assemble.code import PREDICATES, Block, Operand, Operation
 from baregpu.compiler.ir3.machine import Constant
 from baregpu.compiler.ir3.opcodes import FLOW, TERNARY
 
@@ -19,6 +19,8 @@ def merge_repeats(blocks: list[Block]) -> None:
 def _absorb(first: Operation, following: Operation) -> bool:
     distance = first.repeat + 1
     if not FLOW < first.opcode.category <= TERNARY or first.result is None or distance > MAX_REPEAT:
+        return False
+    if first.result in PREDICATES:
         return False
     # The bits of (nopN) are those that say which sources advance.
     if following.result != first.result + distance or first.nops or following.nops or following.flags:

@@ -7,6 +7,9 @@ that this holds for longer stay within a limit all the way.
 from collections.abc import Hashable
 from heapq import heappop, heappush
 
+import numpy as np
+from numpy.typing import NDArray
+
 from baregpu.compiler.ir3.assemble.budget import same_occupancy
 from baregpu.compiler.ir3.assemble.steps import LEAVE, Lifetimes, Step
 from baregpu.compiler.ir3.assemble.waits import ADDEND_LATER, ALU_DELAY, OTHER_DELAY
@@ -18,7 +21,7 @@ WINDOW = 256
 """How far a step may rise."""
 LATENCY = {SS: 10, SY: 100}
 """Mesa's estimates, in cycles."""
-WANTED_ROOM = 10
+WANTED_ROOM = 16
 """Registers beyond the least, for which it is worth running fewer waves."""
 FILLER_ROOM = 3
 """The part of the room that loads leave to the arithmetic that fills delay slots."""
@@ -34,17 +37,18 @@ def schedule(steps: list[Step], registers: int) -> list[Step]:
         if steps[position].opcode is LEAVE:
             replaced.update(zip(steps[position].reads, steps[other].results, strict=True))
     edges = [position for position, step in enumerate(steps) if step.opcode.category == EDGE]
+    profiles = [np.array(each) for each in lifetimes.pressure]
     ordered = []
     for edge, end in zip(edges, [*edges[1:], len(steps)], strict=True):
         ordered.append(steps[edge])
         block = steps[edge + 1 : end]
         if len(block) > 2:
-            pressure = [profile[edge + 1 : end] for profile in lifetimes.pressure]
+            pressure = [profile[edge + 1 : end] for profile in profiles]
             graph = _Graph(block, replaced)
             last_readers = {value: len(each) for value, each in graph.readers.items() if lifetimes.end[value] < end}
             block = _Scheduler(graph, pressure, limits, last_readers).run()
         ordered += block
-    return ordered
+    return [part for step in ordered for part in step.guarded or (step,)]
 
 
 def _limits(lifetimes: Lifetimes, registers: int) -> tuple[int, int]:
@@ -68,6 +72,7 @@ class _Graph:
         self.readers: dict[Register, list[int]] = {}
         self._connect_values(replaced)
         self._connect_memory()
+        self._connect_predicates()
         self.deadlines = list(range(len(steps)))
         """When a step should issue, for no follower to be late in the order given."""
         self.feeds_load = [step.opcode.awaited_by > 0 and step.access is not None for step in steps]
@@ -111,18 +116,25 @@ class _Graph:
                 else:
                     loads.setdefault(memory, []).append(index)
 
-    def _follow(self, index: int, earlier: list[int]) -> None:
+    def _connect_predicates(self) -> None:
+        last: dict[int, list[int]] = {}
+        for index, step in enumerate(self.steps):
+            if step.guarded or (step.opcode.condition and not step.results):
+                self._follow(index, last.get(step.predicate, []), OTHER_DELAY if step.guarded else 0)
+                last[step.predicate] = [index]
+
+    def _follow(self, index: int, earlier: list[int], delay: int = 0) -> None:
         for each in earlier:
             if each != index:
-                self.followers[each].append((index, 0))
+                self.followers[each].append((index, delay))
                 self.unmet[index] += 1
 
     def _set_deadlines(self) -> None:
         deadlines, feeds_load = self.deadlines, self.feeds_load
         for index in range(len(deadlines) - 1, -1, -1):
             deadline, step = index, self.steps[index]
-            if not step.results and step.opcode.condition:
-                deadline -= OTHER_DELAY  # the branch reads the predicate
+            if not self.followers[index] and step.opcode.condition and not step.results:
+                deadline -= OTHER_DELAY  # for the branch that ends the block
             for follower, delay in self.followers[index]:
                 latest = deadlines[follower] - 1 - (delay if delay >= 0 else LATENCY[-delay])
                 if latest < deadline:
@@ -134,7 +146,11 @@ class _Graph:
 
 class _Scheduler:
     def __init__(
-        self, graph: _Graph, pressure: list[list[int]], limits: tuple[int, int], last_readers: dict[Register, int]
+        self,
+        graph: _Graph,
+        pressure: list[NDArray[np.int64]],
+        limits: tuple[int, int],
+        last_readers: dict[Register, int],
     ) -> None:
         self.graph, self.pressure, self.limits = graph, pressure, limits
         self.reads_left = last_readers
@@ -225,7 +241,7 @@ class _Scheduler:
             return False
         for profile, change in zip(self.pressure, growth, strict=True):
             if change:
-                profile[front:index] = [taken + change for taken in profile[front:index]]
+                profile[front:index] += change
         return True
 
     def _obstacle(self, step: Step, index: int, front: int, half: bool, growth: int) -> int:
@@ -238,11 +254,10 @@ class _Scheduler:
             if index > load and awaited >= front:
                 return awaited  # or the addresses of later loads would use up the room
             most -= FILLER_ROOM * (step.access is not None)
-        if max(profile[front:index]) <= most:
+        (crowded,) = (profile[front:index] > most).nonzero()
+        if not len(crowded):
             return -1
-        obstacle = index - 1
-        while profile[obstacle] <= most:
-            obstacle -= 1
+        obstacle = front + int(crowded[-1])
         if step.access:
             self.refused_load = (index, obstacle)
         return obstacle

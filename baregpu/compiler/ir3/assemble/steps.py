@@ -1,11 +1,12 @@
 """A program as one list, in which the edges of loops and branches are steps too, and the lifetimes of its registers."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from baregpu.compiler.ir3.machine import Instruction, Register, Source
+from baregpu.compiler.ir3.machine import Instruction, Register, Scalar
 from baregpu.compiler.ir3.opcodes import EDGE, OPCODES, Opcode
 
 START, IF, LOOP, LEAVE = (OPCODES[name] for name in ("start", "if", "loop", "leave"))
@@ -15,19 +16,25 @@ MOVES = (OPCODES["mov.u32u32"], OPCODES["mov.u16u16"])
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """An instruction whose sources it can encode. A comparison without a result writes the predicate.
+    """An instruction whose sources it can encode. A comparison without a result writes a predicate.
 
     `start` gives the thread's id. `if` and `loop` turn the initial values into the body's inputs, and `leave` turns
     its outputs into the results. So a branch is a loop that runs once or never."""
 
     opcode: Opcode
     results: tuple[Register, ...]
-    sources: list[Source]
+    sources: list[Scalar]
     reads: list[Register]
     """The registers among the sources."""
     modifiers: tuple[int, ...] = ()
     access: Instruction | None = None
+    vectors: Sequence[tuple[Register, ...]] = ()
+    """An access's sources."""
     uniform: bool = False
+    predicate: int = 0
+    """Which one a comparison writes, or an edge branches on."""
+    guarded: Sequence["Step"] = ()
+    """A branch around accesses alone is one step until it has been scheduled. These are its parts."""
 
 
 class Lifetimes:
@@ -37,7 +44,7 @@ class Lifetimes:
         self.steps = steps
         self.partner: dict[int, int] = {}
         """The other edge of each loop and branch."""
-        opened = []
+        opened: list[int] = []
         for position, step in enumerate(steps):
             if step.opcode is LEAVE:
                 self.partner[position] = entry = opened.pop()
