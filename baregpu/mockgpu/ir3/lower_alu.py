@@ -10,7 +10,7 @@ from baregpu.mockgpu.ir3.alu_ops import OPCODES
 from baregpu.mockgpu.ir3.floats import NEAREST, ROUNDINGS
 from baregpu.mockgpu.ir3.instruction import A0, COMPONENTS, FIRST_SHARED, P0, Instruction, Operand, Refused
 from baregpu.mockgpu.ir3.layout import WORD
-from baregpu.mockgpu.ir3.registers import Fields, copy, place, predicate, register_file, sharing, temporary
+from baregpu.mockgpu.ir3.registers import Fields, copy, is_shared, place, predicate, register_file, sharing, temporary
 from baregpu.mockgpu.ir3.settings import Settings
 
 _NAMED_FLOATS = {
@@ -97,6 +97,10 @@ def _size(operand: Operand) -> int:
     return WORD // 2 if operand.half else WORD
 
 
+def _is_uniform(source: Operand) -> bool:
+    return source.file == "constant" or (source.file == "register" and not source.relative and is_shared(source.number))
+
+
 def _row(offset: int, half: bool) -> Fields:
     return (offset, 0) if half else (offset,)
 
@@ -157,6 +161,11 @@ def lower_arithmetic(instruction: Instruction, settings: Settings) -> list[Step]
         raise Refused("it counts only 16 bits on this chip (Mesa's emit_alu)")
     if name.startswith(("mad.u", "mad.s")) and destination.half != half:
         raise Refused("it does not work with a destination of the other width (Mesa's ir3_cf.c)")
+    uniform = [_is_uniform(each) for each in sources]
+    if instruction.category == 2 and sum(uniform) > 1:
+        raise Refused("only one source can be a constant or a shared register (Mesa's ir3_valid_flags)")
+    if instruction.category == 3 and uniform[1]:
+        raise Refused("its second source cannot be a shared register (Mesa's ir3_valid_flags)")
     for each in sources:
         if each.number and each.file == ("immediate" if is_float else "float"):
             raise Refused(f"no source says what it makes of {'an integer' if is_float else 'a float'} immediate")

@@ -31,6 +31,8 @@ ATOMICS: dict[str, Callable[..., Value]] = {
 _FORMS = {"ldg": "global", "stg": "global", "ldg.a": "indexed", "stg.a": "indexed"}
 _FORMS |= {"ldl": "shared", "stl": "shared", "ldp": "private", "stp": "private"}
 ACCESSES = frozenset(_FORMS)
+ABOVE_A_BYTE = 0xA500
+"""Garbage, since Mesa never counts on the upper half of a loaded byte's register (create_cov)."""
 
 
 def element_bytes(instruction: Instruction) -> int:
@@ -131,7 +133,8 @@ def _load(s: StepBuilder, form: str, size_text: str, bits: str, count: str) -> N
         else:
             piece = addresses._replace(base=addresses.base + first * size)
         elements += unpacked(access.load(s, piece, length * size), size)
-    write(s, *(element.to(U16 if bits == "16" else U32) for element in elements))
+    values = [element.to(U16 if bits == "16" else U32) for element in elements]
+    write(s, *(value | ABOVE_A_BYTE if size == 1 else value for value in values))
 
 
 def _store(s: StepBuilder, form: str, size: str, bits: str, count: str) -> None:

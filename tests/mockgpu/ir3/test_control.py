@@ -118,7 +118,7 @@ def test_one_wave_runs_the_preamble_for_all_workgroups(seed):
         shps #main; getone #main
         add.u r0.x, c0.z, 1; stc DST=2 SRC=r0.x SIZE=1 TYPE=u32; shpe
         main: (jp)(rpt1)mov.u32u32 r1.x, (r)c0.x
-        mov.u32u32 r0.x, r48.x; mad.u24 r0.x, c0.w, r48.y, r0.x
+        mov.u32u32 r0.y, r48.y; mad.u24 r0.x, c0.w, r0.y, r48.x
         mov.u32u32 r2.x, c0.z; mov.u32u32 r2.y, r49.y; (rpt1)mov.u32u32 r2.z, (r)r50.x
         stg.a SRC3=r2.x SRC1=r1.x SRC2=r0.x SRC2_SHIFT=2 SIZE=4 TYPE=u32; end
     """

@@ -27,6 +27,12 @@ def test_global_loads_and_stores(machine, kind, count):
     np.testing.assert_array_equal(data, expected)
 
 
+def test_a_loaded_byte_must_be_masked(machine):
+    text = f"{POINTER} ldg DST=r5.x SRC1=r4.x SIZE=1 TYPE=u8; cov.u16u32 r3.x, hr5.x"
+    word = machine.lanes(text, constants=halves(machine.map(np.uint8([7]))))[0, 0]
+    assert word & 0xFF == 7 != word
+
+
 def test_addresses_have_64_bits(machine):
     data = np.arange(64, dtype=np.uint32)
     address = machine.map(data, address=(64 << 32) - 128)
