@@ -147,8 +147,9 @@ class RandomProgram(Builder):
         kind, words = self.random.choice(["u32", "u32", "u16"]), self.random.randrange(56)
         if self.random.random() < 0.5:
             index = self.op("add.u", self.row, words)
-            fields = {"shift": int(kind == "u16"), "offset": self.random.randrange(4)}
-            return self.access("g.a", kind, BASE, index, memory="global", **fields)
+            if kind == "u16":
+                return self.access("g.a", kind, BASE, self.op("shl.b", index, 1), memory="global")
+            return self.access("g.a", kind, BASE, index, memory="global", offset=self.random.randrange(4))
         low = self.op("add.u", BASE[0], self.op("shl.b", self.row, 2))
         high = self.op("add.u", BASE[1], self.op("cmps.u.lt", low, BASE[0]))
         return self.access("g", kind, (low, high), offset=4 * words, memory="global")

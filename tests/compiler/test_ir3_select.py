@@ -16,7 +16,7 @@ from baregpu.compiler.tile.expr import Image, below, constant, index_value, load
 from baregpu.compiler.tile.program import TileKernel
 from baregpu.core.adreno_image import MAX_TEXTURES, Texture, unpack_image
 from baregpu.core.chips import A630
-from baregpu.core.dtypes import float32, int32, uint8, uint32
+from baregpu.core.dtypes import float32, int32, uint8, uint16, uint32
 from tests.compiler.tile_programs import results, run
 
 pytestmark = pytest.mark.mockgpu("a630", options="sanitize")
@@ -128,6 +128,16 @@ def test_a_mask_in_a_loop_is_one_comparison():
         kernel.store(total, 0, load(total, 0) + load(source, place, below(-1, place)))
     kernel.store(out, kernel.thread(), load(total, 0))
     assert loop_opcodes(kernel) == {"branch": 1, "ldg.a.u32": 1, "add.f": 1, "add.u": 1}
+
+
+@pytest.mark.parametrize(("dtype", "fields"), [(uint8, (0, 0)), (uint16, (0, 0)), (uint32, (2, 3))], ids=str)
+def test_only_the_index_of_a_word_has_a_shift_and_an_offset(mockgpu, dtype, fields):
+    kernel = new_kernel()
+    out, source = kernel.pointer(dtype, THREADS, writable=True), kernel.pointer(dtype, THREADS * 4)
+    kernel.store(out, kernel.thread(), load(source, kernel.thread() * 4 + 3))
+    assert [(each.shift, each.offset) for each in selected(kernel) if each.opcode.startswith("ldg.a")] == [fields]
+    values = np.arange(THREADS * 4).astype(dtype.name)
+    np.testing.assert_array_equal(run(kernel, mockgpu, np.zeros(THREADS, dtype.name), values)[0], values[3::4])
 
 
 def test_a_loop_keeps_only_as_many_invariants_as_fit(mockgpu):

@@ -62,8 +62,8 @@ def every_access(opcode):
     b = Builder()
     indexed = opcode.name.endswith(".a")
     address = (b.thread,) if opcode.name.endswith("l") else (BASE, b.thread)[: 1 + indexed]
-    shifts = range(1 if opcode.types == ("u8",) else 4)
-    places = itertools.product(range(4), shifts) if indexed else [(each, 0) for each in (-4096, -257, -4, 0, 4, 4095)]
+    fields = range(1 if opcode.half else 4)
+    places = itertools.product(fields, fields) if indexed else [(each, 0) for each in (-4096, -257, -4, 0, 4, 4095)]
     for width, (offset, shift) in itertools.product(range(1, 5), places):
         if opcode.stores:
             b.do(opcode.text, *address, (Immediate(1, opcode.half),) * width, offset=offset, shift=shift)

@@ -131,9 +131,10 @@ class _AddressWriter(SumWriter):
     def indexed(self, array: Array, before: Sum, within: Sum, size: int) -> tuple[tuple[Word, ...], Place]:
         """`within` is not negative when the access runs, whatever its bounds say."""
         constant = within.constant // size
-        shift = min(_trailing_zeros(math.gcd(*(factor for _, factor in within.terms)) // size), SHIFTS[-1])
-        shift *= size > 1  # Mesa's disassembler shows none for bytes, so nothing vouches for it
-        offset = constant % len(ELEMENT_OFFSETS)
+        shift = offset = 0
+        if size == uint32.itemsize:  # Mesa's examples and captures show these fields only with words.
+            shift = min(_trailing_zeros(math.gcd(*(factor for _, factor in within.terms)) // size), SHIFTS[-1])
+            offset = constant % len(ELEMENT_OFFSETS)
         if within.bounds[0] < offset * size:  # The index has no sign.
             offset %= 1 << shift
         if constant != offset:

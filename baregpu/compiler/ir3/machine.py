@@ -9,7 +9,7 @@ id: later passes move what an instruction cannot encode, and drop the instructio
 | `mov.u32u32`, `cov.f32s32`, `cov.f32f16.even`, ... | 1 | 1 | `u8` lies in a half register |
 | `add.f`, `cmps.s.lt`, `mad.f32`, `sel.b32`, `rcp`, ... | 1, of either size | 1 to 3, all of one size | `modifiers` |
 | `ldg.T`, where T is `u8`, `u16` or `u32` | 1 to 4 | `(low, high)` | `offset` in bytes |
-| `ldg.a.T` | 1 to 4 | `(low, high), index` | adds `(index << shift) + offset` elements; bytes have no shift |
+| `ldg.a.T` | 1 to 4 | `(low, high), index` | adds `(index << shift) + offset` elements; only words have those two |
 | `stg.T`, `stg.a.T` | | as the load, then a tuple of 1 to 4 values | as the load |
 | `ldl.T`, `stl.T` | as `ldg` | a byte address, then the values of a store | `offset` in bytes |
 | `isam.f32`, `isam.f16` | 1 to 4 | `(x, y)` | `texture` |
@@ -264,8 +264,8 @@ def _access_problem(each: Instruction, opcode: Opcode, textures: int) -> str | N
         return "the address has the wrong size"
     if opcode.category != MEMORY:
         return None if 0 <= each.texture < textures else f"there is no texture {each.texture}"
-    if each.shift and opcode.types == ("u8",):
-        return "the index of a byte has no shift"
+    if opcode.name.endswith(".a") and opcode.half and (each.shift or each.offset):
+        return "the index of a byte or a half has no shift or offset"
     if each.offset not in (ELEMENT_OFFSETS if opcode.name.endswith(".a") else BYTE_OFFSETS) or each.shift not in SHIFTS:
         return "the offset does not fit"
     return None
