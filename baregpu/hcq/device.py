@@ -111,6 +111,9 @@ class Device(Recoverable):
         """The buffer's bytes for a moment, or None if they must be staged. A driver may maintain caches around it."""
         return None if buffer.cpu_address is None else nullcontext(buffer.view())
 
+    def check_finished_work(self) -> None:
+        """For a device whose work can fault and still end: raise that, before the caller relies on the work."""
+
     def keep_clock_running(self, owner: object) -> None:
         """For a device whose clock starts again whenever it has slept: stay awake while `owner` lives."""
 
@@ -292,6 +295,7 @@ class Device(Recoverable):
 
     def _note_finished_work(self) -> None:
         """The caller relies on submissions that had ended before it looked, too."""
+        self.check_finished_work()
         notes = self.host.buffers
         if notes.wanted:
             for queue in self._queues_with_guests():

@@ -85,6 +85,8 @@ class Signal(Word):
         if not self.device.wait_until(lambda: self.value >= value, self.load, timeout, check=check):
             raise DeviceTimeout(f"{self.device.name}: a signal stayed at {self.value} while we waited for {value}")
         memory_fence()
+        for device in (self.device, *self.buffer.allocation.region.windows):
+            device.check_finished_work()
         self.device.host.buffers.check()
 
 

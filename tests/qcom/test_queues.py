@@ -140,15 +140,16 @@ def test_the_gpu_stays_awake_during_a_profile_and_no_longer(qcom, requests, tmp_
 # Faults.
 
 
-@pytest.mark.parametrize("look", ["wait", "read", "synchronize"])
+@pytest.mark.parametrize("look", ["wait", "read", "synchronize", "signal"])
 def test_a_page_fault_fails_work_that_has_run_to_its_end(qcom, look):
-    out, done = filled(qcom), qcom.signal()
+    out, done = filled(qcom), bg.device("cpu").signal()
     submission = qcom.submit(launch(qcom.commands(), add, out, UNMAPPED, 1).signal(done, 1))
     qcom.host.clock.wait_until(
         lambda: submission.queue.timeline.value >= submission.value, seconds=30, what="the kernel's end"
     )
+    looks = {"wait": submission.wait, "read": out.read, "synchronize": qcom.synchronize, "signal": lambda: done.wait(1)}
     with pytest.raises(bg.DeviceFault, match=r"page fault at 0x123456\w+ in kernel 'add'"):
-        {"wait": submission.wait, "read": out.read, "synchronize": qcom.synchronize}[look]()
+        looks[look]()
     with pytest.raises(bg.DeviceFault):
         submission.wait()
     assert_works(qcom)

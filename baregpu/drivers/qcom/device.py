@@ -88,15 +88,7 @@ class QcomDevice(Device):
 
     # Faults.
 
-    def wait_for_users(self, buffer: Buffer) -> None:
-        super().wait_for_users(buffer)
-        self._check_finished_work()
-
-    def synchronize(self, timeout: float | None = None) -> None:
-        super().synchronize(timeout)
-        self._check_finished_work()
-
-    def _check_finished_work(self) -> None:
+    def check_finished_work(self) -> None:
         if self.page_faults.poll():
             self.check_fault()
 
