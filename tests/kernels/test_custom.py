@@ -37,6 +37,13 @@ def test_the_documented_code_runs(mockgpu):
     assert documented().x.device is mockgpu
 
 
+@pytest.mark.mockgpu("a630", options="sanitize")
+def test_tiles_that_fill_shared_memory_go_without_padding(mockgpu):
+    a, b = normal(130, 40), normal(40, 9)
+    product = documented().matmul(bg.asarray(a), bg.asarray(b), block=128, depth=32)
+    np.testing.assert_allclose(product.numpy(), a @ b, atol=1e-4)
+
+
 def test_softmax_and_matmul_on_every_device(device):
     x, a, b = normal(3, 1500), normal(40, 37, dtype=np.float16), normal(37, 19, dtype=np.float16)
     np.testing.assert_allclose(documented().softmax(bg.asarray(x, device=device)).numpy(), softmax(x), rtol=1e-5)

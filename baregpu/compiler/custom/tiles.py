@@ -33,11 +33,13 @@ class Registers(NamedTuple):
 
 
 class Tiles:
-    def __init__(self, arguments: Elements, layouts: Layouts, exchanged: Collection[Node], shuffles: bool) -> None:
+    def __init__(
+        self, arguments: Elements, layouts: Layouts, exchanged: Collection[Node], shuffles: bool, pads: bool
+    ) -> None:
         self.arguments = arguments
         self.kernel = arguments.kernel
         self.layouts = layouts
-        self.shuffles = shuffles
+        self.shuffles, self.pads = shuffles, pads
         self.alone = layouts.threads == 1
         self.variables: dict[Node, Dim] = {}
         self.registers: dict[Node, Registers] = {}
@@ -92,7 +94,7 @@ class Tiles:
         """Shared memory for whole vectors, with the axes in this order."""
         order = order or range(len(layout))
         sizes = [-(-layout[axis].size // layout[axis].width) * layout[axis].width for axis in order]
-        if not self.alone and sizes[-1] * dtype.itemsize % BANK_BYTES == 0 and math.prod(sizes[:-1]) > 1:
+        if self.pads and sizes[-1] * dtype.itemsize % BANK_BYTES == 0 and math.prod(sizes[:-1]) > 1:
             sizes[-1] += PADDING_BYTES // dtype.itemsize  # or a column would lie in one bank
         return Memory(self.shared(dtype, math.prod(sizes)), lambda at: flatten([at[axis] for axis in order], sizes))
 

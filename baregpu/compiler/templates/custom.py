@@ -76,7 +76,7 @@ class CustomSchedule(Schedule):
         elif not (is_power_of_two(self.threads) and chip.wave_size <= self.threads <= chip.max_block_threads):
             return f"a program has one thread, or a power of two from {chip.wave_size} to {chip.max_block_threads}"
         kernel = _main_kernel(self, fused.root, chip)
-        if (needed := kernel.shared_bytes) > (room := max(chip.max_static_shared_bytes or 0, chip.max_shared_bytes)):
+        if (needed := kernel.shared_bytes) > (room := _shared_room(chip)):
             return f"its tiles need {needed} bytes of shared memory, and there are {room}; use smaller tiles"
         if (count := operations(kernel.body)) > MAX_OPERATIONS:
             return (
@@ -121,17 +121,25 @@ def _main_kernel(schedule: CustomSchedule, root: Node, chip: Chip) -> TileKernel
     }
     layouts = Layouts(order, products, schedule.threads, schedule.width, chip.wave_size)
     exchanged: set[Node] = set()
+    pads = schedule.threads > 1
     while True:
         kernel = TileKernel(fused.name, (capacity(grid), 1, 1), (schedule.threads, 1, 1))
-        tiles = Tiles(fused.bind(kernel), layouts, exchanged, chip.shuffles)
+        tiles = Tiles(fused.bind(kernel), layouts, exchanged, chip.shuffles, pads)
         ids = unflatten(kernel.group(), grid)
         tiles.variables |= {program_id(axis): at for axis, at in enumerate(ids)}
         with kernel.when(inside(ids, grid)):
             multiplier = CpuProducts(tiles) if chip.vendor == "cpu" else MatrixProducts(tiles, chip)
             Emitter(tiles, multiplier, schedule.prefetch).run(steps)
-        if not tiles.missed:
+        if tiles.missed:
+            exchanged |= tiles.missed
+        elif pads and kernel.shared_bytes > _shared_room(chip):
+            pads = False  # Bank conflicts are better than a refusal.
+        else:
             return kernel
-        exchanged |= tiles.missed
+
+
+def _shared_room(chip: Chip) -> int:
+    return max(chip.max_static_shared_bytes or 0, chip.max_shared_bytes)
 
 
 def _fill(fused: Fused, chip: Chip, output: int, bits: int) -> TileKernel:
