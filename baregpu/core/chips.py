@@ -27,7 +27,7 @@ class Chip:
     """Of the reductions over another axis than the last that are joined into one kernel. A GPU's workgroup holds
     all the columns that share a sector; the cpu's prefetchers lose track of longer ones."""
     shuffles: bool = True
-    """Whether the threads of a wave can exchange registers."""
+    """Whether our back end lets the threads of a wave exchange registers."""
 
 
 CPU = Chip("cpu", "cpu", wave_size=1, max_block_threads=1024, max_shared_bytes=0, max_static_shared_bytes=4 * MIB)

@@ -128,7 +128,7 @@ class _Verifier:
                 self.image(value.arg)
                 self.require(not any(lanes(each.variables) for each in value.operands), "a texel has one place")
             elif value.op is Form.SHUFFLE:
-                self.require(self.chip.shuffles, "this chip has no shuffles")
+                self.require(self.chip.shuffles, "the back end of this chip has no shuffles")
                 self.require(0 < value.arg < self.chip.wave_size, f"a shuffle by {value.arg} leaves the wave")
             elif value.op is Form.JOIN:
                 width, rest = divmod(value.arg.hi + 1, len(value.operands))
