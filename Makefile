@@ -3,7 +3,7 @@ PYTHON ?= python3
 MOCKGPU ?= gfx1100:pci
 PROMPT ?= Hello, I'm a language model,
 
-.PHONY: run test test-kernels test-sanitize test-outside lint bench hardware clean
+.PHONY: run test test-conformance test-kernels test-sanitize test-outside lint bench hardware clean
 
 # The prompt travels in the environment, unexpanded, so that neither make nor the shell reads it as code.
 run: override export TEXT := $(value PROMPT)
@@ -11,7 +11,10 @@ run: .venv/run/ready
 	@MOCKGPU='$(MOCKGPU)' .venv/run/bin/baregpu generate -- "$$TEXT"
 
 test: .venv/test/ready
-	.venv/test/bin/pytest -n auto --ignore tests/outside --ignore tests/kernels
+	.venv/test/bin/pytest -n auto --ignore tests/outside --ignore tests/kernels --ignore tests/conformance
+
+test-conformance: .venv/test/ready
+	.venv/test/bin/pytest -n auto tests/conformance
 
 test-kernels: .venv/test/ready
 	.venv/test/bin/pytest -n auto tests/kernels
@@ -22,7 +25,7 @@ test-sanitize: .venv/test/ready
 		-k 'not (cpu or gfx1201 or sm_86 or sm_89 or sm_120)'
 
 test-outside: .venv/outside/ready
-	.venv/outside/bin/pytest tests/outside
+	.venv/outside/bin/pytest -n auto --dist loadfile tests/outside
 
 lint: .venv/test/ready
 	.venv/test/bin/ruff check .
