@@ -33,9 +33,10 @@ class KernelLog:
         with self._lock:
             while record := self._next_record():
                 # "priority,number,time,flags;text", and then a line for each property.
-                text = record.decode(errors="replace").partition(";")[2].partition("\n")[0]
+                head, _, text = record.decode(errors="replace").partition("\n")[0].partition(";")
                 if self._ours.search(text):
-                    self._lines.append(text)
+                    # The number tells a fault from an earlier one at the same address.
+                    self._lines.append(f"[{head.split(',')[1]}] {text}")
             return list(self._lines)
 
     def _next_record(self) -> bytes:
