@@ -20,6 +20,8 @@ class Process:
         self.pid = os.getpid()
         self.user = host.new_caller()
         self._space = GpuSpace(place)
+        if sanitizer := host.fabric.sanitizer:
+            sanitizer.shadow.add_space(self._space)
         self.dispatcher = Dispatcher(host, board, self._space, self.user)
         self.lock = self.dispatcher.lock
         self.objects = Objects(self._space, self.user)

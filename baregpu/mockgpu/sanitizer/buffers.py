@@ -187,13 +187,12 @@ class Buffers:
             if view.was_written(buffer):
                 self._put(replace(buffer, contents=Contents.WRITTEN))
 
-    def written_by_cpu(self, address: int, size: int, *, has_cells: bool) -> None:
-        """No GPU may have reached the buffer yet. Without cells, a write to a part has to count for the whole."""
+    def written_by_cpu(self, address: int, size: int) -> None:
+        """No GPU may have reached the buffer yet, and so it may have no cells."""
         index, end = self._overlapping(address, address + 1)
         if index < end:
             buffer = self._buffers[index]
-            whole = address <= buffer.start and buffer.end <= address + size
-            if whole or (not has_cells and buffer.contents is Contents.UNWRITTEN):
+            if address <= buffer.start and buffer.end <= address + size:
                 self._put(replace(buffer, contents=Contents.WRITTEN))
 
     def _add(self, buffer: Buffer, serial: int) -> None:

@@ -88,19 +88,22 @@ class Shadow:
             for offset, length in unwritten:
                 visit.access(space, destination + offset, length, Access.WRITE, Kind.UNWRITTEN)
 
+    def add_space(self, space: AddressSpace) -> None:
+        """For a GPU whose device memory the CPU writes, perhaps before any operation has shown us the space."""
+        with self._lock:
+            self._spaces.add(space)
+
     def cpu_access(self, operation: Operation, address: int, size: int, write: bool) -> None:
         """By a buffer's GPU address. It never walks a page table, and so never faults."""
         with self.visit(operation, None) as visit:
             with self._lock:
                 spaces = list(self._spaces)
-            is_known = visit.view.nearest(address) is not None
-            spans = [span for space in spaces if is_known for span in space.known_spans(address, size)]
-            if write:
-                with self._lock:
-                    self.buffers.written_by_cpu(address, size, has_cells=sum(span[2] for span in spans) >= size)
+                if write:
+                    self.buffers.written_by_cpu(address, size)
             watcher = visit.new_watcher()
-            for start, host, length in spans:
-                visit.check(watcher, start, host, length, write, Kind.PLAIN)
+            for space in spaces if visit.view.nearest(address) else ():
+                for start, host, length in space.known_spans(address, size):
+                    visit.check(watcher, start, host, length, write, Kind.PLAIN)
 
     def forget(self, host_address: int, size: int) -> None:
         """This host memory is gone, and its addresses may come to hold anything."""
