@@ -18,7 +18,7 @@ from baregpu.core.chips import Chip
 from baregpu.core.errors import CompileError, Error, OutOfMemory
 from baregpu.core.image import MAX_IMAGE_BYTES
 from baregpu.core.units import KIB, MIB, GpuAddress, format_bytes
-from baregpu.hcq import transfer, watch
+from baregpu.hcq import silent_faults, transfer, watch
 from baregpu.hcq.allocator import SLAB_BYTES, Allocator, Block, Quarantine, Region, Window
 from baregpu.hcq.buffer import Allocation, Buffer, as_bytes
 from baregpu.hcq.commands import CommandBuffer
@@ -111,8 +111,15 @@ class Device(Recoverable):
         """The buffer's bytes for a moment, or None if they must be staged. A driver may maintain caches around it."""
         return None if buffer.cpu_address is None else nullcontext(buffer.view())
 
+    def silent_fault(self) -> Error | None:
+        """For one of `silent_faults.devices`: the same object from the fault until the recovery. Never blocks."""
+        return None
+
     def check_finished_work(self) -> None:
-        """For a device whose work can fault and still end: raise that, before the caller relies on the work."""
+        """Raise the fault of work that has ended all the same, here or on a device that shares memory with this one."""
+        for device in silent_faults.live_devices() if silent_faults.devices else ():
+            if (device is self or device in self._guests or self in device._guests) and device.silent_fault():
+                device.check_fault()
 
     def keep_clock_running(self, owner: object) -> None:
         """For a device whose clock starts again whenever it has slept: stay awake while `owner` lives."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from baregpu.core.errors import DeviceTimeout, Error
-from baregpu.hcq import watch
+from baregpu.hcq import silent_faults, watch
 from baregpu.hcq.buffer import Allocation, Buffer
 from baregpu.hcq.dependencies import failure_behind, open_waits, upstream
 from baregpu.hcq.encoder import Encoder
@@ -51,6 +51,7 @@ class Submission:
         if self.failure is None:
             self.queue.wait_for(self.value, timeout)
         if self.failure is not None:
+            silent_faults.recover_from(self.failure)
             self.queue.device.await_recovery()
             raise copy.copy(self.failure)
         memory_fence()  # The caller may go on to read pinned memory.
@@ -67,6 +68,12 @@ class Submission:
         return (recording is not None and allocation in recording.allocations) or any(
             not isinstance(value, int) and value.allocation is allocation for value in self.bindings
         )
+
+    def inherit_fault(self) -> None:
+        """Once it has ended: fail if work that it waited for has faulted."""
+        waits = self.recording.awaited if self.recording and self.failure is None else ()
+        if waits and (cause := silent_faults.behind(waits)):
+            silent_faults.spoil(self, cause)
 
     def keep(self, thing: object) -> None:
         self.kept += (thing,)
@@ -139,6 +146,9 @@ class Queue(ABC):
                     continue
                 self.retire()
                 instance = recording.instantiate(bindings)
+                if silent_faults.devices:
+                    for signal in recording.signalled:
+                        signal.spoiled = None
                 submission = Submission(self, self.submitted + 1, recording, bindings)
                 ring, last_used = self.ring, instance.last_used
                 try:
@@ -246,6 +256,8 @@ class Queue(ABC):
                 while in_flight and in_flight[0].value <= completed:
                     # Its own packets may go on past the signal, so only earlier ones are surely consumed.
                     self.ring.consumed = max(self.ring.consumed, in_flight[0].ring_start)
+                    if silent_faults.devices:
+                        in_flight[0].inherit_fault()
                     in_flight.popleft().release()
 
     def retirable(self) -> int:

@@ -7,6 +7,7 @@ import operator
 from typing import TYPE_CHECKING, NamedTuple
 
 from baregpu.core.errors import DeviceTimeout, Error
+from baregpu.hcq import silent_faults
 from baregpu.hcq.dependencies import failure_behind
 from baregpu.native.fence import memory_fence
 from baregpu.native.loader import ffi
@@ -69,10 +70,12 @@ class Signal(Word):
     """A counter that should only grow. Waiting for a value means waiting for that value or a greater one."""
 
     lost: Lost | None = None
+    spoiled: Error | None = None
+    """Failed work may have raised it. That holds until `set`, or until new work is to raise it."""
 
     def set(self, value: int) -> None:
         super().set(value)
-        self.lost = None
+        self.lost = self.spoiled = None
 
     def wait(self, value: int, timeout: float | None = None) -> None:
         """Block the host. `timeout` counts seconds in which the signal does not move; it cancels no work."""
@@ -85,8 +88,10 @@ class Signal(Word):
         if not self.device.wait_until(lambda: self.value >= value, self.load, timeout, check=check):
             raise DeviceTimeout(f"{self.device.name}: a signal stayed at {self.value} while we waited for {value}")
         memory_fence()
-        for device in (self.device, *self.buffer.allocation.region.windows):
-            device.check_finished_work()
+        self.device.check_finished_work()
+        if silent_faults.devices and (cause := silent_faults.behind([(self, value)])):
+            silent_faults.recover_from(cause)
+            raise copy.copy(cause)
         self.device.host.buffers.check()
 
 

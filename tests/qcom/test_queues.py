@@ -155,6 +155,27 @@ def test_a_page_fault_fails_work_that_has_run_to_its_end(qcom, look):
     assert_works(qcom)
 
 
+@pytest.mark.parametrize("look", ["wait", "read", "signal", "after the recovery"])
+def test_a_page_fault_fails_another_devices_work_that_waited_for_it(qcom, look):
+    cpu = bg.device("cpu")
+    done, relayed, out = qcom.signal(), cpu.signal(), cpu.alloc(64)
+    faulting = qcom.submit(launch(qcom.commands(), add, filled(qcom), UNMAPPED, 1).signal(done, 1))
+    if look == "after the recovery":
+        with pytest.raises(bg.DeviceFault):
+            faulting.wait(30)
+    cpu.submit(cpu.commands("copy").wait(done, 1).signal(relayed, 1))
+    last = cpu.submit(cpu.commands().wait(relayed, 1).fill(out, 7))
+    qcom.host.clock.wait_until(lambda: last.queue.timeline.value >= last.value, seconds=30, what="the fill")
+    with pytest.raises(bg.DeviceFault, match="qcom:0: page fault at 0x123456"):
+        {"read": out.read, "signal": lambda: relayed.wait(1)}.get(look, last.wait)()
+    with pytest.raises(bg.DeviceFault):
+        last.wait()
+    cpu.synchronize()
+    assert_works(qcom)
+    qcom.submit(qcom.commands().signal(done, 2))
+    cpu.submit(cpu.commands().wait(done, 2).fill(out, 8)).wait(30)
+
+
 def faulting_among_others(device):
     out = device.alloc(1 << 16)
     commands = launch(launch(device.commands(), add, out, filled(device), 1), spin, UNMAPPED, 1)
@@ -199,14 +220,32 @@ def test_only_new_lines_of_the_log_count_even_when_it_is_full():
     host = MockHost()
     for number in range(5000):
         host.log.add(f"[{number}] GPU PAGE FAULT: addr = 1000 pid= 1")
-    faults = PageFaults(host)
+    faults = PageFaults(host, "qcom:0")
     host.log.add("something else")
     assert not faults.poll()
     host.log.add("GPU PAGE FAULT: addr = AB000 pid= 1")
     assert faults.poll() and faults.address == 0xAB000
 
 
+def test_a_page_fault_does_not_leave_the_device_in_a_tensor(qcom):
+    x = bg.arange(8, device=qcom)
+    x.numpy()
+    qcom.submit(launch(qcom.commands(), add, filled(qcom), UNMAPPED, 1))
+    with pytest.raises(bg.DeviceFault):
+        ((x + 1).to_device("cpu") + 1).numpy()
+    assert (x.to_device("cpu") + 1).numpy().tolist() == list(range(1, 9))
+
+
 # Memory.
+
+
+@pytest.mark.mockgpu("a630", options="sanitize")
+def test_the_sanitizer_knows_which_part_of_an_untouched_buffer_the_host_wrote(mockgpu):
+    halves, out = mockgpu.alloc(8 * WORDS), mockgpu.alloc(4 * WORDS)
+    halves[: 4 * WORDS].write(bytes(4 * WORDS))
+    mockgpu.submit(launch(mockgpu.commands(), add, out, halves[: 4 * WORDS], 1)).wait(30)
+    with pytest.raises(bg.Error, match="uninitialized read"):
+        mockgpu.submit(launch(mockgpu.commands(), add, out, halves[4 * WORDS :], 1)).wait(30)
 
 
 @pytest.mark.parametrize(("start", "size"), [(0, 64), (3, 10), (60, 8), (64, 100), (1, 255)])

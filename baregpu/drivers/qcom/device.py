@@ -1,5 +1,6 @@
 """An Adreno behind KGSL as an HCQ device."""
 
+import weakref
 from contextlib import AbstractContextManager
 
 from baregpu.core import settings
@@ -13,6 +14,7 @@ from baregpu.drivers.qcom.kernel import QcomKernel, read_kernel
 from baregpu.drivers.qcom.memory import MAX_BUFFER_BYTES, Memory
 from baregpu.drivers.qcom.private_memory import PrivatePool
 from baregpu.drivers.qcom.queue import MAX_SUSPECTS, QcomQueue
+from baregpu.hcq import silent_faults
 from baregpu.hcq.allocator import Region, Window
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.device import Device
@@ -29,7 +31,7 @@ class QcomDevice(Device):
 
     def __init__(self, host: Host, name: str, chip: Chip) -> None:
         super().__init__(host, name, chip)
-        self.page_faults = PageFaults(host)
+        self.page_faults = PageFaults(host, name)
         self.file = KgslFile(host)
         try:
             if problem := sysfs.other_generation(self.file.chip_name()):
@@ -38,6 +40,7 @@ class QcomDevice(Device):
         except Error:
             self.file.close()
             raise
+        silent_faults.devices.append(weakref.ref(self))
 
     def _start(self) -> None:
         self.memory = Memory(self.host, self.file)
@@ -88,16 +91,16 @@ class QcomDevice(Device):
 
     # Faults.
 
-    def check_finished_work(self) -> None:
-        if self.page_faults.poll():
-            self.check_fault()
+    def silent_fault(self) -> Error | None:
+        """In a forked child, the lock of the log may be held for good."""
+        return self.page_faults.first if not self._forked and self.page_faults.poll() else None
 
     def poll_fault(self) -> DeviceFault | None:
         context = self.feeder.context
         failure = context.failure() if context else None
-        if not self.page_faults.poll():
+        self.page_faults.poll()
+        if (address := self.page_faults.address) is None:
             return DeviceFault(failure) if failure else None
-        address = self.page_faults.address
         message = f"page fault at {address:#x}"
         if not sysfs.halts_on_page_fault(self.host) and self.count_suspects() > MAX_SUSPECTS:
             remedy = f"echo {sysfs.HALT_ON_PAGE_FAULT} | sudo tee {sysfs.PAGE_FAULT_POLICY}"

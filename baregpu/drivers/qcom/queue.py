@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from baregpu.core import settings
+from baregpu.core.errors import Error
 from baregpu.drivers.qcom import pm4, sysfs, trace
 from baregpu.drivers.qcom.context import MAX_OUTSTANDING, Context, IndirectBuffer
 from baregpu.drivers.qcom.encoder import QcomEncoder
-from baregpu.hcq import epochs
+from baregpu.hcq import epochs, silent_faults
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.dependencies import Wait
 from baregpu.hcq.encoder import Encoder
@@ -139,6 +140,14 @@ class QcomQueue(Queue):
 
     def unfinished(self) -> list[Submission]:
         return super().unfinished() if self.device.page_faults.address is None else list(self.in_flight.copy())
+
+    def fail_unfinished(self, cause: Error) -> bool:
+        """A recovery forgets page faults, so it must not pass over one that nobody has seen yet."""
+        with self.lock:
+            if self.device.page_faults.poll():
+                for submission in self.unfinished():
+                    silent_faults.spoil(submission, cause)
+            return super().fail_unfinished(cause)
 
     def running_kernels(self) -> list[str]:
         """After a page fault, the GPU has usually gone on to others than the one that is to blame."""
