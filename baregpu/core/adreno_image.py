@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence, Sized
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import msgpack
@@ -123,7 +123,7 @@ def _parse(data: bytes) -> Any:
 def _kernel(signature: dict[str, Any], textures: Sequence[Any] = (), **rest: Any) -> AdrenoKernel:
     args = tuple(ArgSlot(slot["offset"], slot["size"], ArgKind(slot["kind"])) for slot in signature["args"])
     views = tuple((argument, Texture(**fields)) for argument, fields in textures)
-    return AdrenoKernel(signature=Signature(**signature | {"args": args}), textures=views, **rest)
+    return AdrenoKernel(signature=replace(Signature(**signature), args=args), textures=views, **rest)
 
 
 def _check(kernel: AdrenoKernel) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from baregpu.compiler.ir3.assemble.budget import MAX_VECTORS, registers_per_thread
+from baregpu.compiler.ir3.assemble.budget import registers_per_thread
 from baregpu.compiler.ir3.narrow import spans
 from baregpu.compiler.ir3.narrow.codes import COMMUTATIVE, Narrow
 from baregpu.compiler.ir3.narrow.words import Word
 from baregpu.compiler.ssa.ir import Body, Code, Function, Value
+from baregpu.core.adreno_image import MAX_VECTORS
 from baregpu.core.image import Signature
 
 FREE = frozenset([Code.CONSTANT, Code.ARGUMENT, Code.GROUP_ID, Code.THREAD_ID])
