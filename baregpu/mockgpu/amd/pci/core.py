@@ -12,8 +12,8 @@ from baregpu.mockgpu.amd.pci.asic import Asic
 from baregpu.mockgpu.amd.pci.journal import Counters, Entry, Kind
 from baregpu.mockgpu.amd.pci.registers import RegisterFile
 from baregpu.mockgpu.amd.pci.state import State
-from baregpu.mockgpu.amd.pci.vram import Vram
 from baregpu.mockgpu.pci.device import Slot
+from baregpu.mockgpu.pci.vram import Vram
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")

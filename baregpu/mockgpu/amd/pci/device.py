@@ -15,10 +15,10 @@ from baregpu.mockgpu.amd.pci.asic import ASICS
 from baregpu.mockgpu.amd.pci.doorbells import DOORBELL_BYTES, Doorbells
 from baregpu.mockgpu.amd.pci.firmware import firmware_files
 from baregpu.mockgpu.amd.pci.journal import Counters, new_journal
-from baregpu.mockgpu.amd.pci.vram import Vram
 from baregpu.mockgpu.pci.bus import DmaWindow
 from baregpu.mockgpu.pci.config import Bar, Identity
 from baregpu.mockgpu.pci.device import PciDevice, Slot
+from baregpu.mockgpu.pci.vram import Vram
 from baregpu.mockgpu.traffic import FLUSH_REGISTERS
 
 if TYPE_CHECKING:

@@ -4,8 +4,9 @@ from functools import partial
 
 from baregpu.mockgpu.amd.pci.core import Core
 from baregpu.mockgpu.amd.pci.registers import Refused
-from baregpu.mockgpu.amd.pci.walker import ADDRESS_MASK, FB_SHIFT, PAGE_SHIFT, Miss, Translator
+from baregpu.mockgpu.amd.pci.walker import ADDRESS_MASK, FB_SHIFT, PAGE_SHIFT, Translator
 from baregpu.mockgpu.memory import Access, FaultReason, MemoryFault
+from baregpu.mockgpu.pci.tlb import Miss
 
 INVALIDATION_ENGINES = 18
 FB_BASE = 0x80_0000_0000

@@ -11,9 +11,8 @@ import numpy.typing as npt
 from baregpu.autogen import amd_vm as vm
 from baregpu.mockgpu.amd.pci.core import Core
 from baregpu.mockgpu.memory import ADDRESS_LIMIT, READ_WRITE, Access, Mapping
-from baregpu.mockgpu.pages import GARBAGE_WORD
 from baregpu.mockgpu.pci.bus import DmaFault
-from baregpu.mockgpu.traffic import GpuSpace
+from baregpu.mockgpu.pci.tlb import GARBAGE_ENTRY, REMEMBERED, Miss, Tlb, mapping_around, stretch_around
 
 PAGE_SHIFT = 12
 LEVEL_BITS = 9
@@ -25,11 +24,9 @@ PAGE_MASK = ADDRESS_MASK & -(1 << PAGE_SHIFT)
 TABLE_MASK = ADDRESS_MASK & -64
 FRAGMENT_SHIFT, FRAGMENT_MASK = 7, 0x1F  # AMDGPU_PTE_FRAG
 BLOCK_SIZE_SHIFTS = {11: 59, 12: 58}  # AMDGPU_PDE_BFS
-GARBAGE_ENTRY = GARBAGE_WORD << 32 | GARBAGE_WORD
 FB_SHIFT = 24
 APERTURE_SHIFT = 18
 NOT_IN_APERTURE_MODE = 3  # SYSTEM_ACCESS_MODE: the tables translate whatever lies outside the system aperture.
-REMEMBERED = 256
 _PERMISSIONS = (
     (vm.AMDGPU_PTE_READABLE, Access.READ),
     (vm.AMDGPU_PTE_WRITEABLE, Access.WRITE),
@@ -38,16 +35,6 @@ _PERMISSIONS = (
 _INDICES = np.arange(ENTRIES, dtype=np.int64)
 
 Entries = npt.NDArray[np.int64]
-
-
-class Miss(Exception):
-    """Why an address has no translation. `kind` names the fault in the context's control register."""
-
-    def __init__(self, kind: str, reason: str, *, mistake: bool = True) -> None:
-        super().__init__(reason)
-        self.kind = kind
-        self.mistake = mistake
-        """Whether the hub or its tables are wrong, and not merely the address."""
 
 
 class _Leaf(NamedTuple):
@@ -65,53 +52,18 @@ class _Leaf(NamedTuple):
         return (self.entry & PAGE_MASK) + offset % (1 << self.shift)
 
 
-class Translator(GpuSpace):
-    """Its mappings are the TLB, which keeps them until `clear`. One mapping covers a whole run of like entries."""
-
+class Translator(Tlb):
     def __init__(self, core: Core, hub: str, vmid: int) -> None:
-        super().__init__(core.slot.bus.number, self._walk)
-        self.misses: dict[int, Miss] = {}
-        """The latest ones, by address."""
+        super().__init__(core.slot.bus.number)
         self._core, self._registers, self._hub, self._vmid = core, core.registers, hub, vmid
         self._context = f"{hub}VM_CONTEXT{vmid}"
         self._source = "gfxhub_v3_0" if hub == "GC" else "mmhub_v3_0"
         self._gfx12 = core.asic.generation >= 12
         self._leaf_bit = vm.AMDGPU_PDE_PTE_GFX12 if self._gfx12 else vm.AMDGPU_PDE_PTE
-        self._dma: list[tuple[int, int, int]] = []  # DMA address, size and GPU address of cached system memory
         self._seen: dict[int, tuple[int, Entries]] = {}  # Tables in VRAM as last read, and the HDP flushes until then
 
-    def clear(self) -> None:
-        with self._lock:
-            self._dma.clear()
-            self.places.clear()
-            super().clear()
-
-    def forget_dma(self, start: int, size: int) -> None:
-        """The host memory behind these DMA addresses is about to go. The rest of the TLB stays as stale as it is."""
-        with self._lock:
-            gone = [item for item in self._dma if item[0] < start + size and start < item[0] + item[1]]
-            self._dma = [item for item in self._dma if not (item[0] < start + size and start < item[0] + item[1])]
-            for _, length, address in gone:
-                self.unmap(address, length)
-            self.unmap(0, 0)  # An invalidation on another thread may not yet have waited for the engines.
-
-    def _fit(self, mapping: Mapping, index: int) -> Mapping:
-        fitted = super()._fit(mapping, index)
-        self.places[fitted.start] = self._walked_to
-        return fitted
-
-    def _walk(self, address: int) -> Mapping | None:
-        self._core.counters.tlb_misses += 1
-        self._walked_to = self.gpu
-        try:
-            return self._translate(address)
-        except Miss as miss:
-            if len(self.misses) >= REMEMBERED:
-                self.misses.clear()
-            self.misses[address] = miss
-            return None
-
     def _translate(self, address: int) -> Mapping:
+        self._core.counters.tlb_misses += 1
         registers, hub = self._registers, self._hub
         tlb = f"{hub}MC_VM_MX_L1_TLB_CNTL"
         if (
@@ -230,13 +182,13 @@ class Translator(GpuSpace):
         entries, position, shift = leaf
         indices = _INDICES[: len(entries)]
         alike = (entries & ~(FRAGMENT_MASK << FRAGMENT_SHIFT)) - (indices << shift)
-        first, last = _around(alike == alike[position], position)
+        first, last = stretch_around(alike == alike[position], position)
         # A fragment lets the TLB use this one entry for the whole aligned block around it (amdgpu_vm_pte_fragment).
         bits = np.maximum((entries >> FRAGMENT_SHIFT & FRAGMENT_MASK) - (shift - PAGE_SHIFT), 0)
         starts = indices >> bits << bits
         honest = (starts >= first) & (starts + (1 << bits) <= last)
         if honest[position]:
-            return _around(honest & (indices >= first) & (indices < last), position)
+            return stretch_around(honest & (indices >= first) & (indices < last), position)
         size = 1 << int(bits[position]) + shift
         if (first, last) == (0, ENTRIES) and self._spans_tables(leaf, offset, size, span):
             return first, last
@@ -271,25 +223,11 @@ class Translator(GpuSpace):
                 above = min(above, start - physical)
             else:
                 raise Miss("VALID", f"VRAM offset {physical:#x} lies in {owner}")
-        return _mapping(address, vram.address + physical, below, above, permissions)
+        return mapping_around(address, vram.address + physical, below, above, permissions)
 
     def _on_bus(self, address: int, dma: int, below: int, above: int, permissions: Access) -> Mapping:
         try:
             window = self._core.slot.bus.translate(dma)
         except DmaFault as fault:
             raise Miss("VALID", str(fault)) from None
-        below, above = min(below, dma - window.start), min(above, window.end - dma)
-        self._walked_to = window.place
-        self._dma.append((dma - below, below + above, address - below))
-        return _mapping(address, window.host_address + dma - window.start, below, above, permissions)
-
-
-def _mapping(address: int, host_address: int, below: int, above: int, permissions: Access) -> Mapping:
-    return Mapping(address - below, min(address + above, ADDRESS_LIMIT - 1), host_address - below, permissions)
-
-
-def _around(good: npt.NDArray[np.bool_], position: int) -> tuple[int, int]:
-    """The stretch of true values that includes `position`."""
-    marks = good.tobytes()
-    end = marks.find(0, position)
-    return marks.rfind(0, 0, position) + 1, len(marks) if end < 0 else end
+        return self._in_window(address, window, dma, below, above, permissions)
