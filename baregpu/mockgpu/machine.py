@@ -1,5 +1,6 @@
 """Builds the machine that MOCKGPU and MOCKGPU_OPTIONS describe."""
 
+from collections.abc import Callable
 from functools import partial
 
 from baregpu.core.errors import Error
@@ -7,12 +8,14 @@ from baregpu.mockgpu.amd.card import VENDOR_ID, Card, build_card
 from baregpu.mockgpu.host import MockHost
 from baregpu.mockgpu.kfd.driver import KfdDriver
 from baregpu.mockgpu.pci.config import Identity
+from baregpu.mockgpu.pci.device import PciDevice, Slot
 from baregpu.mockgpu.pci.function import HIGH_WINDOW_BYTES
 from baregpu.mockgpu.pci.kernel import PciKernel, publish_held_card
 from baregpu.mockgpu.pci.storage import exclusive
 from baregpu.mockgpu.spec import (
     ADRENO_CHIPS,
     AMD_CHIPS,
+    BARE_CHIPS,
     NVIDIA_CHIPS,
     Options,
     check_options_apply,
@@ -26,12 +29,10 @@ def create_host(spec: str, options: str) -> MockHost:
     gpus, variants = parse_gpus(spec), parse_options(options)
     check_options_apply(options, gpus)
     amd = {number: gpu for number, gpu in enumerate(gpus) if gpu.chip in AMD_CHIPS}
-    held, bare = (
-        {number: build_card(gpu.chip, variants) for number, gpu in amd.items() if gpu.pci == pci}
-        for pci in (False, True)
-    )
+    held = {number: build_card(gpu.chip, variants) for number, gpu in amd.items() if not gpu.pci}
+    bare = {number: gpu.chip for number, gpu in enumerate(gpus) if gpu.pci}
     if not bare and (variants.fault or variants.obstacle):
-        chip = amd[min(amd)].chip
+        chip = next((gpu.chip for gpu in gpus if gpu.chip in BARE_CHIPS), BARE_CHIPS[0])
         raise Error(f"MOCKGPU_OPTIONS: `fault` and `obstacle` need a bare card; write MOCKGPU={chip}:pci")
     host = MockHost()
     host.fabric.options = variants
@@ -40,7 +41,7 @@ def create_host(spec: str, options: str) -> MockHost:
     host.add_text("/proc/sys/kernel/osrelease", f"{variants.linux}.0\n")
     if held:
         _load_amdgpu(host, held, variants)
-    if nvidia := {number: gpu.chip for number, gpu in enumerate(gpus) if gpu.chip in NVIDIA_CHIPS}:
+    if nvidia := {number: gpu.chip for number, gpu in enumerate(gpus) if gpu.chip in NVIDIA_CHIPS and not gpu.pci}:
         _load_nvidia(host, nvidia, variants)
     for number, gpu in enumerate(gpus):
         if gpu.chip in ADRENO_CHIPS:
@@ -48,11 +49,30 @@ def create_host(spec: str, options: str) -> MockHost:
 
             KgslDriver(host, number, variants).install()
     if bare:
-        from baregpu.mockgpu.amd.pci.device import create_device
-
-        with exclusive(variants.state):
-            PciKernel(host, variants).install({number: partial(create_device, card) for number, card in bare.items()})
+        _plug_in(host, bare, variants)
     return host
+
+
+def _plug_in(host: MockHost, chips: dict[int, str], options: Options) -> None:
+    builders: dict[int, Callable[[Slot], PciDevice]] = {}
+    faults: list[str] = []
+    for number, chip in chips.items():
+        if chip in AMD_CHIPS:
+            from baregpu.mockgpu.amd.pci import device as amd
+
+            builders[number] = partial(amd.create_device, build_card(chip, options))
+            faults += amd.FAULTS
+        else:
+            from baregpu.mockgpu.nv import card
+            from baregpu.mockgpu.nv.pci import device as nvidia
+
+            builders[number] = partial(nvidia.create_device, card.build_card(chip, options))
+            faults += nvidia.faults_of(chip)
+    if options.fault and options.fault.name not in faults:
+        known = ", ".join(dict.fromkeys(faults))
+        raise Error(f"MOCKGPU_OPTIONS: unknown fault {options.fault.name!r}; choose from {known}")
+    with exclusive(options.state):
+        PciKernel(host, options).install(builders)
 
 
 def _add_checks(host: MockHost, options: Options) -> None:

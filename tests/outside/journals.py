@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from baregpu.mockgpu.amd.pci.asic import ASICS, bindings
-from baregpu.mockgpu.amd.pci.journal import JOURNAL_ENTRIES, Entry
+from baregpu.mockgpu.pci.journal import JOURNAL_ENTRIES, Entry
 from tests.machines import run_command, run_python
 from tests.mockgpu.run.launch import MOCK_RUN
 from tests.outside.peer.__main__ import RESULT_CHECKS, interface_of

@@ -1,11 +1,13 @@
 """What a mock PCI card implements, and what it is given.
 
-The machine builds an AMD card with `baregpu.mockgpu.amd.pci.device.create_device(card: Card, slot: Slot)`, and shows
-it as `host.cards[n]`, where n is the GPU's number. It adds the bridges above the card and its audio function.
+The machine builds a card with `create_device(card, slot)` of `mockgpu.amd.pci.device` or `mockgpu.nv.pci.device`, and
+shows it as `host.cards[n]`, where n is the GPU's number. It adds the bridges above the card and its audio function.
 """
 
 from __future__ import annotations
 
+import os
+import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,6 +17,11 @@ from baregpu.mockgpu.pci.bus import Bus, DmaWindow
 from baregpu.mockgpu.pci.config import Bar, ConfigSpace, Identity
 from baregpu.mockgpu.pci.storage import Storage
 from baregpu.mockgpu.spec import Options
+
+BUS_FAULTS = (
+    "offbus",  # After the Nth register write, everything reads as all ones.
+    "die",  # After the Nth register write, the process is killed.
+)
 
 
 class Slot(NamedTuple):
@@ -40,6 +47,19 @@ class PciDevice(ABC):
         self.slot = slot
         self.bus = slot.bus
         self.config = ConfigSpace(identity, bars, slot.storage.memory("config", ConfigSpace.STORED_BYTES))
+        if slot.options.fault in (("offbus", 0), ("offbus", None)):
+            self.config.on_bus = False
+
+    def strike(self, writes: int) -> bool:
+        """Apply BUS_FAULTS, after so many register writes. True if the card fell off the bus, and must halt."""
+        fault = self.slot.options.fault
+        if not fault or fault.name not in BUS_FAULTS or writes < (fault.at or 0):
+            return False
+        if fault.name == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.slot.host.log.add(f"card {self.slot.address}: it fell off the bus, as fault=offbus asks")
+        self.config.on_bus = False
+        return True
 
     @abstractmethod
     def read_register(self, bar: int, offset: int) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from baregpu.core.errors import Error
-from baregpu.mockgpu.amd.pci import state
+from baregpu.mockgpu.pci import state
 from tests.mockgpu.card.rig import DATA, ComputeQueue
 from tests.mockgpu.client import settle
 

@@ -15,9 +15,9 @@ from baregpu.mockgpu.amd.pci.interrupts import InterruptRing
 from baregpu.mockgpu.amd.pci.nbio import Nbio
 from baregpu.mockgpu.amd.pci.psp import Psp
 from baregpu.mockgpu.amd.pci.queue import Links
-from baregpu.mockgpu.amd.pci.registers import ALL_ONES, Refused, UnknownRegister
 from baregpu.mockgpu.amd.pci.smu import DEBUG_MAILBOX, Smu
 from baregpu.mockgpu.pci.config import MSI, ConfigSpace
+from baregpu.mockgpu.pci.core import ALL_ONES, Refused, UnknownRegister
 
 RESET_SECONDS = 0.05
 """For so long after a mode-1 reset the chip does not answer. Linux allows a real one 0.5 to 1 s."""

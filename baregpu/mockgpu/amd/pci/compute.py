@@ -9,10 +9,10 @@ from baregpu.mockgpu.amd.packets import IllegalPacket
 from baregpu.mockgpu.amd.pci.firmware import RS64_START_ADDRESS
 from baregpu.mockgpu.amd.pci.nbio import GC_PORTS
 from baregpu.mockgpu.amd.pci.queue import RING_SHIFT, Links, Queue, Setup
-from baregpu.mockgpu.amd.pci.registers import Refused
 from baregpu.mockgpu.amd.pm4 import Pm4Processor
 from baregpu.mockgpu.amd.processor import Ring
 from baregpu.mockgpu.memory import Access, MemoryFault
+from baregpu.mockgpu.pci.core import Refused
 
 MEC = 1  # GRBM_GFX_CNTL.MEID
 QUEUES_PER_PIPE = 4

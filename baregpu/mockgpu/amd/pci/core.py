@@ -1,79 +1,29 @@
 """What all blocks of a chip share."""
 
-from __future__ import annotations
-
-import threading
 from collections import deque
-from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from dataclasses import dataclass
 
 from baregpu.mockgpu.amd.card import Card
 from baregpu.mockgpu.amd.pci.asic import Asic
-from baregpu.mockgpu.amd.pci.journal import Counters, Entry, Kind
 from baregpu.mockgpu.amd.pci.registers import RegisterFile
-from baregpu.mockgpu.amd.pci.state import State
+from baregpu.mockgpu.pci.core import CardCore
 from baregpu.mockgpu.pci.device import Slot
+from baregpu.mockgpu.pci.journal import CardCounters, Entry
 from baregpu.mockgpu.pci.vram import Vram
 
-Arguments = TypeVarTuple("Arguments")
-Result = TypeVar("Result")
+
+@dataclass(slots=True)
+class Counters(CardCounters):
+    psp_commands: int = 0
+    """To the boot loader, to the secure OS's mailbox and through its ring."""
+    smu_messages: int = 0
+    hdp_flushes: int = 0
 
 
-class Core:
-    """A thread may change the state only within `transact`."""
-
+class Core(CardCore[Counters]):
     def __init__(
         self, card: Card, asic: Asic, slot: Slot, vram: Vram, counters: Counters, journal: deque[Entry]
     ) -> None:
-        self.card, self.asic, self.slot, self.vram = card, asic, slot, vram
-        self.counters, self.journal = counters, journal
-        self.state = State(slot.storage.folder)
+        super().__init__(slot, vram, counters, journal)
+        self.card, self.asic = card, asic
         self.registers = RegisterFile(asic, self.state)
-        self._lock = threading.RLock()
-        self._afterwards: list[Callable[[], None]] = []
-        self._last_line = ""
-
-    def transact(self, action: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        """Run an action alone, and keep what it changed. It is no context manager, which Ctrl-C could leave locked."""
-        with self._lock:
-            try:
-                result = action(*arguments)
-            finally:
-                self.state.commit()
-            if not self._afterwards:
-                return result
-            later, self._afterwards = self._afterwards, []
-        for step in later:
-            step()
-        return result
-
-    def afterwards(self, action: Callable[[], None]) -> None:
-        """Run when the transaction has ended: for waiting on a thread that may need a transaction of its own."""
-        self._afterwards.append(action)
-
-    def record(self, kind: Kind, name: str, value: int = 0) -> None:
-        entry = Entry(kind, name, value)
-        # A driver that writes a register in a polling loop would push all else out.
-        if kind != "write" or not self.journal or self.journal[-1] != entry:
-            self.journal.append(entry)
-
-    def log(self, block: str, text: str) -> None:
-        """A line in the kernel log. A driver that polls gets it once."""
-        line = f"card {self.slot.address}: {block}: {text}"
-        if line != self._last_line:
-            self._last_line = line
-            self.slot.host.log.add(line)
-
-    def refuse(self, block: str, reason: object) -> None:
-        self.counters.refusals += 1
-        self.record("refusal", f"{block}: {reason}")
-        self.log(block, str(reason))
-
-    def reset_engine(self, name: str) -> None:
-        self.counters.engine_resets += 1
-        self.record("reset", name)
-
-    def injected(self, name: str, count: int = 1) -> bool:
-        """Whether `fault=NAME@N` strikes now, when the thing that it counts has happened `count` times."""
-        fault = self.slot.options.fault
-        return fault is not None and fault.name == name and count >= (fault.at or 0)

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import os
-import signal
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from baregpu.core.errors import Error
 from baregpu.core.registers import WORD_BITS, WORD_BYTES
 from baregpu.mockgpu.amd.card import SMALL_BAR_BYTES, VENDOR_ID, Card
 from baregpu.mockgpu.amd.pci.asic import ASICS
+from baregpu.mockgpu.amd.pci.core import Core, Counters
 from baregpu.mockgpu.amd.pci.doorbells import DOORBELL_BYTES, Doorbells
 from baregpu.mockgpu.amd.pci.firmware import firmware_files
-from baregpu.mockgpu.amd.pci.journal import Counters, new_journal
 from baregpu.mockgpu.pci.bus import DmaWindow
 from baregpu.mockgpu.pci.config import Bar, Identity
-from baregpu.mockgpu.pci.device import PciDevice, Slot
+from baregpu.mockgpu.pci.device import BUS_FAULTS, PciDevice, Slot
+from baregpu.mockgpu.pci.journal import new_journal
 from baregpu.mockgpu.pci.vram import Vram
 from baregpu.mockgpu.traffic import FLUSH_REGISTERS
 
@@ -28,8 +26,7 @@ VRAM_BAR, DOORBELL_BAR, REGISTER_BAR = 0, 2, 5
 REMAP_PAGE = range(0x7F000, 0x80000)
 """The hole among the registers to which drivers move the HDP flush (nbio_v4_3_set_reg_remap)."""
 FAULTS = (
-    "offbus",  # After the Nth register write, everything reads as all ones.
-    "die",  # After the Nth register write, the process is killed.
+    *BUS_FAULTS,
     "psp-silent",  # From its Nth command on, the PSP does not answer.
     "smu-silent",  # From its Nth message on, the SMU does not answer.
     "load-refused",  # The PSP refuses the Nth image, and all after it.
@@ -91,19 +88,13 @@ class AmdDevice(PciDevice):
             return
         for word in range(width // WORD_BYTES):
             chip.write(offset // WORD_BYTES + word, value >> word * WORD_BITS & (1 << WORD_BITS) - 1)
-        fault = self.slot.options.fault
-        if fault and fault.name in ("die", "offbus") and self.counters.register_writes >= (fault.at or 0):
-            if fault.name == "die":
-                os.kill(os.getpid(), signal.SIGKILL)
-            self.slot.host.log.add(f"card {self.slot.address}: it fell off the bus, as fault=offbus asks")
-            self.config.on_bus = False
+        if self.strike(self.counters.register_writes):
             chip.halt()
 
     def _attached(self) -> Chip:
         if self._chip is None:
             # Here, so that a card that nobody opens does not pay for the blocks and their bindings.
             from baregpu.mockgpu.amd.pci.chip import Chip
-            from baregpu.mockgpu.amd.pci.core import Core
 
             core = Core(self.card, self.asic, self.slot, self.vram, self.counters, self.journal)
             self._chip = Chip(core, self._doorbells, self.config)
@@ -111,10 +102,4 @@ class AmdDevice(PciDevice):
 
 
 def create_device(card: Card, slot: Slot) -> AmdDevice:
-    fault = slot.options.fault
-    if fault and fault.name not in FAULTS:
-        raise Error(f"MOCKGPU_OPTIONS: unknown fault {fault.name!r}; choose from {', '.join(FAULTS)}")
-    device = AmdDevice(card, slot)
-    if fault == ("offbus", 0) or fault == ("offbus", None):
-        device.config.on_bus = False
-    return device
+    return AmdDevice(card, slot)

@@ -7,9 +7,9 @@ from baregpu.mockgpu.amd.card import clock_counter
 from baregpu.mockgpu.amd.pci.asic import bindings
 from baregpu.mockgpu.amd.pci.compute import Mec
 from baregpu.mockgpu.amd.pci.queue import Links, Queue
-from baregpu.mockgpu.amd.pci.registers import Refused
 from baregpu.mockgpu.amd.pci.sdma import CopyEngine
 from baregpu.mockgpu.amd.pci.smu import Smu
+from baregpu.mockgpu.pci.core import Refused
 
 BOOT_STATUS = "RLC_RLCS_BOOTLOAD_STATUS"
 _ALWAYS_ON = ("SCRATCH_REG", "GRBM_GFX_")

@@ -3,9 +3,9 @@
 from functools import partial
 
 from baregpu.mockgpu.amd.pci.core import Core
-from baregpu.mockgpu.amd.pci.registers import Refused
 from baregpu.mockgpu.amd.pci.walker import ADDRESS_MASK, FB_SHIFT, PAGE_SHIFT, Translator
 from baregpu.mockgpu.memory import Access, FaultReason, MemoryFault
+from baregpu.mockgpu.pci.core import Refused
 from baregpu.mockgpu.pci.tlb import Miss
 
 INVALIDATION_ENGINES = 18

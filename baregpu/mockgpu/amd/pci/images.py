@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from baregpu.mockgpu.amd.pci.asic import ASICS
-from baregpu.mockgpu.amd.pci.registers import Refused
+from baregpu.mockgpu.pci.core import Refused
 
 MAGIC = b"$PS1"
 HEADER = struct.Struct("<16x4sII44xI12xH6xI4s4xI96x48s")

@@ -11,8 +11,8 @@ from baregpu.mockgpu.amd.pci.core import Core
 from baregpu.mockgpu.amd.pci.doorbells import Doorbells
 from baregpu.mockgpu.amd.pci.hub import Hub
 from baregpu.mockgpu.amd.pci.nbio import IH_PORTS, Nbio
-from baregpu.mockgpu.amd.pci.registers import Refused
 from baregpu.mockgpu.pci.bus import DmaFault
+from baregpu.mockgpu.pci.core import Refused
 
 ENTRY = struct.Struct("<4BQ3I8x")  # As amdgpu_ih_decode_iv_helper reads it.
 TIMESTAMP_MASK = (1 << 48) - 1

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from baregpu.core.registers import WORD_BITS, WORD_BYTES
 from baregpu.core.units import MIB
 from baregpu.mockgpu.amd.pci.core import Core
-from baregpu.mockgpu.amd.pci.registers import Refused
+from baregpu.mockgpu.pci.core import Refused
 
 VRAM_SELECTED = 1 << 31  # In MM_INDEX, whose other bits go on in MM_INDEX_HI (amdgpu_device_mm_access).
 _MEMORY_SIZE = "RCC_DEV0_EPF0_RCC_CONFIG_MEMSIZE"

@@ -12,8 +12,8 @@ from baregpu.mockgpu.amd.pci import images
 from baregpu.mockgpu.amd.pci.core import Core
 from baregpu.mockgpu.amd.pci.firmware import SOS_VERSIONS
 from baregpu.mockgpu.amd.pci.hub import FB_BASE, Hub
-from baregpu.mockgpu.amd.pci.registers import ALL_ONES, Refused
 from baregpu.mockgpu.amd.pci.smu import Smu
+from baregpu.mockgpu.pci.core import ALL_ONES, Refused
 
 # The mailboxes, by their number among the C2PMSG registers (psp_v13_0.c).
 BOOT_DONE, BOOT_COMMAND, BOOT_ADDRESS, SOS_VERSION = 33, 35, 36, 58

@@ -12,11 +12,11 @@ from baregpu.mockgpu.amd.pci.doorbells import DOORBELL_BYTES, Doorbells
 from baregpu.mockgpu.amd.pci.hub import Hub
 from baregpu.mockgpu.amd.pci.interrupts import Event, InterruptRing
 from baregpu.mockgpu.amd.pci.nbio import Nbio
-from baregpu.mockgpu.amd.pci.registers import Refused
 from baregpu.mockgpu.amd.pci.walker import ADDRESS_MASK, PAGE_SHIFT
 from baregpu.mockgpu.amd.processor import Processor, Ring, Wiring
 from baregpu.mockgpu.failures import page_fault
 from baregpu.mockgpu.memory import Access, MemoryFault
+from baregpu.mockgpu.pci.core import Refused
 
 RING_SHIFT = 8
 # In a fault's second word, above the top of its address (AMDGPU_GMC9_FAULT_SOURCE_DATA_*).

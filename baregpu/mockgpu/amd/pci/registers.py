@@ -2,20 +2,10 @@
 
 from collections.abc import Callable
 
-from baregpu.core.errors import Error
 from baregpu.core.registers import WORD_BITS, WORD_BYTES, Register
 from baregpu.mockgpu.amd.pci.asic import Asic, bindings
-from baregpu.mockgpu.amd.pci.state import State
-
-ALL_ONES = 0xFFFFFFFF
-
-
-class UnknownRegister(Error):
-    """An access to an address at which the mock has no register."""
-
-
-class Refused(Exception):
-    """A wrong order or a missing step. The reason ends with the part of Linux that shows the right way."""
+from baregpu.mockgpu.pci.core import ALL_ONES, UnknownRegister
+from baregpu.mockgpu.pci.state import State
 
 
 class RegisterFile:

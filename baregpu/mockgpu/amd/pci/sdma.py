@@ -8,10 +8,10 @@ from baregpu.core.registers import WORD_BYTES
 from baregpu.mockgpu.amd.packets import IllegalPacket
 from baregpu.mockgpu.amd.pci.nbio import SDMA_PORTS
 from baregpu.mockgpu.amd.pci.queue import RING_SHIFT, Links, Queue, Setup
-from baregpu.mockgpu.amd.pci.registers import Refused
 from baregpu.mockgpu.amd.processor import Ring
 from baregpu.mockgpu.amd.sdma import SdmaProcessor
 from baregpu.mockgpu.memory import MemoryFault
+from baregpu.mockgpu.pci.core import Refused
 
 QUEUES_PER_ENGINE = 8
 FIRST_CLIENT = 13  # gfxhub_client_ids

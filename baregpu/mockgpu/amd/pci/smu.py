@@ -7,7 +7,7 @@ from baregpu.core.registers import WORD_BITS, WORD_BYTES
 from baregpu.mockgpu.amd.pci.asic import bindings
 from baregpu.mockgpu.amd.pci.core import Core
 from baregpu.mockgpu.amd.pci.hub import Hub
-from baregpu.mockgpu.amd.pci.registers import ALL_ONES, Refused
+from baregpu.mockgpu.pci.core import ALL_ONES, Refused
 
 # Each mailbox: message, argument, response.
 MAILBOX = tuple(f"MP1_SMN_C2PMSG_{number}" for number in (66, 82, 90))

@@ -6,36 +6,33 @@ from typing import Literal, NamedTuple
 
 JOURNAL_ENTRIES = 1 << 16
 
-Kind = Literal["write", "psp", "smu", "firmware", "reset", "refusal"]
+Kind = Literal["write", "firmware", "reset", "refusal", "psp", "smu", "stage", "rpc", "event"]
+"""Only AMD's card has "psp" and "smu", and only NVIDIA's has the last three."""
 
 
 class Entry(NamedTuple):
     kind: Kind
     name: str
-    """The register, command, message, firmware type or thing reset; for a refusal, its reason."""
+    """The register, command, message, stage, firmware type or thing reset; for a refusal, its reason."""
     value: int = 0
     """What was written, the message's argument, or the firmware's size."""
 
 
 @dataclass(slots=True)
-class Counters:
+class CardCounters:
     register_reads: int = 0
     register_writes: int = 0
     """Without doorbells. `fault=die@N` and `fault=offbus@N` count these."""
-    psp_commands: int = 0
-    """To the boot loader, to the secure OS's mailbox and through its ring."""
-    smu_messages: int = 0
     firmware_loads: int = 0
     resets: int = 0
-    """Of the whole card: mode 1, or by the bus."""
+    """Of the whole card."""
     engine_resets: int = 0
-    """Of a queue, a pipe or an engine."""
-    hdp_flushes: int = 0
+    """Of a queue, a pipe, an engine or a falcon."""
     tlb_invalidations: int = 0
     tlb_misses: int = 0
     interrupts: int = 0
     faults: int = 0
-    """Queues that failed."""
+    """Queues or channels that failed."""
     refusals: int = 0
 
 
