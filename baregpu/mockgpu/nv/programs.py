@@ -6,6 +6,7 @@ code, in the same allocation. The first also tells what the kernel needs.
 
 from __future__ import annotations
 
+import contextlib
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from baregpu.mockgpu.nv import cubin
 from baregpu.mockgpu.nv.card import Card
 from baregpu.mockgpu.nv.cubin import BadCubin, Cubin, Kernel
 from baregpu.mockgpu.nv.failures import LaunchError
+from baregpu.mockgpu.pci.tlb import Tlb
 
 CODE_ALIGNMENT = 128
 FIRST_SEARCH_BYTES = 32 * KIB
@@ -68,7 +70,7 @@ class Program:
 def find_program(address: int, space: AddressSpace, card: Card) -> Program:
     if address % CODE_ALIGNMENT:
         raise LaunchError(f"the program at {address:#x} is not aligned to {CODE_ALIGNMENT} bytes, as its section asks")
-    lowest = max(space.find(address, Access.READ).start, address - MAX_IMAGE_BYTES)
+    lowest = _mapped_from(address, space)
     start, step, before = address, FIRST_SEARCH_BYTES, b""
     while start > lowest:
         size = min(step, start - lowest)
@@ -79,6 +81,15 @@ def find_program(address: int, space: AddressSpace, card: Card) -> Program:
             if file := _cubin_around(address, start + end, space):
                 return _from_cubin(file, start + end, address, space, card)
     return _from_sections(before, start, address, space)
+
+
+def _mapped_from(address: int, space: AddressSpace) -> int:
+    """Where the program's buffer may start. Through page tables, one buffer can be many mappings."""
+    start, lowest = space.find(address, Access.READ).start, max(address - MAX_IMAGE_BYTES, 0)
+    with contextlib.suppress(MemoryFault):
+        while start > lowest and isinstance(space, Tlb):
+            start = space.find(start - 1, Access.READ).start
+    return max(start, lowest)
 
 
 def _cubin_around(address: int, start: int, space: AddressSpace) -> Cubin | None:

@@ -5,7 +5,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from baregpu.mockgpu.diagnostics import KernelLog
@@ -128,6 +128,10 @@ class Bus:
         with self._spans(address, len(data), write=True) as spans:
             for host, done, length in spans:
                 ctypes.memmove(host, bytes(data[done : done + length]), length)
+
+    def held(self) -> AbstractContextManager[object]:
+        """Meanwhile, no window that `translate` gives loses its memory."""
+        return self._domain.lock
 
     def interrupt(self) -> None:
         """Send the first MSI vector. It is lost unless MSI and bus mastering are on."""
