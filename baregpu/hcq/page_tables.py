@@ -23,6 +23,8 @@ class Level(NamedTuple):
     index_bits: int
     holds_pages: bool
     entry_bytes: int = 8
+    beside_next: bool = False
+    """Its tables hold only pages, and hang from the same entries as the next level's: NVIDIA's dual entries."""
 
 
 class Format(ABC, Generic[Attributes]):
@@ -31,7 +33,10 @@ class Format(ABC, Generic[Attributes]):
 
     @abstractmethod
     def table_entry(self, depth: int, table: int) -> int:
-        """An entry at `depth` that leads to the table at this physical address."""
+        """An entry that leads to the table of level `depth + 1` at this physical address.
+
+        An entry that leads to two tables is the OR of what this gives for each.
+        """
 
     @abstractmethod
     def page_entry(self, depth: int, physical: int, fragment_shift: int, attributes: Attributes) -> int:
@@ -65,7 +70,9 @@ class TableMemory(ABC):
 @dataclass(slots=True)
 class _Table:
     address: int
-    children: dict[int, _Table] = field(default_factory=dict)
+    depth: int
+    children: dict[int, dict[int, _Table]] = field(default_factory=dict)
+    """By index, then by depth."""
     pages: int = 0
 
 
@@ -86,6 +93,11 @@ class PageTables(Generic[Attributes]):
         self._format = format
         self._levels = format.levels
         self._memory = memory
+        self._paths = [
+            [depth for depth in range(1, last + 1) if depth == last or not self._levels[depth].beside_next]
+            for last in range(len(self._levels))
+        ]
+        """For each depth, the depths of the tables on the way there, after the root."""
         self._ranges: list[Run] = []
         self._spans: dict[int, list[_Span]] = {}
         self.entries_written = 0
@@ -112,11 +124,11 @@ class PageTables(Generic[Attributes]):
         written = self._spans[virtual] = []
         try:
             for span in self._split(virtual, merged):
-                table = self._table_for(span)
+                table = self._walk(span.depth, span.virtual)[-1]
                 # Noted first, so that a write which is interrupted is undone too.
                 table.pages += span.pages
                 written.append(span)
-                self._write(table, span.depth, span.virtual, self._page_entries(span, attributes))
+                self._write(table, span.virtual, self._page_entries(span, attributes))
         except BaseException:
             self.unmap(virtual)
             raise
@@ -131,14 +143,21 @@ class PageTables(Generic[Attributes]):
             raise ValueError(f"no mapping starts at {virtual:#x}")
         whole = self._ranges.pop(bisect.bisect_left(self._ranges, virtual, key=lambda run: run.address))
         for span in self._spans.pop(virtual):
-            table = self._table_for(span)
-            self._write(table, span.depth, span.virtual, [self._format.empty_entry(span.depth)] * span.pages)
+            table = self._walk(span.depth, span.virtual)[-1]
+            self._write(table, span.virtual, [self._format.empty_entry(span.depth)] * span.pages)
             table.pages -= span.pages
-        unused = list(self._detach_empty(self._root, 0, 0, whole))
+        unused = list(self._detach_empty(self._root, 0, whole))
         self._memory.flush()
         # Only now: until the flush, the device may still have been walking them.
-        for depth, table in unused:
-            self._memory.free(table.address, self._table_bytes(depth))
+        for table in unused:
+            self._memory.free(table.address, self._table_bytes(table.depth))
+
+    def lend(self, depth: int, virtual: int) -> list[int]:
+        """The tables from the root down to `depth`, for firmware that writes entries of its own. They stay for good."""
+        path = self._walk(depth, virtual)
+        path[-1].pages += 1
+        self._memory.flush()
+        return [table.address for table in path]
 
     def _split(self, virtual: int, runs: Sequence[Run]) -> Iterator[_Span]:
         for physical, size in runs:
@@ -164,38 +183,53 @@ class PageTables(Generic[Attributes]):
             for number in range(span.pages)
         ]
 
-    def _table_for(self, span: _Span) -> _Table:
-        table = self._root
-        for depth in range(span.depth):
-            index = self._index(depth, span.virtual)
-            if index not in table.children:
-                child = table.children[index] = self._new_table(depth + 1)
-                self._write(table, depth, span.virtual, [self._format.table_entry(depth, child.address)])
-            table = table.children[index]
-        return table
+    def _walk(self, depth: int, virtual: int) -> list[_Table]:
+        """The tables from the root down to `depth`. Those that are missing are made."""
+        path = [self._root]
+        for below in self._paths[depth]:
+            table = path[-1]
+            index = self._index(table.depth, virtual)
+            if below not in table.children.get(index, ()):
+                child = self._new_table(below)
+                table.children.setdefault(index, {})[below] = child
+                self._link(table, virtual)
+            path.append(table.children[index][below])
+        return path
 
-    def _detach_empty(self, table: _Table, depth: int, base: int, within: Run) -> Iterator[tuple[int, _Table]]:
-        shift = self._levels[depth].shift
-        for index, child in list(table.children.items()):
-            start = base + (index << shift)
-            if start < within.end and within.address < start + (1 << shift):
-                yield from self._detach_empty(child, depth + 1, start, within)
+    def _link(self, table: _Table, virtual: int) -> None:
+        """Write the entry that leads to the tables below, or to none."""
+        children = table.children.get(self._index(table.depth, virtual), {})
+        entry = 0 if children else self._format.empty_entry(table.depth)
+        for child in children.values():
+            entry |= self._format.table_entry(child.depth - 1, child.address)
+        self._write(table, virtual, [entry])
+
+    def _detach_empty(self, table: _Table, base: int, within: Run) -> Iterator[_Table]:
+        level = self._levels[table.depth]
+        first = max(within.address - base, 0) >> level.shift
+        last = min(within.end - 1 - base >> level.shift, (1 << level.index_bits) - 1)
+        for index in table.children.keys() & range(first, last + 1) if table.children else ():
+            start, children = base + (index << level.shift), table.children[index]
+            for child in list(children.values()):
+                yield from self._detach_empty(child, start, within)
                 if not child.pages and not child.children:
-                    del table.children[index]
-                    self._write(table, depth, start, [self._format.empty_entry(depth)])
-                    yield depth + 1, child
+                    del children[child.depth]
+                    if not children:
+                        del table.children[index]
+                    self._link(table, start)
+                    yield child
 
     def _new_table(self, depth: int) -> _Table:
         level = self._levels[depth]
-        table = _Table(self._memory.allocate(self._table_bytes(depth)))
+        table = _Table(self._memory.allocate(self._table_bytes(depth)), depth)
         empty = self._format.empty_entry(depth).to_bytes(level.entry_bytes, "little")
         self._memory.write(table.address, empty * (1 << level.index_bits))
         return table
 
-    def _write(self, table: _Table, depth: int, virtual: int, entries: Sequence[int]) -> None:
-        width = self._levels[depth].entry_bytes
+    def _write(self, table: _Table, virtual: int, entries: Sequence[int]) -> None:
+        width = self._levels[table.depth].entry_bytes
         content = b"".join(entry.to_bytes(width, "little") for entry in entries)
-        self._memory.write(table.address + self._index(depth, virtual) * width, content)
+        self._memory.write(table.address + self._index(table.depth, virtual) * width, content)
         self.entries_written += len(entries)
 
     def _index(self, depth: int, virtual: int) -> int:

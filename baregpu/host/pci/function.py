@@ -50,7 +50,7 @@ class PciFunction:
         """Whether an IOMMU confines the card to its DMA memory."""
         self.access = access.name
         """How it is reached, for reports: "VFIO", "VFIO without an IOMMU" or "sysfs"."""
-        self._host = access.host
+        self.host = access.host
         self._access = access
         self._name = f"PCI {self.info.address}"
         self._lock = threading.RLock()
@@ -97,7 +97,7 @@ class PciFunction:
         with self._doing(f"cannot resize BAR {bar}"):
             # Bit n of this file stands for 2^n MiB. Linux has it since 6.1.
             path = f"{self.info.folder}/resource{bar}_resize"
-            offered = int(self._host.optional_text(path) or "0", 16)
+            offered = int(self.host.optional_text(path) or "0", 16)
             orders = [order for order in range(offered.bit_length()) if offered >> order & 1]
             order = next((order for order in orders if wanted and MIB << order >= wanted), max(orders, default=None))
             if self.info.driver or order is None or MIB << order <= size:
@@ -105,8 +105,8 @@ class PciFunction:
             if any(mapping.size for mapping in self._bar_mappings):
                 raise ValueError(f"BAR {bar} of {self._name} cannot be resized while a BAR is mapped")
             with suppress(OSError):  # The bridges have no room. Linux has then assigned the old size again.
-                self._host.write_text(path, str(order))
-            before, self.info = self.info, sysfs.describe(self._host, self.info.address)
+                self.host.write_text(path, str(order))
+            before, self.info = self.info, sysfs.describe(self.host, self.info.address)
             if before.bars.keys() - self.info.bars.keys():
                 raise DeviceUnavailable(
                     f"Linux found no place for the BARs of {self._name} after resizing one; "
@@ -125,7 +125,7 @@ class PciFunction:
     def keep_link_awake(self) -> None:
         """Turn off ASPM on each link of the card. `claim` has done it, and `config.restore` keeps it so."""
         with self._doing("cannot turn off ASPM"):
-            link.keep_awake(self._host, self.info.address, self.config)
+            link.keep_awake(self.host, self.info.address, self.config)
 
     def allocate_dma(self, size: int, at: CpuAddress | None = None) -> DmaMemory:
         """Zeroed host memory for the card, in whole pages. `at` lies in a range from `Host.reserve`.
@@ -137,13 +137,13 @@ class PciFunction:
         size = align_up(size, PAGE_BYTES)
         with self._doing("cannot get DMA memory"), self._short_of_memory(size), ExitStack() as undo:
             if size >= CHECKED_ALLOCATION_BYTES:
-                free = available_memory(self._host, memory_groups(self._host))
+                free = available_memory(self.host, memory_groups(self.host))
                 if free is not None and size > free:
                     raise OutOfMemory(
                         f"{self._name} cannot have {format_bytes(size)} of host memory: {format_bytes(free)} are free"
                     )
             if at is None:
-                place = self._host.reserve(size, HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else PAGE_BYTES)
+                place = self.host.reserve(size, HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else PAGE_BYTES)
                 undo.callback(place.unmap)
                 at = place.address
             mapping, grant = self._access.dma.allocate(size, at)
@@ -168,7 +168,7 @@ class PciFunction:
         end = max(bar.address + bar.size for bar in other.info.bars.values())
         addressable = self.isolated or end <= 1 << self._access.dma_bits
         with explained(f"{self._name}: cannot find the way to {other._name}"):
-            return addressable and peers.routed(self._host, self.info.address, other.info.address)
+            return addressable and peers.routed(self.host, self.info.address, other.info.address)
 
     def reach_bar(self, mapping: Mapping, physical: int) -> DmaMemory:
         """Whole pages of a BAR of a function that it `reaches`: as the CPU has mapped them, and where they lie."""
@@ -209,7 +209,7 @@ class PciFunction:
         self._check()
         if self._interrupts:
             return self._interrupts.wait(seen, max(seconds, 0))
-        self._host.clock.sleep(min(max(seconds, 0), POLL_SECONDS))
+        self.host.clock.sleep(min(max(seconds, 0), POLL_SECONDS))
         return 0
 
     def release(self, *, stopped: bool = True, keep_mapped: bool = False) -> None:
@@ -245,7 +245,7 @@ class PciFunction:
         self._gone = f"{self._name} {reason}"
         self._memories.clear()
         self._access.files.close()
-        lock.release(self._host, self.info.address)
+        lock.release(self.host, self.info.address)
 
     def _disown(self) -> None:
         """In a forked child, which has none of the mappings: something else may come to lie at their addresses."""
@@ -274,7 +274,7 @@ class PciFunction:
                 raise
             if error.errno == errno.ENOSPC and not self.isolated:
                 reason = f"{SHARED_MEMORY} is full; run `sudo mount -o remount,size=75% {SHARED_MEMORY}`"
-            elif error.errno == errno.ENOMEM and (limit := process.pin_limit(self._host)) is not None:
+            elif error.errno == errno.ENOMEM and (limit := process.pin_limit(self.host)) is not None:
                 reason = f"RLIMIT_MEMLOCK allows {format_bytes(limit)} in all; {process.MEMLOCK_REMEDY}"
             else:
                 reason = f"{error.strerror}; free some buffers"
@@ -310,7 +310,7 @@ class PciFunction:
     def _drain(self) -> None:
         """Wait for reads that the card has begun. Its writes arrive before the answer to our own read does."""
         express = self.config.capability(pci.PCI_CAP_ID_EXP)
-        clock = self._host.clock
+        clock = self.host.clock
         deadline = clock.now() + DRAIN_SECONDS
         while express and self.config.read(express + pci.PCI_EXP_DEVSTA, 2) & pci.PCI_EXP_DEVSTA_TRPND:
             if clock.now() > deadline:

@@ -169,7 +169,7 @@ class Gpu:
     def _make_address_space(self) -> None:
         self.chip.locate_vram()
         self._dummy_page = self.function.allocate_dma(GPU_PAGE_BYTES).address()
-        self.memory = AddressSpace(self.chip, self.function, (self.gfx_hub, self.mm_hub))
+        self.memory = AddressSpace(self.chip, self.function, (self.gfx_hub, self.mm_hub), self.window)
         self.engines = Engines(self.chip, self.gfx, self.gfx_hub, self.interrupts, self.memory, self._doorbells)
 
     def _enable_interrupts(self) -> None:

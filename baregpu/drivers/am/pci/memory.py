@@ -1,29 +1,26 @@
 """A card's address space: VRAM and host memory behind page tables (amdgpu_vm_pt.c, gmc_v11_0.c, gmc_v12_0.c)."""
 
-import contextlib
 import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from baregpu.autogen import amd_vm
 from baregpu.core.errors import DeviceUnavailable
-from baregpu.core.units import GIB, KIB, MIB, GpuAddress, align_up
-from baregpu.drivers.am.pci.chip import Chip
+from baregpu.core.registers import WORD_BYTES
+from baregpu.core.units import GIB, KIB, GpuAddress
+from baregpu.drivers.am.pci.chip import HDP_MEMORY_FLUSH, Chip
 from baregpu.drivers.am.pci.hubs import END_ADDRESS, FIRST_ADDRESS, PAGE_SHIFT, Hub
+from baregpu.drivers.am.pci.models import REGISTER_BAR, VRAM_BAR
 from baregpu.drivers.am.pci.vram import GPU_PAGE_BYTES
-from baregpu.hcq.allocator import Region, Window
+from baregpu.hcq.allocator import Window
+from baregpu.hcq.bare_memory import Addresses, BareMemory, PciRegion
 from baregpu.hcq.page_tables import Format, Level, PageTables, TableMemory
 from baregpu.hcq.ranges import RangeAllocator, Run
-from baregpu.host.pci.dma import DmaMemory, DmaRun
+from baregpu.host.memory import PAGE_BYTES, Mapping
 from baregpu.host.pci.function import PciFunction
 
-HUGE_PAGE_BYTES = 2 * MIB
-FRAGMENT_BYTES = 64 * KIB
-"""The smallest fragment that the TLB keeps in its large partition."""
-GUARD_BYTES = 64 * KIB
-"""Left unmapped after each region, so that running off its end faults."""
 FRAGMENT_FIELD_SHIFT = 7
 MAX_FRAGMENT = 31
 ANY_ACCESS = (
@@ -31,8 +28,12 @@ ANY_ACCESS = (
 )
 
 # One for all cards, so that an address of one card faults on another.
-_addresses = RangeAllocator(FIRST_ADDRESS + GIB, END_ADDRESS - FIRST_ADDRESS - GIB)
-_addresses_lock = threading.Lock()
+_addresses = Addresses(
+    Run(FIRST_ADDRESS + GIB, END_ADDRESS - FIRST_ADDRESS - GIB),
+    guard=64 * KIB,
+    least_alignment=GPU_PAGE_BYTES,
+    most_alignment=GIB,
+)
 
 
 class Entries(Format[bool]):
@@ -84,19 +85,17 @@ class TablePool(TableMemory):
                 hub.invalidate()
 
 
-@dataclass(eq=False, slots=True)
-class PciRegion(Region):
-    reservation: Run
-    vram: Sequence[Run]
-    dma: DmaMemory | None
+class AddressSpace(BareMemory[bool]):
+    in_vram, on_bus = False, True
+    first_address = FIRST_ADDRESS
 
-
-class AddressSpace:
-    def __init__(self, chip: Chip, function: PciFunction, hubs: Sequence[Hub]) -> None:
+    def __init__(self, chip: Chip, function: PciFunction, hubs: Sequence[Hub], bar: Mapping) -> None:
+        tables = PageTables(Entries(chip), TablePool(chip, hubs))
+        super().__init__(function, chip.mmio.lock, tables, RangeAllocator(*chip.layout.heap), _addresses)
         self._chip = chip
-        self._function = function
-        self.tables = PageTables(Entries(chip), TablePool(chip, hubs))
-        self.heap = RangeAllocator(*chip.layout.heap)
+        self._bar = bar
+        self._flush_registers: dict[PciFunction, GpuAddress] = {}
+        self._flush_registers_lock = threading.Lock()
 
     def keep_out_of(self, reserved: Iterable[Run]) -> None:
         """VRAM that firmware uses. The ranges are sorted."""
@@ -109,65 +108,21 @@ class AddressSpace:
             if start < end:
                 taken = self.heap.reserve(start, end - start).end
 
-    def allocate(self, size: int, host: bool) -> PciRegion:
-        with self._chip.mmio.lock, contextlib.ExitStack() as undo:
-            dma, vram = None, []
-            if host:
-                dma = self._function.allocate_dma(size)
-                undo.callback(dma.free)
-                size = dma.size
-            else:
-                # From the top, which leaves the part that the BAR shows for as long as possible.
-                granule = FRAGMENT_BYTES if size >= FRAGMENT_BYTES else GPU_PAGE_BYTES
-                size = align_up(size, granule)
-                alignment = HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else granule
-                vram = self.heap.allocate_pieces(size, alignment, granule, high=True)
-                undo.callback(self._free_vram, vram)
-            reservation = _reserve(size, undo)
-            self.tables.map(reservation.address - FIRST_ADDRESS, dma.runs if dma else vram, host)
-            undo.pop_all()
-        cpu_address = dma.mapping.address if dma else None
-        return PciRegion(GpuAddress(reservation.address), size, cpu_address, reservation, vram, dma)
+    def whole_bar(self) -> tuple[Mapping, int] | None:
+        vram = self._chip.vram
+        return (self._bar, self.function.info.bars[VRAM_BAR].address) if vram.visible == vram.size else None
 
-    def free(self, region: PciRegion) -> None:
-        with self._chip.mmio.lock:
-            self.tables.unmap(region.address - FIRST_ADDRESS)
-            self._free_vram(region.vram)
-        if region.dma:
-            region.dma.free()
-        _release(region.reservation)
+    def map_peer(self, peer: BareMemory[Any], region: PciRegion) -> Window:
+        register = self._flush_register_of(peer.function)
+        return super().map_peer(peer, region)._replace(flush_register=register)
 
-    def open_window(self, parts: Iterable[DmaMemory], address: GpuAddress | None = None) -> Window:
-        """Map memory on the bus that is somebody else's: at the address that another bare card has for it, if any."""
-        with self._chip.mmio.lock, contextlib.ExitStack() as undo:
-            runs: list[DmaRun] = []
-            for part in parts:
-                undo.callback(part.free)
-                runs += part.runs
-            start = address or GpuAddress(_reserve(sum(run.size for run in runs), undo).address)
-            self.tables.map(start - FIRST_ADDRESS, runs, True)
-            grants = undo.pop_all()
-
-        def close() -> None:
-            with self._chip.mmio.lock:
-                self.tables.unmap(start - FIRST_ADDRESS)
-            grants.close()
-
-        return Window(start, close)
-
-    def _free_vram(self, runs: Sequence[Run]) -> None:
-        for run in runs:
-            self.heap.free(run)
-
-
-def _reserve(size: int, undo: contextlib.ExitStack) -> Run:
-    # Pages and fragments are only as large as both addresses are aligned.
-    with _addresses_lock:
-        reservation = _addresses.allocate(size + GUARD_BYTES, min(1 << size.bit_length() - 1, GIB))
-    undo.callback(_release, reservation)
-    return reservation
-
-
-def _release(reservation: Run) -> None:
-    with _addresses_lock:
-        _addresses.free(reservation)
+    def _flush_register_of(self, peer: PciFunction) -> GpuAddress:
+        """Its page holds nothing else, which is why Linux moves it there too, and lets processes map it."""
+        with self._flush_registers_lock:
+            if peer not in self._flush_registers:
+                offset = HDP_MEMORY_FLUSH.offset * WORD_BYTES
+                page = peer.map_registers(REGISTER_BAR, offset, PAGE_BYTES).mapping
+                physical = peer.info.bars[REGISTER_BAR].address + offset
+                grant = self.function.reach_bar(Mapping(page.address, page.size), physical)
+                self._flush_registers[peer] = self.open_window([grant]).address
+            return self._flush_registers[peer]

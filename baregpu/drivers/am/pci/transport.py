@@ -10,17 +10,14 @@ from baregpu.drivers.am.pci.engines import MAILBOX, READ_POINTER, HardwareRing
 from baregpu.drivers.am.pci.family import FAMILIES
 from baregpu.drivers.am.pci.firmware import Firmware
 from baregpu.drivers.am.pci.gpu import Gpu
-from baregpu.drivers.am.pci.memory import PciRegion
 from baregpu.drivers.am.pci.models import MODELS
-from baregpu.drivers.am.pci.peers import Peers
 from baregpu.drivers.am.pci.report import report
 from baregpu.drivers.am.transport import PRIVATE_APERTURE, SHARED_APERTURE, Card, Channel, Interrupt, Transport
-from baregpu.hcq.allocator import Region, Window
+from baregpu.hcq.bare_memory import BareMemoryTransport
 from baregpu.hcq.queue import QueueKind
 from baregpu.hcq.sensors import Sensors
 from baregpu.host.clock import FIRST_PAUSE_SECONDS
 from baregpu.host.interface import Host
-from baregpu.host.limits import available_memory
 from baregpu.host.pci.claim import claim
 from baregpu.host.pci.sysfs import PciInfo, scan
 
@@ -52,7 +49,7 @@ class PciChannel(Channel):
         """The recovery has loaded every ring again."""
 
 
-class PciTransport(Transport):
+class PciTransport(BareMemoryTransport[Channel], Transport):
     def __init__(self, host: Host, info: PciInfo) -> None:
         family = FAMILIES[MODELS[info.device].chip]()
         firmware = Firmware(host, info, family)  # a bad file is refused before the card is touched
@@ -72,7 +69,7 @@ class PciTransport(Transport):
             failure = DeviceUnavailable(f"PCI {info.address} did not boot, at the step {gpu.steps[-1]!r}: {error}")
             failure.add_note("\n".join(lines))
             raise failure from error
-        self._peers = Peers(gpu)
+        self.memory = gpu.memory
         self.flushes_peers = sum(card.device in MODELS for card in scan(host, info.vendor)) > 1
         shaders = gpu.discovery.shaders
         self.card = Card(
@@ -84,26 +81,6 @@ class PciTransport(Transport):
             private_aperture=PRIVATE_APERTURE,
             has_trap_handler=False,
         )
-
-    def allocate(self, size: int, host: bool) -> Region:
-        return self.gpu.memory.allocate(size, host)
-
-    def free(self, region: Region) -> None:
-        assert isinstance(region, PciRegion)
-        self.gpu.memory.free(region)
-
-    def map_host(self, region: Region) -> Window:
-        return self._peers.map_host(region)
-
-    def reaches(self, peer: object) -> bool:
-        return isinstance(peer, PciTransport) and self._peers.reaches(peer.gpu)
-
-    def map_peer(self, peer: object, region: Region) -> Window:
-        assert isinstance(peer, PciTransport) and isinstance(region, PciRegion)
-        return self._peers.map_peer(peer.gpu, region)
-
-    def free_bytes(self, host: bool) -> int:
-        return (available_memory(self._host) or 0) if host else self.gpu.memory.heap.free_bytes
 
     def open_channel(self, kind: QueueKind, ring_bytes: int) -> Channel:
         return PciChannel(self, self.gpu.engines.open_ring(kind, ring_bytes))

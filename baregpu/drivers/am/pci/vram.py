@@ -8,6 +8,7 @@ from baregpu.core.errors import DeviceUnavailable, Error
 from baregpu.core.registers import WORD_BYTES
 from baregpu.core.units import KIB, MIB, align_up, format_bytes
 from baregpu.drivers.am.pci.mmio import Mmio, fixed_register
+from baregpu.hcq.bare_memory import CONSOLE_BYTES, TABLE_POOL_BYTES
 from baregpu.hcq.ranges import RangeAllocator, Run
 from baregpu.host.memory import Mapping
 
@@ -19,12 +20,9 @@ INDEX_HIGH = fixed_register("MM_INDEX_HI", 6)
 INDEX_BITS = 31
 INDEX_SELECTS_VRAM = 1 << INDEX_BITS
 
-CONSOLE_BYTES = 64 * MIB
-"""If the machine booted on this card, Linux's console may still draw into the start of its memory."""
 FIRMWARE_BYTES = 128 * MIB
 """The end of VRAM is the firmware's. Only the video BIOS knows how much, so this is generous."""
 TMR_BYTES = 64 * MIB
-TABLE_POOL_BYTES = 32 * MIB
 MAX_COMPUTE_QUEUES = 16
 
 
