@@ -1,0 +1,132 @@
+"""What each firmware file holds (nova-core's firmware/{booter,riscv,gsp,fsp}.rs; nouveau's gsp/{ga102,gh100}.c)."""
+
+import hashlib
+import zlib
+from typing import NamedTuple
+
+from baregpu.core.units import MIB, format_bytes
+from baregpu.drivers.nv.pci.images.blob import Blob
+from baregpu.drivers.nv.pci.images.containers import Section, elf_sections, open_container, text
+from baregpu.drivers.nv.pci.images.program import (
+    SIGNATURE_BYTES,
+    UCODE_IDS,
+    FalconProgram,
+    Segment,
+    split_signatures,
+    whole_blocks,
+)
+
+VERSION = "570.144"
+"""The layouts of the GSP's messages change with every release."""
+MAX_SMALL_IMAGE_BYTES = 2 * MIB
+"""Of all that the card reads as one run of memory, which is all but the GSP's image. The largest has 196 KiB."""
+
+
+class Bootloader(NamedTuple):
+    """What starts the GSP's RISC-V core. The offsets count from the start of the image."""
+
+    image: memoryview
+    code_offset: int
+    data_offset: int
+    manifest_offset: int
+    app_version: int
+
+
+class GspImage(NamedTuple):
+    image: memoryview
+    signature: memoryview
+
+
+class Fmc(NamedTuple):
+    """What the FSP checks, and then starts on the GSP."""
+
+    image: memoryview
+    hash: bytes
+    public_key: bytes
+    signature: bytes
+
+
+def parse_booter(file: Blob) -> FalconProgram:
+    """booter_load, booter_unload, or any other signed program for SEC2."""
+    start, payload = open_container(file)
+    _require_small(file, "image", payload.data)
+    # Several of these say where a number is, not what it is.
+    signatures_at, signatures_size, place_at, skip_at, meta_at, _, count_at, load_at = file.numbers(
+        "header", "8I", start
+    )
+    newest, engine_mask, ucode_id = file.numbers("signatures' header", "3I", meta_at)
+    count = file.word("number of signatures", count_at)
+    if count > len(UCODE_IDS) + 1 or signatures_size != count * SIGNATURE_BYTES:
+        raise file.origin.refusal(f"is damaged: it has {count} signatures in {signatures_size} bytes")
+    signatures = split_signatures(file, signatures_at + file.word("first signature", skip_at), count)
+    # The newest comes first, and a card with no fuse blown takes the last.
+    by_version = {newest - index: signature for index, signature in enumerate(signatures) if index < newest}
+    data_offset, data_size, programs, code_offset, code_size = file.numbers("load header", "8x5I", load_at)
+    if not programs:
+        raise file.origin.refusal("is damaged: it lists no program")
+    return FalconProgram(
+        file.origin,
+        bytes(payload.data).ljust(whole_blocks(len(payload)), b"\0"),
+        code=Segment(code_offset, whole_blocks(code_size), 0),
+        data=Segment(data_offset, whole_blocks(data_size), 0),
+        entry=code_offset,
+        signature_offset=file.word("place for the signature", place_at) - data_offset,
+        engine_mask=engine_mask,
+        ucode_id=ucode_id,
+        signatures=by_version | {0: signatures[-1]} if signatures else {},
+    ).checked("SEC2")
+
+
+def parse_bootloader(file: Blob) -> Bootloader:
+    start, payload = open_container(file)
+    _require_small(file, "image", payload.data)
+    app_version, *places = file.numbers("descriptor", "28x7I", start)
+    manifest, data, code = places[0:2], places[2:4], places[4:6]
+    for what, (offset, size) in (("manifest", manifest), ("data", data), ("code", code)):
+        if not payload.part(what, offset, size):
+            raise file.origin.refusal(f"is damaged: it has no {what}")
+    return Bootloader(payload.data, code[0], data[0], manifest[0], app_version)
+
+
+def parse_gsp(file: Blob, family: str) -> GspImage:
+    """One image serves many families of chips, with a signature for each."""
+    sections = elf_sections(file)
+    version = text(_content(file, sections, ".fwversion"))
+    if version != VERSION:
+        raise file.origin.refusal(f"is of version {version!r}, not {VERSION}")
+    name = f".fwsignature_{family}"
+    if name not in sections:
+        raise file.origin.refusal(f"is for other chips: it has no signature for {family}")
+    signature = _content(file, sections, name)
+    _require_small(file, "signature", signature)
+    return GspImage(_content(file, sections, ".fwimage"), signature)
+
+
+def parse_fmc(file: Blob, key_bytes: int, signature_bytes: int) -> Fmc:
+    """The sizes are those of the FSP's kind of signature."""
+    sections = elf_sections(file)
+    parts = {name: _content(file, sections, name) for name in ("image", "hash", "publickey", "signature")}
+    for name, data in parts.items():
+        _require_small(file, name, data)
+        if sections[name].info not in (0, zlib.crc32(data)):
+            raise file.origin.refusal(f"is damaged: the checksum of its section {name!r} is wrong")
+    image, digest, key, signature = parts.values()
+    if (len(key), len(signature)) != (key_bytes, signature_bytes):
+        raise file.origin.refusal(
+            f"is for another chip: its key and signature have {len(key)} and {len(signature)} bytes, "
+            f"not {key_bytes} and {signature_bytes}"
+        )
+    if hashlib.sha384(image).digest() != digest:
+        raise file.origin.refusal("is damaged: its image does not have the hash that is signed")
+    return Fmc(image, bytes(digest), bytes(key), bytes(signature))
+
+
+def _content(file: Blob, sections: dict[str, Section], name: str) -> memoryview:
+    if name not in sections or not sections[name].data:
+        raise file.origin.refusal(f"is damaged or of another kind: it lacks the section {name!r}")
+    return sections[name].data
+
+
+def _require_small(file: Blob, what: str, data: memoryview) -> None:
+    if len(data) > MAX_SMALL_IMAGE_BYTES:
+        raise file.origin.refusal(f"is damaged: its {what} is larger than {format_bytes(MAX_SMALL_IMAGE_BYTES)}")
