@@ -48,3 +48,27 @@ class Method(NamedBits):
     ) -> None:
         super().__init__(name, fields, values)
         self.offset = offset
+
+
+class NvRegister(NamedBits):
+    """A 32-bit register at byte `offset`, or the first of `count` that are `stride` bytes apart."""
+
+    def __init__(
+        self,
+        name: str,
+        offset: int,
+        fields: Mapping[str, tuple[int, int]],
+        values: Mapping[str, Mapping[str, int]],
+        stride: int = 0,
+        count: int = 1,
+    ) -> None:
+        super().__init__(name, fields, values)
+        self.offset = offset
+        self.stride = stride
+        self.count = count
+
+    def at(self, index: int) -> NvRegister:
+        """One register of an array."""
+        if not 0 <= index < self.count:
+            raise ValueError(f"{self.name} has no element {index}; it has {self.count}")
+        return NvRegister(f"{self.name}({index})", self.offset + index * self.stride, self.places, self.values)

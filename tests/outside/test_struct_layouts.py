@@ -15,11 +15,11 @@ import pytest
 
 from baregpu import autogen
 from baregpu.autogen import nv_abi
-from baregpu.core.nvidia_bits import Method, NamedBits
+from baregpu.core.nvidia_bits import Method, NamedBits, NvRegister
 from baregpu.core.registers import BitFields, Packet, Register, StructBits
 from tools.autogen.debian import Package, unpack
 from tools.autogen.packets import MacroBits, Pm4Packets, SdmaPackets, Word
-from tools.autogen.ranges import Methods, Qmd, Words
+from tools.autogen.ranges import Methods, NvRegisters, Qmd, Words
 from tools.autogen.records import Records
 from tools.autogen.target import Target
 from tools.autogen.targets import TARGETS
@@ -108,9 +108,11 @@ def range_claims(stem, word, headers):
 def nvidia_claims(target, module, headers):
     for name, word in vars(module).items():
         if isinstance(word, NamedBits):
-            kinds = Methods if isinstance(word, Method) else Words | Qmd
+            kinds = {Method: Methods, NvRegister: NvRegisters}.get(type(word), Words | Qmd)
             (part,) = (p for p in target.parts if isinstance(p, kinds) and name in getattr(p, "names", name).split())
             yield from range_claims(part.prefix[:-1] if name == "QMD" else part.prefix + name, word, headers)
+            if isinstance(word, NvRegister):
+                yield from zip(part.places(name, headers), (word.offset, word.stride, word.count), strict=False)
     if hasattr(module, "QMD"):
         assert max(field.shift + field.width for field in module.QMD.fields.values()) <= 8 * module.SIZE
 

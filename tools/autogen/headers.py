@@ -47,6 +47,11 @@ class Headers:
         return {name for name, call, _ in self._defines if call}
 
     @cached_property
+    def macros(self) -> list[str]:
+        """Every macro's name, in the order of first definition."""
+        return list(dict.fromkeys(name for name, _, _ in self._defines))
+
+    @cached_property
     def _defines(self) -> list[tuple[str, str, str]]:
         texts = [*(file.read_text("latin1") for file in self.files), self.overlay]
         return [found for text in texts for found in DEFINE.findall(text)]
@@ -104,7 +109,8 @@ def excerpt(file: Path, pattern: str) -> str:
     text = re.sub(r"/\*.*?\*/|//[^\n]*|\\\n", " ", file.read_text("latin1"), flags=re.DOTALL)
     macro = rf"^#define[ \t]+(?:{pattern})\b[^\n]*"
     declaration = rf"^(?:enum|struct|union)\s+(?:{pattern})\s*\{{.*?^\}}[^;]*;"
-    found = [match[0] for match in re.finditer(f"{macro}|{declaration}", text, re.MULTILINE | re.DOTALL)]
+    typedef = rf"^typedef\b(?:[^{{;]*\{{(?:(?!^\}}).)*^\}}|[^{{;]*?)\s*\b(?:{pattern})(?:\[\w+\])?\s*;"
+    found = [match[0] for match in re.finditer(f"{macro}|{declaration}|{typedef}", text, re.MULTILINE | re.DOTALL)]
     if not found:
         raise AutogenError(f"nothing in {file.name} matches {pattern}")
     return "\n".join(found) + "\n"

@@ -8,7 +8,7 @@ from tools.autogen.debian import AutogenError
 from tools.autogen.headers import Headers
 from tools.autogen.tables import LINE_LENGTH, number
 
-RANGE = re.compile(r"(MW)?\(?\s*\d+\s*:\s*\d+")
+RANGE = re.compile(r"(MW)?[\d\s()*+-]+:[\s(]*\d")
 
 
 def _owner(name: str, candidates: Iterable[str]) -> str | None:
@@ -98,6 +98,39 @@ class Methods:
         for name, offset, tables in zip(names, offsets.values(), _tables(headers, words), strict=True):
             yield f"{_opening(name, 'Method', f'{number(offset)}, ')}{tables})\n"
         yield "METHODS = {method.offset: method for method in (\n" + "".join(f"    {n},\n" for n in names) + ")}\n"
+
+
+@dataclass(frozen=True)
+class NvRegisters:
+    """The registers `prefix`NAME, for each of `names`, of a block that starts at `base`, a C expression."""
+
+    names: str
+    base: str = "0"
+    prefix: str = "NV_"
+
+    def places(self, name: str, headers: Headers) -> list[str]:
+        """C expressions for a register's offset, and for the stride and length of an array."""
+        macro = self.prefix + name
+        if macro not in headers.function_macros:
+            return [f"{self.base} + {macro}"]
+        return [f"{self.base} + {macro}(0)", f"{macro}(1) - {macro}(0)", f"{macro}__SIZE_1"]
+
+    def generate(self, headers: Headers) -> Iterator[str]:
+        ranges, wanted = _ranges(headers), {self.prefix + name: name for name in self.names.split()}
+        words: dict[str, dict[str, str]] = {}
+        for macro in headers.macros:  # a field follows its register: CPUCTL_ALIAS_EN is not CPUCTL_ALIAS's
+            if macro in wanted:
+                words.setdefault(macro, {})
+            elif macro in ranges and (owner := _owner(macro, words) or _owner(macro, wanted)):
+                words.setdefault(owner, {})[macro.removeprefix(f"{owner}_")] = macro
+        places = {macro: self.places(name, headers) for macro, name in wanted.items()}
+        known = headers.evaluate(text for texts in places.values() for text in texts)
+        if missing := [text for texts in places.values() for text in texts if text not in known]:
+            raise AutogenError(f"the headers lack {', '.join(missing)}")
+        for macro, tables in zip(words, _tables(headers, words), strict=True):
+            offset, *array = (known[text] for text in places[macro])
+            shape = f", stride={array[0]}, count={array[1]}" if array else ""
+            yield f"{_opening(wanted[macro], 'NvRegister', f'{number(offset)}, ')}{tables}{shape})\n"
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ class Records:
                 writer.names.setdefault(id(item.typ), (item.name, item.name))
         records = [item for item in declarations if isinstance(item, RECORDS) and item.members]
         unnamed = {id(m.type) for item in records for m in item.members if m.is_anonymous}
+        unnamed |= {id(m.type.typ) for item in records for m in item.members if _holds_unnamed(item, m)}
         found = [item for item in records if re.fullmatch(self.pattern, writer.name_of(item)[0])]
         if not found:
             raise AutogenError(f"no struct or union matches {self.pattern}")
@@ -59,6 +60,13 @@ def _plain(kind: Any) -> Any:
     while isinstance(kind, typedesc.Typedef | typedesc.CvQualifiedType):
         kind = kind.typ
     return kind
+
+
+def _holds_unnamed(record: Any, member: Any) -> bool:
+    """Whether a member is an array of a struct or union without a tag, which ctypeslib names after `record`."""
+    if not isinstance(member.type, typedesc.ArrayType) or not isinstance(member.type.typ, RECORDS):
+        return False
+    return bool(re.fullmatch(rf"(struct|union)_{record.name.partition('_')[2]}_\d+", member.type.typ.name))
 
 
 def _identifier(name: str) -> str:
@@ -125,6 +133,11 @@ class _Writer:
                 self.names[id(member.type)] = (f"{name}_{label.lstrip('_')}", c_type)
                 if nameless:
                     self.anonymous.add(id(member.type))
+            elif _holds_unnamed(record, member):
+                self.names[id(member.type.typ)] = (
+                    f"{name}_{label}",
+                    f"__typeof__((({spelling} *)0)->{member.name}[0])",
+                )
             ctype = self.ctype(member.type)
             if ctype.expression.split()[0] == label:  # to a type checker, the member would hide its own type
                 self.classes[f"_{label}"] = f"_{label} = {label}\n"

@@ -11,7 +11,7 @@ from tools.autogen.headers import Headers, excerpt
 
 CORE_TYPES = {
     "adreno_bits": ("AdrenoRegister", "Payload"),
-    "nvidia_bits": ("Method", "NamedBits"),
+    "nvidia_bits": ("Method", "NamedBits", "NvRegister"),
     "registers": ("BitFields", "Packet", "Register", "StructBits"),
 }
 
@@ -32,6 +32,7 @@ class Target:
     overlay: str = ""  # C that follows the headers, for facts that they lack
     prelude: str = ""  # C that precedes the headers, for types that they take for granted
     excerpts: tuple[tuple[str, str], ...] = ()  # a header that cannot be compiled whole, and the names to take
+    packed: tuple[str, ...] = ()  # those of `excerpts` whose structs have no padding
 
     def tree(self, root: Path) -> Path:
         """The folder to read, given the package's."""
@@ -40,7 +41,10 @@ class Target:
     def read(self, root: Path) -> Headers:
         root = self.tree(root)
         flags = [*self.flags, *(f"-I{root / folder}" for folder in self.include)]
-        excerpts = "".join(excerpt(root / header, pattern) for header, pattern in self.excerpts)
+        excerpts = ""
+        for header, pattern in self.excerpts:
+            text = excerpt(root / header, pattern)
+            excerpts += f"#pragma pack(1)\n{text}#pragma pack()\n" if header in self.packed else text
         return Headers([root / header for header in self.headers], flags, excerpts + self.overlay, self.prelude)
 
     def body(self, root: Path) -> str:

@@ -10,10 +10,12 @@ from tools.autogen.targets import (
     kgsl,
     linux,
     nvidia_classes,
+    nvidia_gsp,
+    nvidia_registers,
     nvidia_rm,
 )
 
 TARGETS = linux.TARGETS | amd_packets.TARGETS | amd_registers.TARGETS | amd_boot.TARGETS | amd_code.TARGETS
-TARGETS |= nvidia_rm.TARGETS | nvidia_classes.TARGETS
+TARGETS |= nvidia_rm.TARGETS | nvidia_classes.TARGETS | nvidia_registers.TARGETS | nvidia_gsp.TARGETS
 TARGETS |= kgsl.TARGETS
 TARGETS |= adreno.TARGETS | adreno_code.TARGETS

@@ -17,7 +17,7 @@ LINUX_SOURCE = Package(
     "sid",
     "7.2.13-1",
     "30a8c5fc63f9028a62e6d7b3f7f43bee67425dbce2a05fceba83f9b87c92083d",
-    files=("drivers/gpu/drm/amd/*.h",),
+    files=("drivers/gpu/drm/amd/*.h", "drivers/gpu/drm/nouveau/*.h"),
     inner_tarball=True,
     successors=r"^linux-source-[0-9.]+$",
 )
@@ -49,6 +49,21 @@ NVIDIA = Package(
     component="contrib",
     source=True,
 )
+NVIDIA_INTERNALS = replace(
+    NVIDIA,
+    files=(
+        "src/common/sdk/nvidia/inc/*.h",
+        "src/common/inc/*.h",
+        "src/common/shared/*.h",
+        "src/common/uproc/*.h",
+        "src/nvidia/arch/*.h",
+        "src/nvidia/inc/*.h",
+        "src/nvidia/kernel/inc/*.h",
+        "src/nvidia/generated/g_*.h",
+        "src/nvidia/src/kernel/gpu/gsp/*.c",
+        "kernel-open/nvidia-uvm/hwref/*.h",
+    ),
+)
 MESA = Package(
     "mesa",
     "sid",
@@ -60,3 +75,4 @@ MESA = Package(
 MESA_FREEDRENO = replace(MESA, files=("src/freedreno/*.xml", "src/freedreno/*msm_kgsl.h"))
 
 AMD = "drivers/gpu/drm/amd"  # in LINUX_SOURCE
+NOUVEAU = "drivers/gpu/drm/nouveau"  # too
