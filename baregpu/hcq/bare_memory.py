@@ -157,17 +157,22 @@ class BareMemory(ABC, Generic[Attributes]):
                 undo.callback(part.free)
                 runs += part.runs
             start = address or self._addresses.take(sum(size for _, size in runs), undo).address
-            return self._map_window(start, runs, self.on_bus, undo)
+            return self._map_window(self.tables, start, runs, self.on_bus, undo)
 
     def _map_window(
-        self, start: int, runs: Iterable[tuple[int, int]], attributes: Attributes, undo: ExitStack
+        self,
+        tables: PageTables[Attributes],
+        start: int,
+        runs: Iterable[tuple[int, int]],
+        attributes: Attributes,
+        undo: ExitStack,
     ) -> Window:
-        self.tables.map(start - self.first_address, runs, attributes)
+        tables.map(start - self.first_address, runs, attributes)
         held = undo.pop_all()
 
         def close() -> None:
             with self._lock:
-                self.tables.unmap(start - self.first_address)
+                tables.unmap(start - self.first_address)
             held.close()
 
         return Window(GpuAddress(start), close)
