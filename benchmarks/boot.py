@@ -8,10 +8,14 @@ import sys
 import tempfile
 import time
 
-from benchmarks.report import Result, report
+from benchmarks.report import BARE_NVIDIA, Result, report
 
 ROUNDS = 5
-FIRST_RESULT = "import baregpu as bg; a = bg.asarray([1.0, 2.0], device='amd:0'); assert (a + a).numpy()[1] == 4"
+FIRST_RESULT = """
+import baregpu as bg
+a = bg.asarray([1.0, 2.0])
+assert (a + a).numpy()[1] == 4 and a.device.name != "cpu"
+"""
 COUNT = f"""{FIRST_RESULT}
 import json
 from baregpu import machine
@@ -33,20 +37,20 @@ def seconds(machine: str) -> float:
     return time.perf_counter() - start
 
 
-results = []
-for chip in ("gfx1100", "gfx1201"):
+def cold_boot(chip: str, most: float) -> Result:
     rounds = [(seconds(f"{chip}:pci"), seconds(chip)) for _ in range(1 + ROUNDS)][1:]
-    bare, kfd = map(statistics.median, zip(*rounds, strict=True))
+    bare, held = map(statistics.median, zip(*rounds, strict=True))
+    title = f"{chip}: seconds more to a first result than through the kernel driver"
+    return Result(title, f"{bare:.2f} and {held:.2f} s", bare - held, most=most)
+
+
+results = [cold_boot(chip, most=3) for chip in BARE_NVIDIA]
+for chip in ("gfx1100", "gfx1201"):
     with tempfile.TemporaryDirectory() as state:
         cold_loads, _, entries = json.loads(run(COUNT, f"{chip}:pci", f"state={state}"))
         loads, resets, _ = json.loads(run(COUNT, f"{chip}:pci", f"state={state}"))
     results += [
-        Result(
-            f"{chip}: seconds more to a first result than through KFD",
-            f"{bare:.2f} and {kfd:.2f} s",
-            bare - kfd,
-            most=2,
-        ),
+        cold_boot(chip, most=2),
         Result(
             f"{chip}: firmware loads and resets in a warm start",
             f"{cold_loads} loads when cold",

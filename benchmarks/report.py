@@ -8,6 +8,7 @@ MACHINE = "gfx1100,sm_90,a630"
 MOCKS = ("amd:0", "nv:0")
 """One device for each of the mock's engines for large cards."""
 ADRENO = "qcom:0"
+BARE_NVIDIA = ("sm_89", "sm_90", "sm_120")
 
 
 class Result(NamedTuple):

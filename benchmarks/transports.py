@@ -1,4 +1,4 @@
-"""Matmul and GPT-2's decoding on a mock card over bare PCIe, beside the same chip through KFD."""
+"""Matmul and GPT-2's decoding on a mock card over bare PCIe, beside the same chip behind its kernel driver."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.report import Result, report
+from benchmarks.report import BARE_NVIDIA, Result, report
 
 ROUNDS = 3
 
@@ -26,11 +26,13 @@ RATES: dict[tuple[str, str], Callable[[str], float]] = {
 }
 
 results = []
-for chip in ("gfx1100", "gfx1201"):
+for chip in ("gfx1100", "gfx1201", *BARE_NVIDIA):
     for (name, unit), rate in RATES.items():
         rounds = [(rate(f"{chip}:pci"), rate(chip)) for _ in range(ROUNDS)]
-        bare, kfd = map(statistics.median, zip(*rounds, strict=True))
+        bare, held = map(statistics.median, zip(*rounds, strict=True))
         results.append(
-            Result(f"{chip} {name}: bare PCIe / KFD", f"{bare:.1f} and {kfd:.1f} {unit}", bare / kfd, least=0.8)
+            Result(
+                f"{chip} {name}: bare PCIe / kernel driver", f"{bare:.1f} and {held:.1f} {unit}", bare / held, least=0.8
+            )
         )
 report(*results)
