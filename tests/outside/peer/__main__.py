@@ -3,9 +3,9 @@
     MOCKGPU=gfx1100:pci python -m tests.outside.peer
     MOCKGPU=gfx1100 baregpu mock run -- python -m tests.outside.peer
 
-With `:pci` its PCI driver boots the card, and without it its KFD driver opens it; MOCKGPU=sm_89 is for its
-NV driver, and a630 for its QCOM driver. MOCKGPU_OPTIONS applies. It prints the checks that passed, or the mock's log.
-AM_DEBUG=4 and DEBUG=2 are tinygrad's own traces.
+With `:pci` its PCI driver boots the card, and without it its KFD driver opens it; sm_89 and sm_89:pci are for its
+NV drivers, and a630 for its QCOM driver. MOCKGPU_OPTIONS applies. It prints the checks that passed, or the mock's log.
+AM_DEBUG=4, NV_DEBUG=4 and DEBUG=2 are tinygrad's own traces.
 """
 
 import argparse
@@ -36,19 +36,22 @@ def main():
     interface = interface_of(spec)
     if interface != "PCI" and not active():
         sys.exit("start this through `baregpu mock run --`, or tinygrad would reach the real machine")
-    confine(interface)
+    vendor = "NV" if spec.startswith("sm_") else "AMD"
+    confine(interface, vendor)
 
     # Only now may tinygrad be imported, and the interface's module may have to come first.
     if interface == "PCI":
-        return drive_bare_card(create_host(spec, os.environ.get("MOCKGPU_OPTIONS", "")), arguments)
+        return drive_bare_card(create_host(spec, os.environ.get("MOCKGPU_OPTIONS", "")), vendor, arguments)
     if interface == "NVK":
         nvrtc.prepare()
     importlib.import_module("tests.outside.peer.workload").run(arguments.checks)
 
 
-def drive_bare_card(host, arguments):
+def drive_bare_card(host, vendor, arguments):
     importlib.import_module("tests.outside.peer.pci").connect(host)
     try:
+        if vendor == "NV":
+            nvrtc.prepare()
         importlib.import_module("tests.outside.peer.workload").run(arguments.checks)
         if arguments.journal:
             arguments.journal.write_text(json.dumps(list(host.cards[0].journal)))

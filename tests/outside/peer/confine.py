@@ -25,10 +25,11 @@ def _audit(event, arguments):
         raise EscapeError(f"{event}{arguments} would reach the real machine")
 
 
-def confine(interface):
+def confine(interface, vendor="AMD"):
     """For the rest of the process. tinygrad reads DEV when it is imported, and probes the real bus without one."""
     assert "tinygrad" not in sys.modules
-    device = {"NVK": "NVK+NV:CUDA", "KGSL": "QCOM:IR3"}.get(interface, f"{interface}+AMD:LLVM")
+    bare = "PCI+NV:CUDA" if vendor == "NV" else "PCI+AMD:LLVM"
+    device = {"NVK": "NVK+NV:CUDA", "KGSL": "QCOM:IR3", "KFD": "KFD+AMD:LLVM", "PCI": bare}[interface]
     os.environ.update(DEV=device, CACHELEVEL="0", CCACHE="0", PARALLEL="0")
     os.environ.pop("REMOTE", None)
     sys.addaudithook(_audit)

@@ -6,12 +6,13 @@ import struct
 from tinygrad.runtime.support import system
 from tinygrad.runtime.support.am import amdev
 from tinygrad.runtime.support.hcq import MMIOInterface
+from tinygrad.runtime.support.nv import ip as nv_ip
 
 from baregpu.host import firmware
 from baregpu.host.pci import sysfs
 from baregpu.host.pci.claim import claim
 
-VRAM_BAR = 0
+VRAM_BARS = {"AM": 0, "NV": 1}
 
 
 class RegisterWindow:
@@ -25,6 +26,8 @@ class RegisterWindow:
         return self.nbytes // self.width
 
     def __getitem__(self, index):
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
         return self.read(self.start + index * self.width)
 
     def __setitem__(self, index, value):
@@ -40,8 +43,8 @@ class MockPciDevice:
 
     irq_poller = None  # as without VFIO, its default
 
-    def __init__(self, host, _prefix, address):
-        self.pcibus = address
+    def __init__(self, host, prefix, address):
+        self.pcibus, self.vram_bar = address, VRAM_BARS[prefix]
         self.function = claim(host, sysfs.describe(host, address))
         self.function.set_bus_master(True)  # tinygrad leaves it on when it ends, and its warm start counts on that
 
@@ -58,8 +61,11 @@ class MockPciDevice:
     def resize_bar(self, bar):
         self.function.resize_bar(bar)
 
+    def reset(self):
+        self.function.host.write_text(f"{self.function.info.folder}/reset", "1")
+
     def map_bar(self, bar, off=0, size=None, fmt="B"):
-        if bar == VRAM_BAR:
+        if bar == self.vram_bar:
             mapping = self.function.map_memory(bar, off, size)
             return MMIOInterface(mapping.address, mapping.size, fmt)
         registers = self.function.map_registers(bar, off, size)
@@ -81,4 +87,4 @@ def connect(host):
         ]
 
     system.System.list_devices = list_devices
-    amdev.fetch_fw = lambda folder, name, _sha256: firmware.load(host, f"{folder}/{name}").data
+    amdev.fetch_fw = nv_ip.fetch_fw = lambda folder, name, _sha256: firmware.load(host, f"{folder}/{name}").data
