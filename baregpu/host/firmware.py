@@ -15,6 +15,9 @@ KERNEL_RELEASE = "/proc/sys/kernel/osrelease"
 MAX_BYTES = 128 * MIB
 """Of a file, and of what it unpacks to. The largest that a GPU needs, NVIDIA's GSP, has about 60 MiB."""
 MAX_WINDOW_BYTES = 256 * MIB
+ZSTD_STEP_BYTES = 1024
+"""The decoder that tells a frame that was cut short has no limit of its own. This much unpacks to 32 MiB at most."""
+OLDEST_RELEASES = {"nvidia": "20250613"}
 DEBIAN_PACKAGES = {"amdgpu": "firmware-amd-graphics", "nvidia": "firmware-nvidia-graphics"}
 
 
@@ -53,8 +56,10 @@ def load(host: Host, name: str) -> Firmware:
 
 def remedy(name: str) -> str:
     """How to get a sound copy of `name`: the end of any message about a missing or bad file."""
-    package = DEBIAN_PACKAGES.get(name.partition("/")[0], "firmware-misc-nonfree")
-    return f"install, update or reinstall the package linux-firmware (on Debian: `sudo apt install {package}`)"
+    vendor = name.partition("/")[0]
+    package = DEBIAN_PACKAGES.get(vendor, "firmware-misc-nonfree")
+    release = f", {OLDEST_RELEASES[vendor]} or later" if vendor in OLDEST_RELEASES else ""
+    return f"install, update or reinstall the package linux-firmware{release} (on Debian: `sudo apt install {package}`)"
 
 
 def folders(host: Host) -> list[str]:
@@ -66,18 +71,16 @@ def folders(host: Host) -> list[str]:
 def _unpack_zstd(packed: bytes) -> bytes:
     import zstandard
 
+    frame = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW_BYTES).decompressobj()
+    unpacked = io.BytesIO()
     try:
-        # Only the reader can stop at a limit, and only the other decoder tells a frame that was cut short.
-        decoder = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW_BYTES)
-        data = decoder.stream_reader(io.BytesIO(packed)).read(MAX_BYTES + 1)
-        if len(data) <= MAX_BYTES:
-            frame = decoder.decompressobj()
-            frame.decompress(packed)
-            if not frame.eof:
-                raise ValueError("it is truncated")
+        for start in range(0, len(packed), ZSTD_STEP_BYTES):
+            unpacked.write(frame.decompress(packed[start : start + ZSTD_STEP_BYTES]))
+            if frame.eof or unpacked.tell() > MAX_BYTES:
+                return unpacked.getvalue()
     except zstandard.ZstdError as error:
         raise ValueError(error) from None
-    return data
+    raise ValueError("it is truncated")
 
 
 def _unpack_xz(packed: bytes) -> bytes:

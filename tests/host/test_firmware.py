@@ -9,6 +9,7 @@ import zstandard
 from baregpu.core.errors import DeviceUnavailable
 from baregpu.host import firmware
 from tests.host.toy import FIRMWARE
+from tests.mutations import fuzz
 
 NAME = "amdgpu/toy.bin"
 PACKERS = {"": bytes, ".zst": zstandard.compress, ".xz": lzma.compress}
@@ -68,3 +69,16 @@ def test_what_is_not_a_file(serve, tmp_path, make):
     make(tmp_path / "odd.bin")
     with pytest.raises(DeviceUnavailable, match=r"odd\.bin cannot be read"):
         firmware.load(serve({}), "odd.bin")
+
+
+@pytest.mark.parametrize("suffix", [".zst", ".xz"])
+def test_mutated_archives_are_unpacked_or_refused(serve, monkeypatch, suffix):
+    good = PACKERS[suffix](bytes(range(256)) * 40)
+    host = serve({NAME + suffix: good})
+    monkeypatch.setattr(firmware, "MAX_WINDOW_BYTES", 12 << 20)  # what the fuzzer allows
+
+    def load(data):
+        monkeypatch.setattr(host, "read_bytes", lambda path, limit: data)
+        firmware.load(host, NAME)
+
+    assert len(fuzz(load, good, rounds=100)) > 2
