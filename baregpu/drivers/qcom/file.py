@@ -1,7 +1,6 @@
 """The open device node: ioctls and properties."""
 
 import ctypes
-import errno
 import os
 
 from baregpu.autogen import kgsl
@@ -9,7 +8,7 @@ from baregpu.core import settings
 from baregpu.core.errors import DeviceUnavailable
 from baregpu.drivers.qcom.sysfs import DEVICE_NODE
 from baregpu.host.interface import Host
-from baregpu.host.trace import log_ioctl
+from baregpu.host.ioctl import call_driver
 
 IOCTL_NAMES = {
     number: name.removeprefix("IOCTL_KGSL_") for name, number in vars(kgsl).items() if name.startswith("IOCTL_KGSL_")
@@ -37,21 +36,11 @@ class KgslFile:
     def call(self, request: int, argument: ctypes.Structure) -> None:
         if os.getpid() != self._process:  # KGSL would let a child free its parent's memory.
             raise DeviceUnavailable(f"{DEVICE_NODE} was opened before this process forked")
-        while True:
-            try:
-                self._file.ioctl(request, argument)
-                code = 0
-            except OSError as error:
-                code = error.errno or errno.EIO
-            if self._tracing:
-                log_ioctl(IOCTL_NAMES[request], argument, code)
-            if code == 0:
-                return
-            if code not in (errno.EINTR, errno.EAGAIN):
-                name = IOCTL_NAMES[request]
-                failure = KgslError(f"KGSL refused {name}: {os.strerror(code)}; `sudo dmesg` may say why")
-                failure.errno = code
-                raise failure
+        name = IOCTL_NAMES[request]
+        if code := call_driver(self._file, name, request, argument, self._tracing):
+            failure = KgslError(f"KGSL refused {name}: {os.strerror(code)}; `sudo dmesg` may say why")
+            failure.errno = code
+            raise failure
 
     def get_property(self, kind: int, value: ctypes.Structure | ctypes.c_uint32) -> None:
         self.call(kgsl.IOCTL_KGSL_DEVICE_GETPROPERTY, _property(kind, value))

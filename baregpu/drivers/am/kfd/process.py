@@ -11,7 +11,7 @@ from baregpu.core import settings
 from baregpu.core.errors import DeviceUnavailable
 from baregpu.drivers.am.kfd.topology import KFD_DEVICE, Node
 from baregpu.host.interface import DeviceFile, Host
-from baregpu.host.trace import log_ioctl
+from baregpu.host.ioctl import call_driver
 
 OLDEST_ABI = (1, 11)
 """Linux 6.1, the first long-term release that drives gfx11."""
@@ -47,20 +47,11 @@ class Process:
             )
 
     def call(self, request: int, argument: ctypes.Structure) -> None:
-        while True:
-            try:
-                self.file.ioctl(request, argument)
-                code = 0
-            except OSError as error:
-                code = error.errno or errno.EIO
-            if self._tracing:
-                log_ioctl(IOCTL_NAMES[request], argument, code)
-            if code == 0:
-                return
-            if code not in (errno.EINTR, errno.EAGAIN):
-                failure = KfdError(f"KFD refused {IOCTL_NAMES[request]}: {os.strerror(code)}; `sudo dmesg` may say why")
-                failure.errno = code
-                raise failure
+        name = IOCTL_NAMES[request]
+        if code := call_driver(self.file, name, request, argument, self._tracing):
+            failure = KfdError(f"KFD refused {name}: {os.strerror(code)}; `sudo dmesg` may say why")
+            failure.errno = code
+            raise failure
 
     def attach(self, host: Host, node: Node) -> DeviceFile:
         """Give the process an address space on this GPU, and return the render node that owns it."""
