@@ -6,7 +6,7 @@ from pathlib import Path
 
 from baregpu.core.errors import Error
 
-DEBUG_TOPICS = ("kernels", "ir", "asm", "packets", "ioctl", "mmio")
+DEBUG_TOPICS = ("kernels", "ir", "asm", "packets", "ioctl", "mmio", "rpc")
 
 
 def mock_machine() -> str:

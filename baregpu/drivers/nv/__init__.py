@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 NVIDIA_VENDOR_ID = 0x10DE
 DISPLAY_BASE_CLASS = 0x03
+KERNEL_DRIVER = "nvidia"
 DEVICE_IDS = {
     "sm_86": (range(0x2200, 0x2300), range(0x2400, 0x2600)),
     "sm_89": (range(0x2680, 0x2900),),
@@ -29,16 +30,28 @@ DEVICE_IDS = {
 
 
 def probe(host: Host) -> list[Candidate]:
+    """The kernel driver's cards come first, so that a bare card beside them does not change their numbers."""
+    cards = [info for info in sysfs.scan(host, NVIDIA_VENDOR_ID) if info.class_code >> 16 == DISPLAY_BASE_CLASS]
+    others = [info for info in cards if info.driver != KERNEL_DRIVER]
+    held = [(_chip(info.device), f"PCI {info.address}") for info in cards if info.driver == KERNEL_DRIVER]
+    if not cards and host.exists(CONTROL_NODE):
+        held = [("unknown", CONTROL_NODE)]
+    found = _through_kernel_driver(host, held)
+    return found + [_bare_candidate(host, info, f"nv:{number}") for number, info in enumerate(others, len(found))]
+
+
+def _through_kernel_driver(host: Host, held: list[tuple[str, str]]) -> list[Candidate]:
+    """`held` describes its cards, for when it cannot be asked."""
     if not host.exists(CONTROL_NODE):
-        return _unusable(host, missing(CONTROL_NODE, "-u -c 0"))
+        return _unusable(held, missing(CONTROL_NODE, "-u -c 0"))
     if not host.may_open(CONTROL_NODE):
-        return _unusable(host, denied(CONTROL_NODE))
+        return _unusable(held, denied(CONTROL_NODE))
     from baregpu.drivers.nv.rm import probing
 
     try:
         nodes = probing.gpu_nodes(host)
     except DeviceUnavailable as error:
-        return _unusable(host, str(error))
+        return _unusable(held, str(error))
     return [_candidate(host, node, f"nv:{number}", probing.obstacle(host, node)) for number, node in enumerate(nodes)]
 
 
@@ -59,14 +72,24 @@ def _candidate(host: Host, node: Node, name: str, problem: str | None) -> Candid
     return Candidate(name, chip, f"PCI {node.pci_address}, NVIDIA's driver {node.version}", open_device, problem)
 
 
-def _unusable(host: Host, problem: str) -> list[Candidate]:
-    """The cards on the bus, where the kernel driver cannot be asked."""
+def _bare_candidate(host: Host, info: sysfs.PciInfo, name: str) -> Candidate:
+    from baregpu.drivers.nv.pci import models
 
+    model, problem = models.model_of(info), models.obstacle(host, info)
+
+    def open_device() -> Device:
+        if problem is not None:
+            raise DeviceUnavailable(f"{name} cannot be used: {problem}")
+        from baregpu.drivers.nv.pci.device import PciDevice
+
+        return PciDevice(host, name, info)
+
+    description = f"{model.name}, PCI {info.address}, bare PCIe" if model else f"PCI {info.address}"
+    return Candidate(name, _chip(info.device), description, open_device, problem, bare=True)
+
+
+def _unusable(cards: list[tuple[str, str]], problem: str) -> list[Candidate]:
     def refuse() -> Device:
         raise DeviceUnavailable(problem)
 
-    cards = [info for info in sysfs.scan(host, NVIDIA_VENDOR_ID) if info.class_code >> 16 == DISPLAY_BASE_CLASS]
-    found = [(_chip(info.device), f"PCI {info.address}") for info in cards]
-    if not found and host.exists(CONTROL_NODE):
-        found = [("unknown", CONTROL_NODE)]
-    return [Candidate(f"nv:{number}", *facts, refuse, problem) for number, facts in enumerate(found)]
+    return [Candidate(f"nv:{number}", *facts, refuse, problem) for number, facts in enumerate(cards)]

@@ -1,23 +1,22 @@
-"""Channels, each in a group of its own, so that one can be stopped alone (fifo/kernel_channel.c)."""
+"""Channels through the kernel driver."""
 
 import contextlib
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from baregpu.autogen import nv_c56f, nv_rm
+from baregpu.autogen import nv_rm
 from baregpu.core.errors import DeviceFault, DeviceUnavailable
+from baregpu.drivers.nv.rm import groups
 from baregpu.drivers.nv.rm.address_space import AddressSpace
 from baregpu.drivers.nv.rm.gpu import Gpu
+from baregpu.drivers.nv.rm.groups import GP_GET, GP_PUT
 from baregpu.drivers.nv.rm.interface import Handle
 from baregpu.drivers.nv.rm.interrupts import Interrupts
 from baregpu.drivers.nv.rm.memory import Memory
 from baregpu.drivers.nv.transport import GPFIFO_ENTRY_BYTES, Channel
 from baregpu.host.memory import Registers
 from baregpu.native.fence import write_combining_fence
-
-GP_GET, GP_PUT = nv_c56f.Nvc56fControl.GPGet.offset, nv_c56f.Nvc56fControl.GPPut.offset  # type: ignore[attr-defined]
-ERRORS = {number: name for name, number in reversed(vars(nv_rm).items()) if name.startswith("ROBUST_CHANNEL_")}
 
 
 @dataclass(frozen=True)
@@ -62,49 +61,25 @@ class RmChannel(Channel):
 
     def start(self) -> None:
         gpu, space = self._services.gpu, self._services.space
-        rm, abi = gpu.rm, gpu.rm.abi
         self._clear_error()
-        with contextlib.ExitStack() as undo:
-            group = rm.alloc(
-                gpu.device,
-                abi.KEPLER_CHANNEL_GROUP_A,
-                abi.NV_CHANNEL_GROUP_ALLOCATION_PARAMETERS(hVASpace=space.handle, engineType=self._engine),
-            )
-            undo.callback(rm.free, gpu.device, group)
-            self._channel = self._create_channel(group)
-            space.register(self._channel)
-            undo.callback(space.unregister, self._channel)
-            rm.control(group, "NVA06C_CTRL_CMD_GPFIFO_SCHEDULE", bEnable=1)
-            self._token = rm.control(self._channel, "NVC36F_CTRL_CMD_GPFIFO_GET_WORK_SUBMIT_TOKEN").workSubmitToken
-            self._group = group
-            undo.pop_all()
-
-    def _create_channel(self, group: Handle) -> Handle:
-        gpu = self._services.gpu
-        rm, abi, generation = gpu.rm, gpu.rm.abi, gpu.card.generation
-        computes = self._engine == abi.NV2080_ENGINE_TYPE_GRAPHICS
-        parameters = abi.NV_CHANNEL_ALLOC_PARAMS(
+        for offset in (GP_GET, GP_PUT):
+            self._userd.write32(offset, 0)
+        parameters = gpu.rm.abi.NV_CHANNEL_ALLOC_PARAMS(
             hObjectError=self._error_memory,
             gpFifoOffset=self._gpfifo.address,
             gpFifoEntries=len(self.ring) // GPFIFO_ENTRY_BYTES,
             hUserdMemory=(self._userd_memory,),
             engineType=self._engine,
         )
-        if computes:
-            flags = abi.NV_CTXSHARE_ALLOCATION_FLAGS.encode(SUBCONTEXT="ASYNC")
-            context = abi.NV_CTXSHARE_ALLOCATION_PARAMETERS(hVASpace=self._services.space.handle, flags=flags)
-            parameters.hContextShare = rm.alloc(group, abi.FERMI_CONTEXT_SHARE_A, context)
-        for offset in (GP_GET, GP_PUT):
-            self._userd.write32(offset, 0)
-        channel = rm.alloc(group, generation.channel_class, parameters)
-        if computes:
-            rm.alloc(channel, generation.compute_class)
-        copier = abi.NVB0B5_ALLOCATION_PARAMETERS(
-            version=abi.NVB0B5_ALLOCATION_PARAMETERS_VERSION_1,
-            engineType=gpu.graphics_copy_engine if computes else self._engine,
-        )
-        rm.alloc(channel, generation.copy_class, copier)
-        return channel
+        with contextlib.ExitStack() as undo:
+            group, self._channel = groups.open_group(gpu, space.handle, parameters, undo)
+            groups.add_engines(gpu, self._channel, self._engine)
+            space.register(self._channel)
+            undo.callback(space.unregister, self._channel)
+            groups.schedule(gpu, group)
+            self._token = gpu.rm.control(self._channel, "NVC36F_CTRL_CMD_GPFIFO_GET_WORK_SUBMIT_TOKEN").workSubmitToken
+            self._group = group
+            undo.pop_all()
 
     def stop(self) -> None:
         gpu = self._services.gpu
@@ -122,9 +97,7 @@ class RmChannel(Channel):
         if not self._error.status:
             return None
         xid = self._error.info32
-        address = self._fault_address() if xid == nv_rm.ROBUST_CHANNEL_FIFO_ERROR_MMU_ERR_FLT else None
-        what = "the channel failed" if address is None else f"memory fault at {address:#x}"
-        return DeviceFault(f"{what} (Xid {xid}, {ERRORS.get(xid, 'an unknown error')})", address=address)
+        return groups.channel_fault(xid, self._fault_address() if xid == groups.MEMORY_FAULT else None)
 
     def _fault_address(self) -> int | None:
         with contextlib.suppress(DeviceUnavailable):  # gVisor does not pass this call on

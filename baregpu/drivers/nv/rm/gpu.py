@@ -18,6 +18,8 @@ REACHES_HOST = 0x20
 
 
 class Gpu:
+    """The kernel half of RM answers these queries itself, so a bare card has other ways to ask some."""
+
     def __init__(self, rm: Rm, instance: int) -> None:
         abi, self.rm, self.instance = rm.abi, rm, instance
         self.device = rm.alloc(
@@ -30,7 +32,8 @@ class Gpu:
             ),
         )
         self.subdevice = rm.alloc(self.device, abi.NV20_SUBDEVICE_0, abi.NV2080_ALLOC_PARAMETERS())
-        self._refuse_partitions()
+        if self._partition_mode() == abi.NV2080_CTRL_GPU_INFO_GPU_SMC_MODE_ENABLED:
+            raise DeviceUnavailable("the GPU is divided into MIG instances, which only libcuda drives; use cuda:0")
         self.card = self._read_card()
         self.graphics_copy_engine, self.copy_engine = self._find_copy_engines()
 
@@ -47,14 +50,13 @@ class Gpu:
         )
         return int(answer.fbInfoList[0].data) * KIB
 
-    def _refuse_partitions(self) -> None:
+    def _partition_mode(self) -> int:
         abi = self.rm.abi
         asked = ((abi.NV2080_CTRL_GPU_INFO_INDEX_GPU_SMC_MODE,),)
         answer = self.rm.control(
             self.subdevice, "NV2080_CTRL_CMD_GPU_GET_INFO_V2", gpuInfoListSize=1, gpuInfoList=asked
         )
-        if answer.gpuInfoList[0].data == abi.NV2080_CTRL_GPU_INFO_GPU_SMC_MODE_ENABLED:
-            raise DeviceUnavailable("the GPU is divided into MIG instances, which only libcuda drives; use cuda:0")
+        return int(answer.gpuInfoList[0].data)
 
     def _read_card(self) -> Card:
         version, tpcs, gpcs, tpcs_per_gpc, sms_per_tpc, warps = self._graphics_info(
@@ -89,15 +91,19 @@ class Gpu:
         )
         return [entry.data for entry in entries]
 
-    def _find_copy_engines(self) -> tuple[int, int]:
-        """The one that a compute channel can use, and the fastest of those with runlists of their own."""
+    def _copy_abilities(self) -> dict[int, int]:
+        """By engine type."""
         first = self.rm.abi.NV2080_ENGINE_TYPE_COPY0
         engines = self.rm.control(self.subdevice, "NV2080_CTRL_CMD_GPU_GET_ENGINES_V2")
-        abilities = {
+        return {
             engine: self.rm.control(self.subdevice, "NV2080_CTRL_CMD_CE_GET_CAPS_V2", ceEngineType=engine).capsTbl[0]
             for engine in engines.engineList[: engines.engineCount]
             if first <= engine < first + COPY_ENGINES
         }
+
+    def _find_copy_engines(self) -> tuple[int, int]:
+        """The one that a compute channel can use, and the fastest of those with runlists of their own."""
+        abilities = self._copy_abilities()
         beside = [engine for engine, bits in abilities.items() if bits & BESIDE_GRAPHICS]
         apart = [engine for engine in abilities if engine not in beside]
         if not beside or not apart:

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 from abc import ABC, abstractmethod
-from typing import Any, NewType
+from typing import Any, NamedTuple, NewType
 
 from baregpu.autogen import nv_status
 from baregpu.autogen.nv_abi import Abi
@@ -17,22 +17,34 @@ EXHAUSTED = (nv_status.NV_ERR_NO_MEMORY, nv_status.NV_ERR_INSUFFICIENT_RESOURCES
 
 
 class RmError(DeviceUnavailable):
-    """A call that NVIDIA's driver refused."""
+    """A call that RM refused."""
 
     status = 0
 
 
-def check(call: str, status: int, argument: ctypes.Structure | None = None) -> None:
+class Server(NamedTuple):
+    """Who takes the calls, for messages."""
+
+    name: str
+    hint: str
+    topic: str
+    """Of BAREGPU_DEBUG."""
+
+
+KERNEL_DRIVER = Server("NVIDIA's driver", "`sudo dmesg` may say why", "ioctl")
+
+
+def check(call: str, status: int, argument: ctypes.Structure | None = None, server: Server = KERNEL_DRIVER) -> None:
     """Raises unless `status` is NV_OK. The message names both."""
     name = nv_status.NAMES.get(status, "an unknown status")
-    if settings.debugging("ioctl"):
+    if settings.debugging(server.topic):
         members = ((field[0], getattr(argument, field[0])) for field in getattr(argument, "_fields_", ()))
         shown = [f"{member}={value:#x}" for member, value in members if isinstance(value, int) and value]
-        settings.log("ioctl", " ".join([call, *shown, "->", name]))
+        settings.log(server.topic, " ".join([call, *shown, "->", name]))
     if status in EXHAUSTED:
-        raise OutOfMemory(f"NVIDIA's driver refused {call}: {name} ({status:#x})")
+        raise OutOfMemory(f"{server.name} refused {call}: {name} ({status:#x})")
     if status:
-        error = RmError(f"NVIDIA's driver refused {call}: {name} ({status:#x}); `sudo dmesg` may say why")
+        error = RmError(f"{server.name} refused {call}: {name} ({status:#x}); {server.hint}")
         error.status = status
         raise error
 
@@ -41,6 +53,7 @@ class Rm(ABC):
     """One client of RM, and its tree of objects."""
 
     client: Handle
+    server = KERNEL_DRIVER
 
     def __init__(self, abi: Abi) -> None:
         self.abi = abi
@@ -61,7 +74,7 @@ class Rm(ABC):
         new = Handle(next(self._handles))
         name = self.abi.CLASS_NAMES.get(number, f"class {number:#x}")
         try:
-            check(f"RM_ALLOC of {name}", self.send_alloc(parent, new, number, parameters), parameters)
+            check(f"RM_ALLOC of {name}", self.send_alloc(parent, new, number, parameters), parameters, self.server)
         except KeyboardInterrupt:  # Python raises it as the call returns, so the object may exist.
             self.send_free(parent, new)
             raise
@@ -71,9 +84,9 @@ class Rm(ABC):
         """The control that NVIDIA's headers call `name`. Returns its parameters, as RM left them."""
         kind = getattr(self.abi, f"{name}_PARAMS", None) or getattr(self.abi, f"{name.replace('_CMD', '')}_PARAMS")
         parameters = kind(**members)
-        check(name, self.send_control(target, getattr(self.abi, name), parameters), parameters)
+        check(name, self.send_control(target, getattr(self.abi, name), parameters), parameters, self.server)
         return parameters
 
     def free(self, parent: Handle, target: Handle) -> None:
         """Its children go with it."""
-        check("RM_FREE", self.send_free(parent, target))
+        check("RM_FREE", self.send_free(parent, target), server=self.server)
