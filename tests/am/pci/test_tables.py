@@ -34,7 +34,7 @@ def discovery_table(harvested=(), wide=False):
     blocks = abi.ip_discovery_header(signature=abi.DISCOVERY_TABLE_SIGNATURE, num_dies=1)
     blocks.base_addr_64_bit, blocks.size = wide, ctypes.sizeof(blocks) + len(die)
     blocks.die_info[0].die_offset = start + ctypes.sizeof(blocks)
-    shaders = abi.gc_info_v1_0(gc_num_se=6)
+    shaders = abi.gc_info_v1_0(gc_num_se=6, gc_num_sa_per_se=2, gc_num_wgp0_per_sa=4)
     shaders.header = abi.gpu_info_header(table_id=abi.GC_TABLE_ID, version_major=1, size=ctypes.sizeof(shaders))
     harvest = abi.harvest_table(header=abi.harvest_info_header(signature=abi.HARVEST_TABLE_SIGNATURE))
     for entry, (block, instance) in zip(harvest.list, harvested, strict=False):

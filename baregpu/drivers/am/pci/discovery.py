@@ -17,6 +17,9 @@ BOOT_COMPLETE = 1 << 31
 BOOT_SECONDS = 2.0
 ANY_REVISION = ("NBIF", "OSSSYS", "HDP", "ATHUB")
 """They have no firmware, and amdgpu drives all their revisions with the same code."""
+MAX_ARRAYS = MAX_WGPS_PER_ARRAY = 16
+"""The registers that tell which are turned off have no more bits."""
+COPY_ENGINES = (1, 2)
 BASE_MASK = 0x3FFFFFFF
 BLOCK_NAMES = {value: name.removesuffix("_HWID") for name, value in vars(abi).items() if name.endswith("_HWID")}
 
@@ -91,6 +94,8 @@ def check_versions(found: Discovery, model: Model) -> None:
             raise DeviceUnavailable(
                 f"it has {has}, but baregpu boots {model.name} only with {name} {wanted}; use it through amdgpu"
             )
+    if found.copy_engines not in COPY_ENGINES:
+        raise _damaged(f"it lists {found.copy_engines} copy engines")
 
 
 def _blocks(binary: bytes, table: abi.table_info) -> Iterator[tuple[int, int, Ip]]:
@@ -131,6 +136,9 @@ def _shaders(binary: bytes, table: abi.table_info) -> abi.gc_info_v1_0:
     _check_sum("shader table", binary[table.offset :][: info.header.size], table.checksum)
     if info.header.version_major != 1:
         raise _damaged(f"its shader table has the unknown format {info.header.version_major}")
+    arrays, wgps = info.gc_num_se * info.gc_num_sa_per_se, info.gc_num_wgp0_per_sa + info.gc_num_wgp1_per_sa
+    if not (0 < arrays <= MAX_ARRAYS and 0 < wgps <= MAX_WGPS_PER_ARRAY):
+        raise _damaged(f"it lists {arrays} shader arrays of {wgps} work-group processors")
     return info
 
 

@@ -15,6 +15,8 @@ from baregpu.host.pci.sysfs import PciInfo
 
 PROCESSORS = ("PFP", "ME", "MEC")
 REQUIRED_COMPONENTS = ("SYS_DRV", "SOS", "TOC")
+MAX_COMPONENTS = 26
+"""UCODE_MAX_PSP_PACKAGING."""
 
 Header = TypeVar("Header", bound=ctypes.Structure)
 
@@ -103,6 +105,8 @@ def _psp_components(file: File) -> tuple[dict[str, bytes], int]:
     """With the secure OS's version (psp_init_sos_microcode)."""
     file.require_format((2, 0), (2, 1))
     count = file.header(amd_ucode.psp_firmware_header_v2_0).psp_fw_bin_count
+    if count > MAX_COMPONENTS:
+        raise file.refusal(f"is damaged: it lists {count} parts, more than {MAX_COMPONENTS}")
     start = ctypes.sizeof(amd_ucode.psp_firmware_header_v2_0)
     if file.format == (2, 1):
         header = file.header(amd_ucode.psp_firmware_header_v2_1)

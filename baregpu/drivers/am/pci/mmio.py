@@ -151,7 +151,12 @@ class Block:
         return value
 
     def address(self, name: str) -> int:
-        return self[name].address(self.bases)
+        register = self[name]
+        if register.segment >= len(self.bases):
+            raise DeviceUnavailable(
+                f"the card's IP discovery table does not say where {register.name} is; use it through amdgpu"
+            )
+        return register.address(self.bases)
 
     def read(self, name: str) -> int:
         return self.mmio.read(self[name], self.address(name))
