@@ -106,7 +106,9 @@ def booter(count=3, newest=2, engine=1):
 
 
 def bootloader():
-    return container(words(5, 0, 0, 0, 0, 0, 0, 7, 0, 0x80, 0x80, 0x100, 0x180, 0x200), b"boot".ljust(0x400, b"\0"))
+    return container(
+        words(5, 0, 0, 0, 0, 0, 0, 7, 0, 0x80, 0x80, 0x100, 0x180, 0x200) + bytes(28), b"boot".ljust(0x400, b"\0")
+    )
 
 
 def elf(bits, sections):

@@ -1,11 +1,14 @@
 """Bytes from outside, of which no offset or size is trusted."""
 
+import ctypes
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from baregpu.core.errors import DeviceUnavailable
+
+Record = TypeVar("Record", bound=ctypes.Structure)
 
 
 class Origin(NamedTuple):
@@ -39,9 +42,9 @@ class Blob:
     def word(self, what: str, offset: int) -> int:
         return self.numbers(what, "I", offset)[0]
 
-    def rows(self, what: str, layout: str, offset: int, stride: int, count: int) -> Iterator[tuple[int, ...]]:
-        """A table whose rows may be longer than what is read of them."""
-        if stride < struct.calcsize(f"<{layout}"):
-            raise self.origin.refusal(f"is damaged: the entries of its {what} have only {stride} bytes")
+    def record(self, what: str, kind: type[Record], offset: int = 0) -> Record:
+        return kind.from_buffer_copy(self.part(what, offset, ctypes.sizeof(kind)).data)
+
+    def rows(self, what: str, offset: int, stride: int, count: int) -> Iterator["Blob"]:
         table = self.part(what, offset, stride * count)
-        return (table.numbers(what, layout, row * stride) for row in range(count))
+        return (table.part(what, row * stride, stride) for row in range(count))

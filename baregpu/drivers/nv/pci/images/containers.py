@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from baregpu.autogen import nv_gsp
 from baregpu.drivers.nv.pci.images.blob import Blob
 
 CONTAINER_MAGIC = 0x10DE
@@ -21,10 +22,10 @@ class Section(NamedTuple):
 
 def open_container(file: Blob) -> tuple[int, Blob]:
     """Where the header of its content starts, and the payload. The size that it states for itself is rounded up."""
-    magic, _version, _size, header, offset, size = file.numbers("header", "6I")
-    if magic != CONTAINER_MAGIC:
-        raise file.origin.refusal(f"is not NVIDIA's: it starts with {magic:#x}, not {CONTAINER_MAGIC:#x}")
-    return header, file.part("payload", offset, size)
+    header = file.record("header", nv_gsp.nvfw_bin_hdr)
+    if header.bin_magic != CONTAINER_MAGIC:
+        raise file.origin.refusal(f"is not NVIDIA's: it starts with {header.bin_magic:#x}, not {CONTAINER_MAGIC:#x}")
+    return header.header_offset, file.part("payload", header.data_offset, header.data_size)
 
 
 def elf_sections(file: Blob) -> dict[str, Section]:
@@ -38,7 +39,7 @@ def elf_sections(file: Blob) -> dict[str, Section]:
         raise file.origin.refusal(f"has {count} sections, more than {MAX_SECTIONS}")
     if names_index >= count:
         raise file.origin.refusal("is damaged: its sections have no names")
-    rows = list(file.rows("table of sections", layout, start, stride, count))
+    rows = [row.numbers("section header", layout) for row in file.rows("table of sections", start, stride, count)]
     names = file.part("table of names", *rows[names_index][2:4]).data
     sections: dict[str, Section] = {}
     for name_offset, kind, offset, size, info in rows:

@@ -1,15 +1,16 @@
 """What each firmware file holds (nova-core's firmware/{booter,riscv,gsp,fsp}.rs; nouveau's gsp/{ga102,gh100}.c)."""
 
+import ctypes
 import hashlib
 import zlib
 from typing import NamedTuple
 
+from baregpu.autogen import nv_gsp
 from baregpu.core.units import MIB, format_bytes
 from baregpu.drivers.nv.pci.images.blob import Blob
 from baregpu.drivers.nv.pci.images.containers import Section, elf_sections, open_container, text
 from baregpu.drivers.nv.pci.images.program import (
     SIGNATURE_BYTES,
-    UCODE_IDS,
     FalconProgram,
     Segment,
     split_signatures,
@@ -20,6 +21,8 @@ VERSION = "570.144"
 """The layouts of the GSP's messages change with every release."""
 MAX_SMALL_IMAGE_BYTES = 2 * MIB
 """Of all that the card reads as one run of memory, which is all but the GSP's image. The largest has 196 KiB."""
+MAX_SIGNATURES = 17
+"""A version fuse has 16 bits."""
 
 
 class Bootloader(NamedTuple):
@@ -50,27 +53,26 @@ def parse_booter(file: Blob) -> FalconProgram:
     """booter_load, booter_unload, or any other signed program for SEC2."""
     start, payload = open_container(file)
     _require_small(file, "image", payload.data)
-    # Several of these say where a number is, not what it is.
-    signatures_at, signatures_size, place_at, skip_at, meta_at, _, count_at, load_at = file.numbers(
-        "header", "8I", start
-    )
-    newest, engine_mask, ucode_id = file.numbers("signatures' header", "3I", meta_at)
-    count = file.word("number of signatures", count_at)
-    if count > len(UCODE_IDS) + 1 or signatures_size != count * SIGNATURE_BYTES:
-        raise file.origin.refusal(f"is damaged: it has {count} signatures in {signatures_size} bytes")
-    signatures = split_signatures(file, signatures_at + file.word("first signature", skip_at), count)
+    header = file.record("header", nv_gsp.nvfw_hs_header_v2, start)
+    # Several of its members say where a number is, not what it is.
+    newest, engine_mask, ucode_id = file.numbers("signatures' header", "3I", header.meta_data_offset)
+    count = file.word("number of signatures", header.num_sig)
+    if count > MAX_SIGNATURES or header.sig_prod_size != count * SIGNATURE_BYTES:
+        raise file.origin.refusal(f"is damaged: it has {count} signatures in {header.sig_prod_size} bytes")
+    signatures = split_signatures(file, header.sig_prod_offset + file.word("first signature", header.patch_sig), count)
     # The newest comes first, and a card with no fuse blown takes the last.
     by_version = {newest - index: signature for index, signature in enumerate(signatures) if index < newest}
-    data_offset, data_size, programs, code_offset, code_size = file.numbers("load header", "8x5I", load_at)
-    if not programs:
+    load = file.record("load header", nv_gsp.nvfw_hs_load_header_v2, header.header_offset)
+    if not load.num_apps:
         raise file.origin.refusal("is damaged: it lists no program")
+    code = file.record("load header", nv_gsp.nvfw_hs_load_header_v2_app, header.header_offset + ctypes.sizeof(load))
     return FalconProgram(
         file.origin,
         bytes(payload.data).ljust(whole_blocks(len(payload)), b"\0"),
-        code=Segment(code_offset, whole_blocks(code_size), 0),
-        data=Segment(data_offset, whole_blocks(data_size), 0),
-        entry=code_offset,
-        signature_offset=file.word("place for the signature", place_at) - data_offset,
+        code=Segment(code.offset, whole_blocks(code.size), 0),
+        data=Segment(load.os_data_offset, whole_blocks(load.os_data_size), 0),
+        entry=code.offset,
+        signature_offset=file.word("place for the signature", header.patch_loc) - load.os_data_offset,
         engine_mask=engine_mask,
         ucode_id=ucode_id,
         signatures=by_version | {0: signatures[-1]} if signatures else {},
@@ -80,12 +82,17 @@ def parse_booter(file: Blob) -> FalconProgram:
 def parse_bootloader(file: Blob) -> Bootloader:
     start, payload = open_container(file)
     _require_small(file, "image", payload.data)
-    app_version, *places = file.numbers("descriptor", "28x7I", start)
-    manifest, data, code = places[0:2], places[2:4], places[4:6]
-    for what, (offset, size) in (("manifest", manifest), ("data", data), ("code", code)):
-        if not payload.part(what, offset, size):
+    descriptor = file.record("descriptor", nv_gsp.RM_RISCV_UCODE_DESC, start)
+    places = {
+        "code": (descriptor.monitorCodeOffset, descriptor.monitorCodeSize),
+        "data": (descriptor.monitorDataOffset, descriptor.monitorDataSize),
+        "manifest": (descriptor.manifestOffset, descriptor.manifestSize),
+    }
+    for what, place in places.items():
+        if not payload.part(what, *place):
             raise file.origin.refusal(f"is damaged: it has no {what}")
-    return Bootloader(payload.data, code[0], data[0], manifest[0], app_version)
+    code, data, manifest = (offset for offset, _ in places.values())
+    return Bootloader(payload.data, code, data, manifest, descriptor.appVersion)
 
 
 def parse_gsp(file: Blob, family: str) -> GspImage:

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from baregpu.autogen import nv_vbios
 from baregpu.core.units import MIB, align_up
 from baregpu.drivers.nv.pci.images.blob import Blob, Origin
 
 BLOCK_BYTES = 256
 """A falcon's DMA moves whole blocks."""
-SIGNATURE_BYTES = 384
+SIGNATURE_BYTES = nv_vbios.BCRT30_RSA3K_SIG_SIZE
 """RSA-3072, the only kind that the boot ROM is told to check."""
 MEMORY_LIMIT = 16 * MIB
 """The DMA registers hold offsets of 24 bits."""

@@ -3,38 +3,36 @@
 The sources are nova-core's vbios.rs, and NVIDIA's kernel_gsp_vbios_tu102.c and kernel_gsp_fwsec.c.
 """
 
+import ctypes
+import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from baregpu.autogen import nv_vbios as abi
 from baregpu.core.units import KIB, MIB, align_up, format_bytes
 from baregpu.drivers.nv.pci.images import fwsec
-from baregpu.drivers.nv.pci.images.blob import Blob, Origin
+from baregpu.drivers.nv.pci.images.blob import Blob, Origin, Record
 
 ROM_BYTES = MIB
 """What BAR 0 shows of the flash."""
 ORIGIN = Origin("the card's VBIOS", "power-cycle the machine, and if that does not help, restore the vendor's VBIOS")
 
-IFR_SIGNATURE = b"NVGI"
+IFR_SIGNATURE = int.from_bytes(b"NVGI", "little")
 FLASH_STATUS_BYTES = 4 * KIB
-DIRECTORY_SIGNATURE = b"RFRD"
 
-ROM_SIGNATURES = (b"\x55\xaa", b"VN", b"\x77\xbb")
-DATA_POINTER = 0x18
-DATA_SIGNATURES = (b"PCIR", b"NPDS", b"RGIS")
-EXTENSION_SIGNATURE = b"NPDE"
-EXTENSION_REVISIONS = (0x100, 0x101)
-EXTENSION_WITH_FLAG_BYTES = 11
-IMAGE_UNIT = 512
-LAST_IMAGE = 0x80
-PC_AT, NOTEBOOK, EXTENDED = 0x00, 0x70, 0xE0
+ROM_SIGNATURES = (abi.PCI_EXP_ROM_SIGNATURE, abi.PCI_EXP_ROM_SIGNATURE_NV, abi.PCI_EXP_ROM_SIGNATURE_NV2)
+DATA_SIGNATURES = (abi.PCI_DATA_STRUCT_SIGNATURE, abi.PCI_DATA_STRUCT_SIGNATURE_NV, abi.PCI_DATA_STRUCT_SIGNATURE_NV2)
+EXTENSION_REVISIONS = (abi.NV_PCI_DATA_EXT_REV_10, abi.NV_PCI_DATA_EXT_REV_11)
+PC_AT = abi.NV_BCRT_HASH_INFO_BASE_CODE_TYPE_VBIOS_BASE
+EXTENDED = abi.NV_BCRT_HASH_INFO_BASE_CODE_TYPE_VBIOS_EXT
+NOTEBOOK = 0x70
 
-BIT_SIGNATURE = b"\xff\xb8BIT\0"
-BIT_HEADER_BYTES = 12
+BIT_SIGNATURE = struct.pack("<HI", abi.BIT_HEADER_ID, abi.BIT_HEADER_SIGNATURE)
 BIT_REACH = 64 * KIB
 """The table lies in the first image, which 16-bit pointers span."""
 SEARCH_BYTES = KIB
-BIOS_DATA, FALCON_DATA = 0x42, 0x70
-FWSEC_PRODUCTION = 0x85
+
+Tokens = dict[int, abi.BIT_TOKEN_V1_00]
 
 Read = Callable[[int, int], bytes]
 """Gives `size` bytes of the flash from `offset` on. Both are multiples of 4, and stay within ROM_BYTES."""
@@ -50,12 +48,6 @@ class Image(NamedTuple):
     size: int
     kind: int
     last: bool
-
-
-class Token(NamedTuple):
-    version: int
-    size: int
-    pointer: int
 
 
 class Rom(NamedTuple):
@@ -75,8 +67,12 @@ class Rom(NamedTuple):
     def word(self, what: str, offset: int) -> int:
         return self.part(what, offset, 4).word(what, 0)
 
-    def has(self, what: str, offset: int, *signatures: bytes) -> bool:
-        return bytes(self.part(what, offset, len(signatures[0])).data) in signatures
+    def record(self, what: str, kind: type[Record], offset: int) -> Record:
+        return self.part(what, offset, ctypes.sizeof(kind)).record(what, kind)
+
+    def rows(self, what: str, kind: type[Record], offset: int, stride: int, count: int) -> list[Record]:
+        table = self.part(what, offset, stride * count)
+        return [row.record(what, kind) for row in table.rows(what, 0, stride, count)]
 
 
 def parse(read: Read) -> Vbios:
@@ -91,14 +87,14 @@ def parse(read: Read) -> Vbios:
 
 def _first_image(flash: Rom) -> int:
     """Most chips hide the flash's own header ("init from ROM") from BAR 0. Where it shows, it points to the images."""
-    if not flash.has("first header", 0, IFR_SIGNATURE):
+    if flash.word("first header", 0) != IFR_SIGNATURE:
         return 0
     version, fixed_size, total_size = flash.part("IFR header", 0, 12).numbers("IFR header", "5xBHI")
     if version in (1, 2):
         start = flash.word("IFR header", (fixed_size & 0x7FFF) + 4)
     elif version == 3:
         directory = flash.word("IFR header", total_size & 0xFFFFF) + FLASH_STATUS_BYTES
-        if not flash.has("ROM directory", directory, DIRECTORY_SIGNATURE):
+        if flash.word("ROM directory", directory) != abi.NV_ROM_DIRECTORY_IDENTIFIER:
             raise ORIGIN.refusal(f"is damaged: there is no ROM directory at {directory:#x}")
         start = flash.word("ROM directory", directory + 8)
     else:
@@ -109,8 +105,9 @@ def _first_image(flash: Rom) -> int:
 
 
 def _images(rom: Rom) -> Iterator[Image]:
-    if not rom.has("first image", 0, *ROM_SIGNATURES):
-        raise ORIGIN.refusal(f"cannot be read: it starts with {rom.word('first image', 0):#010x}, not with a PCI ROM")
+    first = rom.word("first image", 0)
+    if first & 0xFFFF not in ROM_SIGNATURES:
+        raise ORIGIN.refusal(f"cannot be read: it starts with {first:#010x}, not with a PCI ROM")
     offset, extended = 0, False
     while True:
         image = _image(rom, offset)
@@ -128,19 +125,20 @@ def _images(rom: Rom) -> Iterator[Image]:
 
 def _image(rom: Rom, offset: int) -> Image:
     what = f"image at {offset:#x}"
-    data = offset + rom.part(what, offset + DATA_POINTER, 2).numbers(what, "H")[0]
-    if not rom.has(what, data, *DATA_SIGNATURES):
+    pointer = rom.record(what, abi.PCI_EXP_ROM_STANDARD, offset).pciDataStrucPtr
+    data = rom.record(what, abi.PCI_DATA_STRUCT, offset + pointer)
+    if data.sig not in DATA_SIGNATURES:
         raise ORIGIN.refusal(f"is truncated or damaged: its {what} has no PCI data structure")
-    length, units, kind, flags = rom.part(what, data, 22).numbers(what, "10xH4xH2xBB")
-    last = bool(flags & LAST_IMAGE)
+    units, last = data.imageLen, bool(data.lastImage & abi.PCI_LAST_IMAGE)
     # NVIDIA's extension tells of the images that it hides from the PC's firmware.
-    extension = offset + align_up(data - offset + length, 16)
-    if rom.has(what, extension, EXTENSION_SIGNATURE):
-        revision, length, own_units, flags = rom.part(what, extension, 11).numbers(what, "4xHHHB")
-        if revision in EXTENSION_REVISIONS:
-            last = bool(flags & LAST_IMAGE) if length >= EXTENSION_WITH_FLAG_BYTES else last and own_units >= units
-            units = own_units
-    return Image(offset, units * IMAGE_UNIT, kind, last)
+    extension = rom.record(what, abi.NV_PCI_DATA_EXT_STRUCT, offset + align_up(pointer + data.pciDataStructLen, 16))
+    if extension.signature == abi.NV_PCI_DATA_EXT_SIG and extension.nvPciDataExtRev in EXTENSION_REVISIONS:
+        units = extension.subimageLen
+        if extension.nvPciDataExtLen > abi.OFFSETOF_PCI_DATA_EXT_STRUCT_LAST_IMAGE:
+            last = bool(extension.privLastImage & abi.PCI_LAST_IMAGE)
+        elif units < data.imageLen:
+            last = False
+    return Image(offset, units * abi.PCI_ROM_IMAGE_BLOCK_SIZE, data.codeType, last)
 
 
 def _pointer_shift(images: list[Image]) -> int:
@@ -158,35 +156,36 @@ def _bit_candidates(rom: Rom) -> Iterator[int]:
             yield start + found
 
 
-def _tokens(rom: Rom) -> dict[int, Token]:
+def _tokens(rom: Rom) -> Tokens:
     what = "BIT table"
     for start in _bit_candidates(rom):
-        header_size, stride, count = rom.part(what, start, BIT_HEADER_BYTES).numbers(what, "8x3B")
-        if header_size >= BIT_HEADER_BYTES and sum(rom.part(what, start, header_size).data) % 256 == 0:
-            table = rom.part(what, start + header_size, stride * count)
-            rows = table.rows(what, "BBHI" if stride >= 8 else "BBHH", 0, stride, count)
-            return {name: Token(*token) for name, *token in reversed(list(rows))}
+        header = rom.record(what, abi.BIT_HEADER_V1_00, start)
+        if header.HeaderSize >= ctypes.sizeof(header) and sum(rom.part(what, start, header.HeaderSize).data) % 256 == 0:
+            first = start + header.HeaderSize
+            tokens = rom.rows(what, abi.BIT_TOKEN_V1_00, first, header.TokenSize, header.TokenEntries)
+            return {token.TokenId: token for token in reversed(tokens)}
     raise ORIGIN.refusal("is damaged: it has no BIT table with a right checksum")
 
 
-def _version(rom: Rom, tokens: dict[int, Token]) -> str:
-    token = tokens.get(BIOS_DATA)
-    if token is None or token.version not in (1, 2) or token.size < 5 or token.pointer + 5 > rom.size:
+def _version(rom: Rom, tokens: Tokens) -> str:
+    token, size = tokens.get(abi.BIT_TOKEN_BIOSDATA), abi.BIT_DATA_BIOSDATA_BINVER_SIZE_5
+    if token is None or token.DataVersion not in (1, 2) or token.DataSize < size or token.DataPtr + size > rom.size:
         return "unknown"
-    *number, vendors = rom.part("version", token.pointer, 5).data
-    return ".".join(f"{part:02X}" for part in (*reversed(number), vendors))
+    found = rom.record("version", abi.BIT_DATA_BIOSDATA_BINVER, token.DataPtr)
+    return (found.Version << 8 | found.OemVersion).to_bytes(size).hex(".").upper()
 
 
-def _fwsec_pointer(rom: Rom, tokens: dict[int, Token], shift: int) -> int:
+def _fwsec_pointer(rom: Rom, tokens: Tokens, shift: int) -> int:
     what = "table of falcon programs"
-    token = tokens.get(FALCON_DATA)
-    if token is None or token.version != 2 or token.size < 4:
+    token = tokens.get(abi.BIT_TOKEN_FALCON_DATA)
+    if token is None or token.DataVersion != 2 or token.DataSize < abi.BIT_DATA_FALCON_DATA_V2_SIZE_4:
         raise ORIGIN.refusal(f"has no {what}")
-    start = shift + rom.word(what, token.pointer)
-    version, header_size, stride, count = rom.part(what, start, 4).numbers(what, "4B")
-    if version != 1:
-        raise ORIGIN.refusal(f"has a {what} of version {version}, which baregpu cannot read")
-    for application, pointer in rom.part(what, start + header_size, stride * count).rows(what, "BxI", 0, stride, count):
-        if application == FWSEC_PRODUCTION:
-            return pointer
+    start = shift + rom.word(what, token.DataPtr)
+    header = rom.record(what, abi.FALCON_UCODE_TABLE_HDR_V1, start)
+    if header.Version != abi.FALCON_UCODE_TABLE_HDR_V1_VERSION:
+        raise ORIGIN.refusal(f"has a {what} of version {header.Version}, which baregpu cannot read")
+    first = start + header.HeaderSize
+    for entry in rom.rows(what, abi.FALCON_UCODE_TABLE_ENTRY_V1, first, header.EntrySize, header.EntryCount):
+        if entry.ApplicationID == abi.FALCON_UCODE_ENTRY_APPID_FWSEC_PROD:
+            return entry.DescPtr
     raise ORIGIN.refusal("has no FWSEC for production cards")
