@@ -13,6 +13,7 @@
 # Header: src/common/shared/msgq/inc/msgq/msgq.h
 # Header: src/common/shared/msgq/inc/msgq/msgq_priv.h
 # Header: src/common/uproc/os/common/include/libos_init_args.h
+# With the additions in tools/autogen.
 # fmt: off
 """What nouveau's headers leave out of the GSP's protocol, from branch 550."""
 
@@ -28,6 +29,8 @@ NV2080_CTRL_CMD_CE_GET_ALL_PHYSICAL_CAPS = 0x20802A0B
 NV2080_CTRL_CMD_INTERNAL_STATIC_KGR_GET_INFO = 0x20800A2A
 NV2080_CTRL_CMD_INTERNAL_GPU_GET_SMC_MODE = 0x20800A4C
 NV2080_CTRL_CMD_INTERNAL_BUS_FLUSH_WITH_SYSMEMBAR = 0x20800A70
+NV2080_CTRL_CMD_INTERNAL_INIT_USER_SHARED_DATA = 0x20800AFE
+NV2080_CTRL_CMD_INTERNAL_USER_SHARED_DATA_SET_DATA_POLL = 0x20800AFF
 NV_VGPU_MSG_SIGNATURE_VALID = 0x43505256
 NV_VGPU_MSG_RESULT_SUCCESS = 0
 NV_VGPU_MSG_RESULT_RPC_UNKNOWN_FUNCTION = 0xFF100001
@@ -60,6 +63,9 @@ MSGQ_VERSION = 0
 LIBOS_MEMORY_REGION_INIT_ARGUMENTS_MAX = 0x1000
 LIBOS_MEMORY_REGION_RADIX_PAGE_SIZE = 0x1000
 LIBOS_MEMORY_REGION_RADIX_PAGE_LOG2 = 0xC
+RUSD_POLL_CLOCK = 1
+RUSD_POLL_POWER = 8
+RUSD_POLL_THERMAL = 0x10
 
 CONTROL_NAMES = {
     0x20802A07: "NV2080_CTRL_CMD_CE_GET_PHYSICAL_CAPS",
@@ -67,6 +73,8 @@ CONTROL_NAMES = {
     0x20800A2A: "NV2080_CTRL_CMD_INTERNAL_STATIC_KGR_GET_INFO",
     0x20800A4C: "NV2080_CTRL_CMD_INTERNAL_GPU_GET_SMC_MODE",
     0x20800A70: "NV2080_CTRL_CMD_INTERNAL_BUS_FLUSH_WITH_SYSMEMBAR",
+    0x20800AFE: "NV2080_CTRL_CMD_INTERNAL_INIT_USER_SHARED_DATA",
+    0x20800AFF: "NV2080_CTRL_CMD_INTERNAL_USER_SHARED_DATA_SET_DATA_POLL",
 }
 
 RESULT_NAMES = {
@@ -120,6 +128,18 @@ class NV2080_CTRL_INTERNAL_GPU_GET_SMC_MODE_PARAMS(ctypes.Structure):
     _layout_ = "ms"
     _fields_ = (
         ("smcMode", ctypes.c_uint32),
+    )
+
+
+class NV2080_CTRL_INTERNAL_INIT_USER_SHARED_DATA_PARAMS(ctypes.Structure):
+    """NV2080_CTRL_INTERNAL_INIT_USER_SHARED_DATA_PARAMS"""
+
+    physAddr: int
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("physAddr", ctypes.c_uint64),
     )
 
 
@@ -205,6 +225,101 @@ class rpc_gsp_lockdown_notice_v17_00(ctypes.Structure):
     _layout_ = "ms"
     _fields_ = (
         ("bLockdownEngaging", ctypes.c_uint8),
+    )
+
+
+class NV2080_CTRL_RUSD_POLL_PARAMS(ctypes.Structure):
+    """NV2080_CTRL_RUSD_POLL_PARAMS"""
+
+    polledDataMask: int
+    pollFrequencyMs: int
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("polledDataMask", ctypes.c_uint64),
+        ("pollFrequencyMs", ctypes.c_uint32),
+        ("_pad12", ctypes.c_uint8 * 4),
+    )
+
+
+class RUSD_CLOCKS(ctypes.Structure):
+    """RUSD_CLOCKS"""
+
+    timestamp: int
+    graphicsMHz: int
+    memoryMHz: int
+    videoMHz: int
+    smMHz: int
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("timestamp", ctypes.c_uint64),
+        ("graphicsMHz", ctypes.c_uint32),
+        ("memoryMHz", ctypes.c_uint32),
+        ("videoMHz", ctypes.c_uint32),
+        ("smMHz", ctypes.c_uint32),
+    )
+
+
+class RUSD_TEMPERATURE(ctypes.Structure):
+    """RUSD_TEMPERATURE"""
+
+    timestamp: int
+    temperature: int
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("timestamp", ctypes.c_uint64),
+        ("temperature", ctypes.c_int32),
+        ("_pad12", ctypes.c_uint8 * 4),
+    )
+
+
+class RUSD_POWER(ctypes.Structure):
+    """RUSD_POWER"""
+
+    timestamp: int
+    gpuMilliwatts: int
+    moduleMilliwatts: int
+    otherMilliwatts: int
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("timestamp", ctypes.c_uint64),
+        ("gpuMilliwatts", ctypes.c_uint32),
+        ("moduleMilliwatts", ctypes.c_uint32),
+        ("otherMilliwatts", ctypes.c_uint32),
+        ("_pad20", ctypes.c_uint8 * 4),
+    )
+
+
+class RUSD_SENSORS(ctypes.Structure):
+    """RUSD_SENSORS"""
+
+    unused0: ctypes.Array[ctypes.c_uint8]
+    clocks: RUSD_CLOCKS
+    unused1: ctypes.Array[ctypes.c_uint8]
+    gpuTemperature: RUSD_TEMPERATURE
+    unused2: ctypes.Array[ctypes.c_uint8]
+    averagePower: RUSD_POWER
+    instantPower: RUSD_POWER
+    unused3: ctypes.Array[ctypes.c_uint8]
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("unused0", ctypes.c_uint8 * 72),
+        ("clocks", RUSD_CLOCKS),
+        ("unused1", ctypes.c_uint8 * 200),
+        ("gpuTemperature", RUSD_TEMPERATURE),
+        ("unused2", ctypes.c_uint8 * 56),
+        ("averagePower", RUSD_POWER),
+        ("instantPower", RUSD_POWER),
+        ("unused3", ctypes.c_uint8 * 48),
     )
 
 

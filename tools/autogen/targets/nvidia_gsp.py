@@ -133,7 +133,8 @@ GSP_CONTROLS = Target(
 )
 
 MORE_CONTROLS = (
-    r"NV2080_CTRL_(CMD_)?(INTERNAL_(STATIC_KGR_GET_INFO|BUS_FLUSH_WITH_SYSMEMBAR|GPU_GET_SMC_MODE)"
+    r"NV2080_CTRL_(CMD_)?(INTERNAL_(STATIC_KGR_GET_INFO|BUS_FLUSH_WITH_SYSMEMBAR|GPU_GET_SMC_MODE"
+    r"|INIT_USER_SHARED_DATA)"
     r"|CE_GET_(ALL_)?PHYSICAL_CAPS)"
 )
 # The one size here that differs in 570. It is redefined between the header that has it and those that use it.
@@ -142,6 +143,21 @@ GR_INFO_OF_570 = """
 #undef NV0080_CTRL_GR_INFO_MAX_SIZE
 #define NV0080_CTRL_GR_INFO_MAX_SIZE 58
 """
+# The sensors in NV00DE_SHARED_DATA (cl00de.h) as 570.144 places them, and its longer form of the request for them.
+SENSORS_OF_570 = """
+#define RUSD_POLL_CLOCK 0x1
+#define RUSD_POLL_POWER 0x8
+#define RUSD_POLL_THERMAL 0x10
+typedef struct { NvU64 polledDataMask; NvU32 pollFrequencyMs; } NV2080_CTRL_RUSD_POLL_PARAMS;
+typedef struct { NvU64 timestamp; NvU32 graphicsMHz, memoryMHz, videoMHz, smMHz; } RUSD_CLOCKS;
+typedef struct { NvU64 timestamp; NvS32 temperature; } RUSD_TEMPERATURE;
+typedef struct { NvU64 timestamp; NvU32 gpuMilliwatts, moduleMilliwatts, otherMilliwatts; } RUSD_POWER;
+typedef struct {
+    NvU8 unused0[72]; RUSD_CLOCKS clocks; NvU8 unused1[200]; RUSD_TEMPERATURE gpuTemperature; NvU8 unused2[56];
+    RUSD_POWER averagePower, instantPower; NvU8 unused3[48];
+} RUSD_SENSORS;
+"""
+DATA_POLL = "NV2080_CTRL_CMD_INTERNAL_USER_SHARED_DATA_SET_DATA_POLL"
 RPC = Target(
     "What nouveau's headers leave out of the GSP's protocol, from branch 550.",
     NVIDIA_INTERNALS,
@@ -150,15 +166,16 @@ RPC = Target(
         Constants(
             r"NV_VGPU_MSG_(SIGNATURE_VALID|RESULT_(SUCCESS|RPC_\w+))|NV_VGPU_PTEDESC_IDR_\w+|MSGQ_\w+|ADDR_\w+"
             r"|GSP_SEQ_BUF_REG_SAVE_\w+|REGISTRY_TABLE_ENTRY_TYPE_\w+|LIBOS_MEMORY_REGION_\w+"
-            rf"|{MORE_CONTROLS}"
+            rf"|{MORE_CONTROLS}|{DATA_POLL}|RUSD_POLL_\w+"
         ),
-        Names("CONTROL_NAMES", MORE_CONTROLS),
+        Names("CONTROL_NAMES", f"{MORE_CONTROLS}|{DATA_POLL}"),
         Names("RESULT_NAMES", r"NV_VGPU_MSG_RESULT_(RPC|VMIOP)_\w+"),
         Words("NV_VGPU_MSG_HEADER_VERSION NV2080_CTRL_GPU_INITIALIZE_CTX"),
-        Records(rf"rpc_\w+|{MORE_CONTROLS}_PARAMS", aliases=True),
+        Records(rf"rpc_\w+|{MORE_CONTROLS}_PARAMS|RUSD_SENSORS|NV2080_CTRL_RUSD_POLL_PARAMS", aliases=True),
     ),
     include=(SDK,),
     prelude=GR_INFO_OF_570,
+    overlay=SENSORS_OF_570,
     excerpts=(
         (f"{NVIDIA}/kernel/inc/vgpu/rpc_headers.h", r"NV_VGPU_(?:MSG|PTEDESC)_\w+"),
         (f"{NVIDIA}/generated/g_sdk-structures.h", r"NV0080_CTRL_DMA_(?:UN)?SET_PAGE_DIRECTORY_PARAMS_v1E_05"),
