@@ -11,6 +11,7 @@ import pytest
 from baregpu.core.errors import DeviceUnavailable, OutOfMemory
 from baregpu.core.units import GIB, MIB
 from baregpu.host.pci import process
+from baregpu.host.pci.contiguous import contiguous_dma
 from baregpu.mockgpu.pci.bus import DmaFault
 from tests.host.toy import FIRST, SECOND, take
 
@@ -33,6 +34,22 @@ def test_both_ways(any_host, size):
     assert view[-3:] == b"end"
     with pytest.raises(IndexError):
         memory.address(memory.size)
+
+
+def test_contiguous_memory_is_one_run(any_host):
+    function = take(any_host)
+    for size in (1, *[5 * 4096] * 9):  # Without an IOMMU, the mock scatters one huge page in eight.
+        (run,) = contiguous_dma(function, size).runs
+        assert run.size >= size
+
+
+def test_memory_that_stays_scattered_names_the_remedy(machine, monkeypatch):
+    function = take(machine())
+    allocate, given = function.allocate_dma, []
+    monkeypatch.setattr(function, "allocate_dma", lambda _: given.append(allocate(3 * 4096)) or given[-1])
+    with pytest.raises(OutOfMemory, match=r"contiguous host memory.*VFIO"):
+        contiguous_dma(function, 3 * 4096)
+    assert not any(memory.mapping.size for memory in given)
 
 
 def test_dma_needs_bus_mastering_and_live_memory(any_host):
