@@ -132,7 +132,7 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_right(firmware):
             nonlocal line
             if frame.f_code.co_filename not in (rpc.__file__, rings.__file__):
                 return None
-            # Python delivers no signal between the end of a `with` block and the lock's release.
+            # Unlike a signal, a tracer can raise between the end of a `with` block and the release of its lock.
             if event == "line" and frame.f_code.co_name != "exchange" and (line := line - 1) < 0:
                 raise KeyboardInterrupt
             return trace

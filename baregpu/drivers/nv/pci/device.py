@@ -1,6 +1,7 @@
 """A card over bare PCIe as an HCQ device."""
 
 import atexit
+from dataclasses import replace
 
 from baregpu.core.errors import DeviceFault, DeviceUnavailable
 from baregpu.drivers.nv.device import NvDevice
@@ -33,4 +34,9 @@ class PciDevice(NvDevice):
 
     def sensors(self) -> Sensors:
         self.check_usable()
-        return super().sensors()
+        vram = super().sensors()
+        return replace(
+            self.transport.sensors.read(),
+            memory_used_bytes=vram.memory_used_bytes,
+            memory_total_bytes=vram.memory_total_bytes,
+        )

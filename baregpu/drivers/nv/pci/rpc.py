@@ -146,14 +146,14 @@ class Rpc:
         self._outbox = Outbox(
             outbox.position, outbox.waiting + records, outbox.calls + answered, outbox.numbered + len(parts) * answered
         )
-        if outbox.waiting:
-            self._publish()
         while self._outbox.waiting:
             self._send_first()
 
     def _send_first(self) -> None:
         position, (record, *rest), calls, numbered = self._outbox
-        self._wait(lambda: self._rings.has_room(position, record), CALL_SECONDS, "room in the GSP's command queue")
+        if not self._rings.has_room(position, record):
+            self._publish()  # Ctrl-C may have come just before the last time.
+            self._wait(lambda: self._rings.has_room(position, record), CALL_SECONDS, "room in the GSP's command queue")
         self._rings.write(position, record)
         self._trace("->", record)
         self._outbox = Outbox(position.after(record), tuple(rest), calls, numbered)

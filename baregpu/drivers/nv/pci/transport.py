@@ -12,6 +12,7 @@ from baregpu.drivers.nv.pci.gpu import Gpu
 from baregpu.drivers.nv.pci.models import REGISTER_BAR
 from baregpu.drivers.nv.pci.queries import FirmwareGpu
 from baregpu.drivers.nv.pci.report import report
+from baregpu.drivers.nv.pci.sensors import SensorPage
 from baregpu.drivers.nv.rm.groups import GRAPHICS
 from baregpu.drivers.nv.transport import Channel, Transport
 from baregpu.hcq.bare_memory import BareMemoryTransport
@@ -36,6 +37,7 @@ class PciTransport(BareMemoryTransport[Channel], Transport):
             usermode = gpu.function.map_registers(REGISTER_BAR, USERMODE, nv_rm.NVC361_NV_USERMODE__SIZE)
         self.card = self._objects.card
         self._services = Services(fifo, gpu.rpc, host.clock, usermode)
+        self.sensors = SensorPage(self._objects, gpu.function, host.clock)
         self._closing = threading.Event()
         threading.Thread(target=self._listen, name=f"GSP of {info.address}", daemon=True).start()
 
