@@ -129,10 +129,10 @@ class PageTables(Generic[Attributes]):
                 table.pages += span.pages
                 written.append(span)
                 self._write(table, span.virtual, self._page_entries(span, attributes))
+            self._memory.flush()
         except BaseException:
             self.unmap(virtual)
             raise
-        self._memory.flush()
 
     def unmap(self, virtual: int) -> None:
         """Remove the whole mapping that starts here. On return, the device can no longer reach its memory.

@@ -176,3 +176,17 @@ def test_a_map_that_is_interrupted_after_a_write_leaves_nothing():
 def test_bad_mappings_are_refused(virtual, runs):
     with pytest.raises(ValueError, match="mapping"):
         Machine().tables.map(virtual, runs, 0)
+
+
+def test_a_mapping_whose_flush_is_interrupted_is_taken_back(monkeypatch):
+    machine = Machine()
+
+    def interrupt():
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(machine.memory, "flush", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        machine.tables.map(GIB, [(0, PAGE)], 0)
+    assert machine.walk(GIB) is None
+    assert machine.memory.room.free_bytes == machine.room_when_empty
