@@ -33,6 +33,10 @@ class Access(ABC):
     def bar_file(self, bar: int) -> AbstractContextManager[tuple[DeviceFile, int]]:
         """The file that maps a BAR uncached, and the BAR's offset in it."""
 
+    @abstractmethod
+    def reset(self) -> None:
+        """Have Linux reset the function. It saves config space, waits for the function's return, and restores it."""
+
     def route_interrupts(self, eventfd: int) -> bool:
         return False
 

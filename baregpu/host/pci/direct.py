@@ -25,6 +25,9 @@ class SysfsAccess(Access):
     def bar_file(self, bar: int) -> AbstractContextManager[tuple[DeviceFile, int]]:
         return self.sysfs_bar_file(f"resource{bar}")
 
+    def reset(self) -> None:
+        self.host.write_text(f"{self.info.folder}/reset", "1")
+
     def shut_down(self) -> None:
         if self._enabled():
             self.host.write_text(f"{self.info.folder}/enable", "0")

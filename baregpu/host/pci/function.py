@@ -122,6 +122,14 @@ class PciFunction:
             if old & master and not enabled:
                 self._drain()
 
+    def reset(self) -> None:
+        """A function-level reset, or one of its bus if it is alone there. Mappings stay, and bus mastering is off."""
+        self.set_bus_master(False)
+        with self._doing("Linux cannot reset it"):
+            self._access.reset()
+            self.config.check_responds()
+        self.keep_link_awake()
+
     def keep_link_awake(self) -> None:
         """Turn off ASPM on each link of the card. `claim` has done it, and `config.restore` keeps it so."""
         with self._doing("cannot turn off ASPM"):

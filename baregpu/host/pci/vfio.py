@@ -54,6 +54,9 @@ class VfioAccess(Access):
             raise OSError(errno.EINVAL, "VFIO does not let it be mapped")
         return nullcontext((self._device, region.offset))
 
+    def reset(self) -> None:
+        self._device.ioctl_value(vfio.VFIO_DEVICE_RESET)
+
     def route_interrupts(self, eventfd: int) -> bool:
         # MSI first: it lives in config space, while the table of MSI-X lies in a BAR, which the driver may reset.
         for kind in (vfio.VFIO_PCI_MSI_IRQ_INDEX, vfio.VFIO_PCI_MSIX_IRQ_INDEX):

@@ -8,9 +8,10 @@ from typing import NamedTuple, TypeVar
 from baregpu.autogen import amd_discovery as abi
 from baregpu.core.errors import DeviceTimeout, DeviceUnavailable
 from baregpu.core.units import MIB
-from baregpu.drivers.am.pci.mmio import ALL_ONES, MEMORY_SIZE, Mmio, fixed_register
+from baregpu.drivers.am.pci.mmio import MEMORY_SIZE, Mmio, fixed_register
 from baregpu.drivers.am.pci.models import Model, Version
 from baregpu.drivers.am.pci.vram import Vram
+from baregpu.host.pci.mmio import ALL_ONES
 
 BOOT_STATUS = fixed_register("MP0_SMN_C2PMSG_33", 0x16061)
 BOOT_COMPLETE = 1 << 31

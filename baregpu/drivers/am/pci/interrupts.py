@@ -12,7 +12,7 @@ from baregpu.core.registers import WORD_BYTES, BitFields
 from baregpu.core.units import GpuAddress
 from baregpu.drivers.am.pci.chip import Chip
 from baregpu.drivers.am.pci.hubs import PAGE_SHIFT, VMID
-from baregpu.drivers.am.pci.mmio import ALL_ONES
+from baregpu.host.pci.mmio import ALL_ONES
 
 ENTRY = struct.Struct("<8I")
 ORIGIN = BitFields("IV", {"client": (0, 8), "source": (8, 8), "ring": (16, 8)})

@@ -12,11 +12,12 @@ from baregpu.core.registers import WORD_BYTES, Register
 from baregpu.drivers.am.pci.chip import Chip
 from baregpu.drivers.am.pci.gfx import MEC, Gfx
 from baregpu.drivers.am.pci.hubs import VMID
-from baregpu.drivers.am.pci.mmio import ALL_ONES, fixed_register, halves
+from baregpu.drivers.am.pci.mmio import fixed_register
 from baregpu.drivers.am.pci.nbio import WORDS_PER_DOORBELL
 from baregpu.drivers.am.pci.queues import BASE_SHIFT, QueueSlots, RingPlace
 from baregpu.drivers.am.pci.vram import GPU_PAGE_BYTES
 from baregpu.hcq.ranges import Run
+from baregpu.host.pci.mmio import ALL_ONES, halves
 
 QUEUES_PER_PIPE = 4
 DESCRIPTOR_HEADER = 0xC0310800

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 
-from baregpu.core import settings
-from baregpu.core.errors import DeviceTimeout, DeviceUnavailable
-from baregpu.core.registers import WORD_BITS, WORD_BYTES, Register
+from baregpu.core.errors import DeviceUnavailable
+from baregpu.core.registers import WORD_BYTES, Register
 from baregpu.host.clock import Clock
 from baregpu.host.memory import Registers
+from baregpu.host.pci.mmio import BaseMmio, describe, halves
 
-ALL_ONES = 0xFFFFFFFF
-HISTORY_LENGTH = 64
 REGISTER_SECONDS = 1.0
 """For a state machine in hardware. amdgpu allows 0.1 s."""
 
@@ -29,51 +25,22 @@ MEMORY_SIZE = fixed_register("RCC_CONFIG_MEMSIZE", 0xDE3)
 """In MiB."""
 
 
-def halves(value: int) -> tuple[int, int]:
-    """The low word, then the high one."""
-    return value & ALL_ONES, value >> WORD_BITS
-
-
-def describe(register: Register, value: int) -> str:
-    whole_word = len(register.fields) <= 1 and register.mask in (0, ALL_ONES)
-    fields = "" if whole_word else register.describe(value).partition(" ")[2]
-    return f"{register.name} = {value:#010x} {fields}".rstrip()
-
-
-class Mmio:
+class Mmio(BaseMmio):
     """The register BAR. Addresses count words."""
 
     def __init__(self, window: Registers, clock: Clock, card: str) -> None:
-        self.clock = clock
-        self.lock = threading.RLock()
-        """Held around every sequence of accesses that another thread must not break up."""
+        super().__init__(clock, card)
         self.indirect: Block | None = None
         """The index and data pair that reaches registers beyond the BAR."""
-        self.lost: str | None = None
-        """Why no more accesses are possible."""
         self._window = window
         self._words = window.mapping.size // WORD_BYTES
-        self._card = card
-        self._tracing = settings.debugging("mmio")
-        self._history: deque[tuple[str, Register, int]] = deque(maxlen=HISTORY_LENGTH)
-        self._polled: dict[int, int] = {}
 
     def read(self, register: Register, address: int | None = None) -> int:
         address = register.offset if address is None else address
-        value = self.peek(address)
-        # A poll appears once, and again when its answer changes.
-        if self._polled.get(address) != value:
-            self._polled[address] = value
-            self._record("read ", register, value)
-        if value == ALL_ONES:
-            self.check_on_bus()
-        return value
+        return self._was_read(register, address, self.peek(address))
 
     def write(self, register: Register, value: int, address: int | None = None) -> None:
-        if value >> WORD_BITS:
-            raise ValueError(f"{value:#x} does not fit {register.name}")
-        self._polled.clear()
-        self._record("write", register, value)
+        self._will_write(register, value)
         self._poke(register.offset if address is None else address, value)
 
     def peek(self, address: int) -> int:
@@ -85,21 +52,8 @@ class Mmio:
         with self.lock:
             return self.peek(self._aim_at(address))
 
-    def check_on_bus(self) -> None:
-        """All ones can be a register's true value, but never the size of the memory."""
-        if self.peek(MEMORY_SIZE.offset) == ALL_ONES:
-            self.lost = (
-                f"the card at {self._card} is off the bus: its registers read as all ones; "
-                "check its power cables and its slot or riser, then power-cycle the machine"
-            )
-            raise DeviceUnavailable(self.lost)
-
-    def history(self) -> list[str]:
-        return [f"{verb} {describe(register, value)}" for verb, register, value in self._history.copy()]
-
-    def note(self, text: str) -> None:
-        if self._tracing:
-            settings.log("mmio", f"{self._card} {text}")
+    def _read_witness(self) -> int:
+        return self.peek(MEMORY_SIZE.offset)
 
     def _poke(self, address: int, value: int) -> None:
         if self.lost:
@@ -119,11 +73,6 @@ class Mmio:
         self._poke(index, address * WORD_BYTES)
         self.peek(index)
         return self.indirect.address("DATA")
-
-    def _record(self, verb: str, register: Register, value: int) -> None:
-        self._history.append((verb, register, value))
-        if self._tracing:
-            self.note(f"{verb} {describe(register, value)}")
 
 
 @dataclass(frozen=True)
@@ -179,18 +128,7 @@ class Block:
 
     def wait(self, name: str, test: Callable[[int], object], what: str, seconds: float = REGISTER_SECONDS) -> int:
         """Poll until `test(value)`, and return that value."""
-        value = 0
-
-        def passes() -> object:
-            nonlocal value
-            value = self.read(name)
-            return test(value)
-
-        try:
-            self.mmio.clock.wait_until(passes, seconds=seconds, what=what)
-        except DeviceTimeout as error:
-            raise DeviceTimeout(f"{error} ({describe(self[name], value)})") from None
-        return value
+        return self.mmio.poll(self[name], lambda: self.read(name), test, what, seconds)
 
     def wait_for(self, name: str, what: str, seconds: float = REGISTER_SECONDS, /, **fields: int) -> None:
         """Poll until the fields have these values."""

@@ -9,8 +9,8 @@ from baregpu.core.registers import WORD_BYTES
 from baregpu.core.units import MIB, align_up, format_bytes
 from baregpu.drivers.am.pci.chip import Chip
 from baregpu.drivers.am.pci.firmware import Firmware, Image
-from baregpu.drivers.am.pci.mmio import halves
 from baregpu.hcq.ranges import Run
+from baregpu.host.pci.mmio import halves
 
 # The mailboxes.
 BOOT_STATUS = "C2PMSG_33"

@@ -6,8 +6,9 @@ from dataclasses import replace
 from baregpu.core.errors import DeviceTimeout, DeviceUnavailable
 from baregpu.core.registers import WORD_BYTES
 from baregpu.drivers.am.pci.chip import Chip
-from baregpu.drivers.am.pci.mmio import fixed_register, halves
+from baregpu.drivers.am.pci.mmio import fixed_register
 from baregpu.hcq.sensors import Sensors
+from baregpu.host.pci.mmio import halves
 
 # The mailboxes.
 MESSAGE = "C2PMSG_66"
