@@ -36,6 +36,8 @@ class Services:
     clock: Clock
     usermode: Registers
     """The page with the doorbell."""
+    abandon: Callable[[str], None]
+    """Stops the whole card."""
 
 
 class PciChannel(Channel):
@@ -91,6 +93,7 @@ class PciChannel(Channel):
             try:
                 fifo.gpu.rm.free(fifo.gpu.device, self._group)
             except DeviceUnavailable as error:
+                self._services.abandon(f"a channel could not be stopped: {error}")
                 raise DeviceUnavailable(f"a channel cannot be stopped ({error}); restart the process") from None
             self._services.rpc.events.errors.pop(self._id, None)
             fifo.return_id(self._id)

@@ -43,7 +43,7 @@ GOLDEN = (
     MAIN,
     PATCH,
     Kind("BUFFER_BUNDLE_CB", "GRAPHICS_BUNDLE_CB"),
-    Kind("PAGEPOOL", "GRAPHICS_PAGEPOOL"),
+    Kind("PAGEPOOL", "GRAPHICS_PAGEPOOL_GLOBAL"),  # as kgraphics_gm200.c has it; nouveau takes another size
     ATTRIBUTES,
     Kind("RTV_CB_GLOBAL", "GRAPHICS_RTV_CB_GLOBAL"),
     EVENTS,

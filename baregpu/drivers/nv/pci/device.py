@@ -22,8 +22,7 @@ class PciDevice(NvDevice):
         """Abandon queued work, stop the card and let others have it. A forked child leaves it to the parent."""
         atexit.unregister(self.close)
         self.failure = self.failure or DeviceUnavailable(f"{self.name} was shut down, as it is when the process ends")
-        if not self._forked:
-            self.transport.close()
+        self.transport.close()
 
     def poll_fault(self) -> DeviceFault | None:
         try:

@@ -36,7 +36,7 @@ class PciTransport(BareMemoryTransport[Channel], Transport):
             fifo = Fifo(self._objects, gpu.memory)
             usermode = gpu.function.map_registers(REGISTER_BAR, USERMODE, nv_rm.NVC361_NV_USERMODE__SIZE)
         self.card = self._objects.card
-        self._services = Services(fifo, gpu.rpc, host.clock, usermode)
+        self._services = Services(fifo, gpu.rpc, host.clock, usermode, gpu.abandon)
         self.sensors = SensorPage(self._objects, gpu.function, host.clock)
         self._closing = threading.Event()
         threading.Thread(target=self._listen, name=f"GSP of {info.address}", daemon=True).start()
@@ -61,13 +61,11 @@ class PciTransport(BareMemoryTransport[Channel], Transport):
     def close(self) -> None:
         """Abandon queued work, unload the firmware and let others have the card."""
         self._closing.set()
-        try:
-            for channel in self._channels:
-                channel.stop()
-        except DeviceUnavailable as error:
-            self.gpu.abandon(str(error))
-        finally:
-            self.gpu.close()
+        self.gpu.close(self._stop_channels)
+
+    def _stop_channels(self) -> None:
+        for channel in self._channels:
+            channel.stop()
 
     def _listen(self) -> None:
         """The firmware also speaks while the program does not use the card, and must find room in its queue."""
