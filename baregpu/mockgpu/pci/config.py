@@ -1,6 +1,7 @@
 """A mock function's configuration space."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from baregpu.autogen import pci_regs as pci
@@ -115,6 +116,14 @@ class ConfigSpace:
         for offset, width, value in self._defaults():
             image[offset : offset + width] = value.to_bytes(width, "little")
         self._bytes[: len(image)] = image
+        self._changed()
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Around a reset by Linux (pci_dev_save_and_disable, pci_dev_restore)."""
+        saved = bytes(self._bytes[: pci.PCI_CFG_SPACE_EXP_SIZE])
+        yield
+        self._bytes[: len(saved)] = saved
         self._changed()
 
     def _store(self, offset: int, width: int, value: int) -> None:

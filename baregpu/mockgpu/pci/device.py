@@ -73,6 +73,10 @@ class PciDevice(ABC):
         """The part of a BAR of registers that other cards may write, by its offsets. The mock models no more."""
         return None
 
+    def resets_alone(self) -> bool:
+        """Whether it has a function-level reset. Its bus is shared with its audio, so Linux has no other way."""
+        return False
+
     @abstractmethod
     def reset(self) -> None:
         """A reset of the bus, as vfio-pci does when its user has gone. Linux saves and restores config space."""

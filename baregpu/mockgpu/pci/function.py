@@ -128,6 +128,13 @@ class CardFunction(Function):
             self.device.attach()
         self.refresh()
 
+    def reset_alone(self) -> None:
+        """pci_reset_function, which puts config space back as it was."""
+        if not self.config.on_bus:
+            raise Refusal(errno.ENOTTY, "the card does not return from the reset (pci_dev_wait)")
+        with self.config.preserved():
+            self.device.reset()
+
     def exit_process(self) -> None:
         if self._attached_in == os.getpid() and not self.exited:
             self.device.detach()

@@ -64,6 +64,8 @@ class Folder:
             for name, state in (("l0s_aspm", pci.PCI_EXP_LNKCTL_ASPM_L0S), ("l1_aspm", pci.PCI_EXP_LNKCTL_ASPM_L1)):
                 self._setting(f"link/{name}", partial(self._aspm, state), partial(self._switch_aspm, state))
         if isinstance(function, CardFunction):
+            if function.device.resets_alone():
+                self._setting("reset", str, partial(self._reset, function))
             for index, bar in function.config.bars.items():
                 for suffix in ("", "_wc") if bar.prefetchable else ("",):
                     resource = partial(ResourceFile, host, self._process, function, index)
@@ -93,6 +95,11 @@ class Folder:
             self._function.disable()
         else:
             raise Refusal(errno.EIO, "it is not enabled (enable_store)")
+
+    def _reset(self, card: CardFunction, text: str) -> None:
+        if _number(text) != 1:
+            raise Refusal(errno.EINVAL, "it takes only 1 (reset_store)")
+        card.reset_alone()
 
     def _control_power(self, text: str) -> None:
         if text not in ("on", "auto"):

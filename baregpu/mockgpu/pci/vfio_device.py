@@ -75,6 +75,15 @@ class VfioDeviceFile(BarFile):
                 raise Refusal(errno.ENOTTY, "the mock has no such ioctl (vfio_pci_core_ioctl)")
         return 0
 
+    def ioctl_value(self, request: int, value: int = 0) -> int:
+        with self.system_call(f"ioctl {request:#x}"):
+            if request != vfio.VFIO_DEVICE_RESET:
+                raise Refusal(errno.ENOTTY, "the mock has no such ioctl (vfio_pci_core_ioctl)")
+            if not self.card.device.resets_alone():
+                raise Refusal(errno.EINVAL, "the card has no reset of its own (vfio_pci_ioctl_reset)")
+            self.card.reset_alone()
+        return 0
+
     def locate(self, offset: int) -> tuple[int, int]:
         return divmod(offset, 1 << REGION_SHIFT)
 
@@ -106,7 +115,7 @@ class VfioDeviceFile(BarFile):
         self._disable()
 
     def _disable(self) -> None:
-        """vfio_pci_core_disable. The card has no reset of its own, so its bus is reset once nobody uses it."""
+        """vfio_pci_core_disable. The card, or else its bus, is reset once nobody uses it."""
         card = self.card
         card.config.update(pci.PCI_COMMAND, clear=pci.PCI_COMMAND_MASTER)
         self._route(None)
