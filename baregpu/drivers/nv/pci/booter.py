@@ -3,7 +3,6 @@
 The sources are nova-core's gsp/hal/tu102.rs and NVIDIA's kgspBootstrap_TU102 and kgspTeardown_TU102.
 """
 
-import struct
 from collections.abc import Sequence
 
 from baregpu.autogen import nv_gsp as gsp
@@ -52,7 +51,7 @@ class Booter(Loader):
         assert firmware.booters is not None
         layout.choose_places(meta, self._model, vram_bytes, layout.vga_workspace(self._mmio, vram_bytes))
         self._meta, self._libos, self._frts_offset = self._memory.put(bytes(meta)), libos, meta.frtsOffset
-        bios = vbios.parse(self._read_prom)
+        bios = vbios.parse(lambda offset, size: self._mmio.read_bytes(regs.NV_PROM_BASE + offset, size))
         self._vbios_version = bios.version
         self._frts = self._stage("FWSEC-FRTS", bios.fwsec.frts(meta.frtsOffset, meta.frtsSize), GSP_FUSES)
         self._secure_boot = self._stage("FWSEC-SB", bios.fwsec.secure_boot(), GSP_FUSES)
@@ -82,11 +81,6 @@ class Booter(Loader):
     def report(self) -> list[str]:
         status = self._mmio.status(FRTS_STATUS, SB_STATUS, regs.PGC6_BSI_SECURE_SCRATCH_14)
         return [f"VBIOS {self._vbios_version}", *self.gsp.report(), *self._sec2.report(), *status]
-
-    def _read_prom(self, offset: int, size: int) -> bytes:
-        start = regs.NV_PROM_BASE + offset
-        words = [self._mmio.read_at(place) for place in range(start, start + size, WORD_BYTES)]
-        return struct.pack(f"<{len(words)}I", *words)
 
     def _stage(self, name: str, program: FalconProgram, fuses: NvRegister) -> Staged:
         """Each revoked version of a program has burnt one more bit of its fuse, which so selects the signature."""

@@ -1,10 +1,12 @@
 """BAR 0. Every access passes here: to be traced, remembered for reports, and checked for a lost card."""
 
+import struct
 from collections.abc import Callable
 
 from baregpu.autogen import nv_regs as regs
 from baregpu.core.errors import DeviceUnavailable
 from baregpu.core.nvidia_bits import NvRegister
+from baregpu.core.registers import WORD_BYTES
 from baregpu.host.clock import Clock
 from baregpu.host.memory import Registers
 from baregpu.host.pci.mmio import ALL_ONES, BaseMmio, describe
@@ -37,7 +39,7 @@ class Mmio(BaseMmio):
         if fields:
             value = register.update(value, **fields)
         self._will_write(register, value)
-        self.write_at(register.offset, value)
+        self.poke(register.offset, value)
 
     def update(self, register: NvRegister, /, **fields: int | str) -> None:
         """Change these fields, and keep the rest."""
@@ -58,14 +60,14 @@ class Mmio(BaseMmio):
     ) -> int:
         return self.poll(register, lambda: self.read(register), test, what, seconds)
 
-    def read_at(self, offset: int) -> int:
-        """A word of a window, such as PROM or PRAMIN. It stays out of the trace."""
-        value = self.peek(offset)
-        if value == ALL_ONES:
+    def read_bytes(self, offset: int, size: int) -> bytes:
+        """Whole words of a window, such as PROM or PRAMIN. They stay out of the trace."""
+        words = [self.peek(place) for place in range(offset, offset + size, WORD_BYTES)]
+        if ALL_ONES in words:
             self.check_on_bus()
-        return value
+        return struct.pack(f"<{len(words)}I", *words)
 
-    def write_at(self, offset: int, value: int) -> None:
+    def poke(self, offset: int, value: int) -> None:
         """A word of a window, or a doorbell. It stays out of the trace."""
         if self.lost:
             raise DeviceUnavailable(self.lost)
