@@ -9,7 +9,7 @@ from baregpu.autogen import nv_rm as rm
 from baregpu.autogen import nv_status as nv
 from baregpu.mockgpu.nv.card import timer_nanoseconds
 from baregpu.mockgpu.nv.channel import Channel
-from baregpu.mockgpu.nv.failures import explain
+from baregpu.mockgpu.nv.failures import Failure, explain
 from baregpu.mockgpu.nv.wiring import USERD_BYTES, Wiring
 from baregpu.mockgpu.nvrm import engines, events
 from baregpu.mockgpu.nvrm.groups import ContextShare, Group, check_page_directory
@@ -28,6 +28,8 @@ NOTIFICATION_BYTES = 16
 
 
 class GpuChannel(Resource):
+    """A channel as the kernel driver has it. The firmware's differs in its id, its memory and whom it tells."""
+
     parents = (Device, Group)
     parameters = "NV_CHANNEL_ALLOC_PARAMS"
     interfaces = (0x906F, 0xA06F, 0xC36F)
@@ -39,12 +41,10 @@ class GpuChannel(Resource):
         self.group = group = self._find_group(params)
         self.space = self._find_space(params)
         self._check_gpfifo(params.gpFifoOffset, params.gpFifoEntries)
-        userd, userd_offset = self._find_userd(params)
-        self._notifier = self._find_notifier(params.hObjectError or group.error_handle)
-        free_id = next((each for each in CHANNEL_IDS if each not in adapter.channels), None)
-        if free_id is None:
-            raise Failed(nv.NV_ERR_NO_MEMORY, f"all {len(CHANNEL_IDS)} channels are in use (kfifoChidMgrAllocChid)")
-        self.id = params.cid = free_id
+        self.id = params.cid = free_id = self._choose_id(params)
+        self._notifier: Backing | None = None
+        self._held: set[Backing] = set()
+        userd_host_address = self._take_memory(params)
         self.token = engines.runlist(group.engine) << TOKEN_RUNLIST_SHIFT | free_id
         if adapter.card.compute_capability >= (12, 0):
             self.token |= TOKEN_RUNLIST_DOORBELL
@@ -55,7 +55,6 @@ class GpuChannel(Resource):
         self.classes: list[int] = []
         self.copy_engine = group.engine
 
-        userd.write(userd_offset, bytes(USERD_BYTES))  # kfifoSetupUserD
         self.hardware = Channel(
             Wiring(
                 name=f"channel {free_id:#x}",
@@ -64,7 +63,7 @@ class GpuChannel(Resource):
                 fabric=process.host.fabric,
                 gpfifo_address=params.gpFifoOffset,
                 gpfifo_entries=params.gpFifoEntries,
-                userd_host_address=userd.address + userd_offset,
+                userd_host_address=userd_host_address,
                 classes=self.classes,
                 context=group.context,
                 interrupt=self._interrupt,
@@ -73,7 +72,6 @@ class GpuChannel(Resource):
         )
         if adapter.unseen_doorbells:
             self.hardware.poll_doorbell()
-        self._held = {userd, self._notifier or userd}
         for backing in self._held:
             backing.users[self] = self._halt
         adapter.channels = {**adapter.channels, free_id: self}
@@ -83,11 +81,10 @@ class GpuChannel(Resource):
     def notify(self, index: int, info32: int, info16: int = 0) -> None:
         """Fill an NvNotification, its status last (notifyFillNvNotification)."""
         with self.group.failure_lock:
-            if self._notifier and (index + 1) * NOTIFICATION_BYTES <= self._notifier.size:
-                record = rm.NvNotification(info32=info32, info16=info16)
-                record.timeStamp = rm.NvNotification_timeStamp.from_buffer_copy(ctypes.c_uint64(timer_nanoseconds()))
-                for record.status in (0, NOTIFIED):
-                    self._notifier.write(index * NOTIFICATION_BYTES, bytes(record))
+            record = rm.NvNotification(info32=info32, info16=info16)
+            record.timeStamp = rm.NvNotification_timeStamp.from_buffer_copy(ctypes.c_uint64(timer_nanoseconds()))
+            for record.status in (0, NOTIFIED):
+                self._write_notifier(index * NOTIFICATION_BYTES, bytes(record))
 
     def remove(self, error: int = rm.ROBUST_CHANNEL_PREEMPTIVE_REMOVAL) -> None:
         """Take it off the hardware for good (kchannelCtrlCmdStopChannel)."""
@@ -102,6 +99,24 @@ class GpuChannel(Resource):
         self.adapter.channels = {key: each for key, each in self.adapter.channels.items() if each is not self}
         for backing in self._held:
             backing.put(self)
+
+    def _choose_id(self, params: Any, choices: range = CHANNEL_IDS) -> int:
+        for choice in choices:
+            if choice not in self.adapter.channels:
+                return choice
+        raise Failed(nv.NV_ERR_NO_MEMORY, f"all {len(choices)} channels are in use (kfifoChidMgrAllocChid)")
+
+    def _take_memory(self, params: Any) -> int:
+        """Find what the parameters name, and give the host address of USERD."""
+        userd, offset = self._find_userd(params)
+        self._notifier = self._find_notifier(params.hObjectError or self.group.error_handle)
+        self._held = {userd, self._notifier or userd}
+        userd.write(offset, bytes(USERD_BYTES))  # kfifoSetupUserD
+        return userd.address + offset
+
+    def _write_notifier(self, offset: int, record: bytes) -> None:
+        if self._notifier and offset + len(record) <= self._notifier.size:
+            self._notifier.write(offset, record)
 
     def _preempt(self) -> None:
         """A waiting channel leaves at once. A kernel runs on, until it ends or RM loses patience and kills it."""
@@ -119,7 +134,10 @@ class GpuChannel(Resource):
     def _interrupt(self, number: int | None) -> None:
         """The host's own interrupts are reported as those of its runlist's engine (intr.c)."""
         copies = number == self.adapter.card.copy_class
-        events.raise_non_stall(self.adapter, self.copy_engine if copies else self.group.engine)
+        self._raise_non_stall(self.copy_engine if copies else self.group.engine)
+
+    def _raise_non_stall(self, engine: int) -> None:
+        events.raise_non_stall(self.adapter, engine)
 
     def _fail(self, error: Exception) -> None:
         """Robust-channel recovery, which takes the whole group down (krcErrorSetNotifier)."""
@@ -135,6 +153,9 @@ class GpuChannel(Resource):
                 channel.hardware.stop()
             for channel in group.channels:
                 channel.notify(rm.NV_CHANNELGPFIFO_NOTIFICATION_TYPE_ERROR, failure.xid, group.engine)
+        self._report(failure)
+
+    def _report(self, failure: Failure) -> None:
         events.notify_subdevices(self.adapter, rm.NV2080_NOTIFIERS_RC_ERROR, failure.xid)
 
     def _find_group(self, params: Any) -> Group:

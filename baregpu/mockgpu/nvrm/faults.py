@@ -7,12 +7,22 @@ from baregpu.autogen import nv_status as nv
 from baregpu.mockgpu.memory import Access, FaultReason, MemoryFault
 from baregpu.mockgpu.nv.failures import Xid
 from baregpu.mockgpu.nvrm.channels import ComputeObject, GpuChannel
-from baregpu.mockgpu.nvrm.gpu import HUGE_PAGE, PAGE
+from baregpu.mockgpu.nvrm.gpu import PAGE
 from baregpu.mockgpu.nvrm.groups import Group
 from baregpu.mockgpu.nvrm.objects import Device, Resource, Site, control
 from baregpu.mockgpu.nvrm.status import Failed, put_text
 
-FAULT_TYPES = {"FAULT_PDE": 0, "FAULT_PTE": 2, "FAULT_RO_VIOLATION": 6}  # NV_PFAULT_FAULT_TYPE_* of dev_fault.h
+FAULT_TYPES = {  # NV_PFAULT_FAULT_TYPE_* of dev_fault.h
+    "FAULT_PDE": 0,
+    "FAULT_PDE_SIZE": 1,
+    "FAULT_PTE": 2,
+    "FAULT_VA_LIMIT_VIOLATION": 3,
+    "FAULT_PRIV_VIOLATION": 5,
+    "FAULT_RO_VIOLATION": 6,
+    "FAULT_UNSUPPORTED_APERTURE": 10,
+    "FAULT_UNSUPPORTED_KIND": 12,
+    "FAULT_REGION_VIOLATION": 13,
+}
 ACCESS_READ, ACCESS_WRITE = 0, 1
 # The errors in an SM's HWW_WARP_ESR, as nouveau's gf100_mp_warp_error lists them.
 ILLEGAL_INSTRUCTION_ENCODING = 0x09
@@ -38,19 +48,19 @@ def _page_fault(group: Group) -> MemoryFault | None:
     return group.failure.fault if group.failure and group.failure.xid is Xid.MMU_FAULT else None
 
 
-def _decode(channel: GpuChannel, fault: MemoryFault) -> tuple[int, str]:
+def decode_fault(channel: GpuChannel, fault: MemoryFault) -> tuple[int, str]:
     """The page, which is all that the MMU reports, and the level at which its walk ended."""
-    page, table = fault.address - fault.address % PAGE, fault.address - fault.address % HUGE_PAGE
+    page = fault.address - fault.address % PAGE
     if fault.reason is FaultReason.PERMISSION:
         return page, "FAULT_RO_VIOLATION"
-    return page, "FAULT_PTE" if channel.space.tables.overlapping(table, table + HUGE_PAGE) else "FAULT_PDE"
+    return page, f"FAULT_{channel.space.miss_kind(fault.address)}"
 
 
 @control(rm.NV906F_CTRL_CMD_GET_MMU_FAULT_INFO)
 def _get_fault_info(channel: GpuChannel, params: rm.NV906F_CTRL_GET_MMU_FAULT_INFO_PARAMS) -> None:
     ctypes.memset(ctypes.addressof(params), 0, ctypes.sizeof(params))
     if fault := _page_fault(channel.group):
-        page, name = _decode(channel, fault)
+        page, name = decode_fault(channel, fault)
         params.addrHi, params.addrLo = divmod(page, 1 << 32)
         params.faultType = FAULT_TYPES[name]
         put_text(params.faultString, name)
@@ -62,7 +72,7 @@ def _read_faults(debugger: Debugger, params: rm.NV83DE_CTRL_DEBUG_READ_MMU_FAULT
     params.count = int(fault is not None)
     if fault:
         entry = params.mmuFaultInfoList[0]
-        entry.faultAddress, name = _decode(debugger.channel, fault)
+        entry.faultAddress, name = decode_fault(debugger.channel, fault)
         entry.faultType = FAULT_TYPES[name]
         entry.accessType = ACCESS_WRITE if fault.access & Access.WRITE else ACCESS_READ
 

@@ -73,5 +73,5 @@ class ContextShare(Resource):
 
 def check_page_directory(space: VaSpace) -> None:
     if not space.has_page_directory:
-        reason = f"{space} has no page directory: UVM_REGISTER_GPU_VASPACE must come first (kctxshareInitCommon)"
+        reason = f"{space} has no page directory: {space.directory_source} must come first (kctxshareInitCommon)"
         raise Failed(nv.NV_ERR_INVALID_STATE, reason)

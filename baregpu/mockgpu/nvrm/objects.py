@@ -94,7 +94,8 @@ class Resource:
 class Client(Resource):
     interfaces = (0x0000,)
 
-    def __init__(self, process: Process, file: DriverFile, handle: int) -> None:
+    def __init__(self, process: Process, file: DriverFile | None, handle: int) -> None:
+        """The firmware's clients have no file."""
         self.process, self.client, self.file = process, self, file
         super().__init__(Site(self, handle, rm.NV01_ROOT_CLIENT))
         self.needs = []

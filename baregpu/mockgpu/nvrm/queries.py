@@ -178,12 +178,16 @@ def _get_uuid(subdevice: Subdevice, params: rm.NV2080_CTRL_GPU_GET_GID_INFO_PARA
     ctypes.memmove(params.data, data, len(data))
 
 
+def partitioning_mode(card: Card) -> int:
+    """Of MIG, which RM calls SMC."""
+    if card.architecture == HOPPER:
+        return rm.NV2080_CTRL_GPU_INFO_GPU_SMC_MODE_DISABLED
+    return rm.NV2080_CTRL_GPU_INFO_GPU_SMC_MODE_UNSUPPORTED
+
+
 @control(rm.NV2080_CTRL_CMD_GPU_GET_INFO_V2)
 def _get_gpu_info(subdevice: Subdevice, params: Any) -> None:
-    has_mig = subdevice.adapter.card.architecture == HOPPER
-    mode = (
-        rm.NV2080_CTRL_GPU_INFO_GPU_SMC_MODE_DISABLED if has_mig else rm.NV2080_CTRL_GPU_INFO_GPU_SMC_MODE_UNSUPPORTED
-    )
+    mode = partitioning_mode(subdevice.adapter.card)
     _answer(params.gpuInfoList, params.gpuInfoListSize, "NV2080_CTRL_GPU_INFO_INDEX_", {"GPU_SMC_MODE": mode})
 
 
@@ -215,10 +219,9 @@ def _get_bars(subdevice: Subdevice, params: rm.NV2080_CTRL_BUS_GET_PCI_BAR_INFO_
         bar.barSize, bar.barSizeBytes, bar.barOffset = len(window) // MIB, len(window), window.start
 
 
-@control(rm.NV2080_CTRL_CMD_GR_GET_INFO)
-def _get_graphics_info(subdevice: Subdevice, params: rm.NV2080_CTRL_GR_GET_INFO_PARAMS) -> None:
-    card = subdevice.adapter.card
-    values = {
+def graphics_info(card: Card) -> dict[str, int]:
+    """By the ends of the names NV2080_CTRL_GR_INFO_INDEX_*."""
+    return {
         "SM_VERSION": card.sm_version,
         "MAX_WARPS_PER_SM": card.warps_per_sm,
         "MAX_THREADS_PER_WARP": WARP_THREADS,
@@ -231,6 +234,11 @@ def _get_graphics_info(subdevice: Subdevice, params: rm.NV2080_CTRL_GR_GET_INFO_
         "TENSOR_CORE_COUNT": card.sms * TENSOR_CORES_PER_SM,
         "MAX_SUBCONTEXT_COUNT": SUBCONTEXTS,
     }
+
+
+@control(rm.NV2080_CTRL_CMD_GR_GET_INFO)
+def _get_graphics_info(subdevice: Subdevice, params: rm.NV2080_CTRL_GR_GET_INFO_PARAMS) -> None:
+    values = graphics_info(subdevice.adapter.card)
     layout = rm.NV2080_CTRL_GR_INFO * min(params.grInfoListSize, MAX_INFO_ENTRIES)
     with subdevice.process.parameters(params.grInfoList, layout) as entries:
         _answer(entries, params.grInfoListSize, "NV2080_CTRL_GR_INFO_INDEX_", values)

@@ -38,12 +38,19 @@ def control_name(command: int) -> str:
     return rm.CONTROL_NAMES.get(command, f"control {command:#x}")
 
 
+def control_layout(process: Process, command: int) -> Any:
+    """The struct of its parameters, or None."""
+    name = control_name(command)
+    names = f"{name.replace('_CMD_', '_')}_PARAMS", f"{name}_PARAMS"
+    return getattr(process.abi, names[0], None) or getattr(process.abi, names[1], None)
+
+
 def allocate(client: Client, args: rm.NVOS21_PARAMETERS | rm.NVOS64_PARAMETERS) -> None:
     process, parent = client.process, client.lookup(args.hObjectParent or client.handle)
     if process.sandboxed:
         nvproxy.check_class(args.hClass)
     kind = _kind(args.hClass, None if parent is client else parent.adapter.card)
-    site = _site(kind, parent, args.hObjectNew, args.hClass)
+    site = site_for(kind, parent, args.hObjectNew, args.hClass)
     made = None
     try:
         with _allocation_parameters(process, kind, args.pAllocParms, args.paramsSize) as params:
@@ -57,7 +64,7 @@ def allocate(client: Client, args: rm.NVOS21_PARAMETERS | rm.NVOS64_PARAMETERS) 
 
 
 def describe_memory(client: Client, parent: int, handle: int, address: int, limit: int, *, read_only: bool) -> None:
-    site = _site(DescribedMemory, client.lookup(parent), handle, rm.NV01_MEMORY_SYSTEM_OS_DESCRIPTOR)
+    site = site_for(DescribedMemory, client.lookup(parent), handle, rm.NV01_MEMORY_SYSTEM_OS_DESCRIPTOR)
     DescribedMemory(site, address, limit, read_only=read_only).insert()
 
 
@@ -67,18 +74,21 @@ def control(client: Client, args: rm.NVOS54_PARAMETERS) -> None:
         nvproxy.check_control(args.cmd)
     if args.cmd not in CONTROLS:
         raise not_modelled("this control")
-    name = control_name(args.cmd)
-    names = f"{name.replace('_CMD_', '_')}_PARAMS", f"{name}_PARAMS"
-    layout = getattr(process.abi, names[0], None) or getattr(process.abi, names[1], None)
+    layout = control_layout(process, args.cmd)
     size = ctypes.sizeof(layout) if layout else 0
     if args.paramsSize != size or bool(args.params) != bool(size):
         reason = f"driver {process.options.nvidia} takes {size} bytes, not {args.paramsSize} at {args.params:#x}"
         raise Failed(nv.NV_ERR_INVALID_ARGUMENT, f"{reason} (_rmapiRmControl)")
-    target = client.lookup(args.hObject)
-    if args.cmd >> 16 not in target.interfaces:
-        raise Failed(nv.NV_ERR_NOT_SUPPORTED, f"{target} has no such control (resControlLookup)")
+    target = control_target(client, args.hObject, args.cmd)
     with process.parameters(args.params, layout) if layout else contextlib.nullcontext() as params:
         CONTROLS[args.cmd](target, params)
+
+
+def control_target(client: Client, handle: int, command: int) -> Resource:
+    target = client.lookup(handle)
+    if command >> 16 not in target.interfaces:
+        raise Failed(nv.NV_ERR_NOT_SUPPORTED, f"{target} has no such control (resControlLookup)")
+    return target
 
 
 def _kind(number: int, card: Card | None) -> type[Resource]:
@@ -97,7 +107,7 @@ def _kind(number: int, card: Card | None) -> type[Resource]:
     raise Failed(nv.NV_ERR_INVALID_CLASS, reason)
 
 
-def _site(kind: type[Resource], parent: Resource, handle: int, number: int) -> Site:
+def site_for(kind: type[Resource], parent: Resource, handle: int, number: int) -> Site:
     if not isinstance(parent, kind.parents):
         raise Failed(nv.NV_ERR_INVALID_OBJECT_PARENT, f"{parent} cannot be its parent (resource_list.h)")
     return Site(parent, parent.client.new_handle(handle), number)

@@ -76,6 +76,8 @@ class PageTables:
 class VaSpace(Resource):
     parents = (Device, Subdevice)
     parameters = "NV_VASPACE_ALLOCATION_PARAMETERS"
+    directory_source = "UVM_REGISTER_GPU_VASPACE"
+    """The call that gives it a page directory."""
 
     def __init__(self, site: Site, params: Any) -> None:
         super().__init__(site)
@@ -97,6 +99,11 @@ class VaSpace(Resource):
             self.limit = params.vaBase + params.vaSize
         params.vaBase = params.vaBase or DEFAULT_BASE
         params.vaSize = self.limit - params.vaBase
+
+    def miss_kind(self, address: int) -> str:
+        """Where the walk for an unmapped address ended, as NV_PFAULT_FAULT_TYPE_* names it."""
+        table = address - address % HUGE_PAGE
+        return "PTE" if self.tables.overlapping(table, table + HUGE_PAGE) else "PDE"
 
 
 def space_or_default(user: Resource, handle: int) -> VaSpace:
