@@ -92,6 +92,8 @@ class Options:
     """One of FIRMWARE_VARIANTS, or a real folder that stands for /lib/firmware."""
     boot: str = "cold"
     """With "amdgpu" or "nvidia", that vendor's new cards start as its kernel driver leaves a running one."""
+    fuses: str = "new"
+    """With "old", a bare NVIDIA card's fuses select older signatures of its firmware."""
     aspm: str | None = None
     """The links sleep unless that is prevented. Who turned ASPM on: "linux" or "firmware"."""
     user: bool = False
@@ -166,7 +168,7 @@ def check_options_apply(text: str, gpus: list[GpuSpec]) -> None:
             )
         for card, chips, options, nodes in (
             ("AMD card", AMD_CHIPS, AMD_OPTIONS, AMD_NODES),
-            ("NVIDIA card", NVIDIA_CHIPS, (*NVIDIA_OPTIONS, "p2p=patched", "boot=nvidia"), NVIDIA_NODES),
+            ("NVIDIA card", NVIDIA_CHIPS, (*NVIDIA_OPTIONS, "p2p=patched", "boot=nvidia", "fuses"), NVIDIA_NODES),
             ("Adreno", ADRENO_CHIPS, ADRENO_OPTIONS, ADRENO_NODES),
             ("AMD or NVIDIA card", AMD_CHIPS + NVIDIA_CHIPS, PCI_OPTIONS, ()),
         ):
@@ -268,6 +270,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "obstacle": partial(_read_choice, OBSTACLES),
     "firmware": _read_firmware,
     "boot": partial(_read_choice, ("cold", "amdgpu", "nvidia")),
+    "fuses": partial(_read_choice, ("new", "old")),
     "aspm": lambda text: _read_choice(("linux", "firmware"), text or "linux"),
     "user": _read_flag,
     "fault": _read_fault,

@@ -12,7 +12,7 @@ from baregpu.mockgpu.pci.storage import Memory
 POWER, EXPRESS, MSI, RESIZABLE_BARS = 0x50, 0x64, 0xA0, 0x200
 VENDOR_SPECIFIC = pci.PCI_CFG_SPACE_SIZE
 LINK_CONTROL = EXPRESS + pci.PCI_EXP_LNKCTL
-BRIDGE_CLASS = 0x060400
+BRIDGE_CLASS, AUDIO_CLASS = 0x060400, 0x040300
 LINK_WIDTH, LINK_GENERATION = 16, 4
 COMMAND_BITS = 0x0547
 
@@ -25,6 +25,7 @@ class Identity(NamedTuple):
     subsystem_vendor: int = 0
     subsystem_device: int = 0
     port_type: int = pci.PCI_EXP_TYPE_LEG_END
+    function_reset: bool = False
 
 
 class Bar(NamedTuple):
@@ -110,6 +111,15 @@ class ConfigSpace:
     def update(self, offset: int, *, clear: int = 0, set: int = 0) -> None:
         self.write(offset, 2, self.stored(offset, 2) & ~clear | set)
 
+    def on_trigger(self, offset: int, bit: int, react: Callable[[], None]) -> None:
+        """React to each write that sets this bit of a 16-bit register."""
+
+        def listen(start: int, width: int, value: int) -> None:
+            if value << 8 * start >> 8 * offset & bit:
+                react()
+
+        self.write_listeners.append(listen)
+
     def reset(self) -> None:
         """For a reset that the card does by itself: the command register, BARs and MSI are lost until restored."""
         image = bytearray(pci.PCI_CFG_SPACE_EXP_SIZE)
@@ -156,6 +166,7 @@ class ConfigSpace:
         yield POWER, 4, 3 << 16 | EXPRESS << 8 | pci.PCI_CAP_ID_PM
         yield POWER + pci.PCI_PM_CTRL, 2, pci.PCI_PM_CTRL_NO_SOFT_RESET
         yield EXPRESS, 4, (who.port_type << 4 | 2) << 16 | MSI << 8 | pci.PCI_CAP_ID_EXP
+        yield EXPRESS + pci.PCI_EXP_DEVCAP, 4, pci.PCI_EXP_DEVCAP_FLR if who.function_reset else 0
         yield EXPRESS + pci.PCI_EXP_DEVCTL, 2, pci.PCI_EXP_DEVCTL_READRQ_512B | pci.PCI_EXP_DEVCTL_RELAX_EN
         yield EXPRESS + pci.PCI_EXP_LNKCAP, 4, pci.PCI_EXP_LNKCAP_ASPMS | link
         yield EXPRESS + pci.PCI_EXP_LNKSTA, 2, link

@@ -43,6 +43,10 @@ class PciDevice(ABC):
     `__init__` may fill in fresh storage, but whatever else touches stored state belongs in `attach`.
     """
 
+    switch: Sequence[Identity] = ()
+    """The upstream and the downstream port of a switch that is part of the card."""
+    audio: Identity | None = None
+
     def __init__(self, slot: Slot, identity: Identity, bars: Sequence[Bar]) -> None:
         self.slot = slot
         self.bus = slot.bus
@@ -75,11 +79,11 @@ class PciDevice(ABC):
 
     def resets_alone(self) -> bool:
         """Whether it has a function-level reset. Its bus is shared with its audio, so Linux has no other way."""
-        return False
+        return self.config.identity.function_reset
 
     @abstractmethod
     def reset(self) -> None:
-        """A reset of the bus, as vfio-pci does when its user has gone. Linux saves and restores config space."""
+        """A reset of the function or of its bus, as vfio-pci does when its user has gone. Linux saves and restores config space."""
 
     @abstractmethod
     def attach(self) -> None:

@@ -12,7 +12,7 @@ from baregpu.core.units import GIB, MIB, CpuAddress, align_up
 from baregpu.host.memory import Mapping, Registers
 from baregpu.mockgpu.diagnostics import Refusal
 from baregpu.mockgpu.pci.bus import DmaWindow
-from baregpu.mockgpu.pci.config import LINK_CONTROL, POWER, ConfigSpace
+from baregpu.mockgpu.pci.config import EXPRESS, LINK_CONTROL, POWER, ConfigSpace
 from baregpu.mockgpu.pci.device import PciDevice
 from baregpu.mockgpu.pci.storage import Storage
 
@@ -20,6 +20,8 @@ ALL_ONES = 0xFFFFFFFF
 # Each card's share of the physical address space, above and below 4 GiB.
 HIGH_WINDOW_BYTES = 2048 * GIB
 LOW_WINDOWS, LOW_WINDOW_BYTES = 0xC0000000, 32 * MIB
+WIDE_LOW_WINDOWS = 0x80000000
+"""For cards that need twice as much below 4 GiB."""
 
 
 class _Kept(ctypes.Structure):
@@ -113,6 +115,9 @@ class CardFunction(Function):
         device.bus.own_windows = lambda: self._resources.values()
         for function in self.upwards():
             function.config.change_listeners.append(self.refresh)
+        parent.config.on_trigger(pci.PCI_BRIDGE_CONTROL, pci.PCI_BRIDGE_CTL_BUS_RESET, self._reset_unsaved)
+        if device.resets_alone():
+            self.config.on_trigger(EXPRESS + pci.PCI_EXP_DEVCTL, pci.PCI_EXP_DEVCTL_BCR_FLR, self._reset_unsaved)
 
     def resources(self) -> dict[int, range]:
         self._assign()  # Another process may have resized a BAR.
@@ -199,8 +204,16 @@ class CardFunction(Function):
             raise Refusal(errno.EINVAL, f"{size:#x} bytes at {offset:#x} do not fit BAR {index} (pci_mmap_fits)")
         self.touch()
 
+    def _reset_unsaved(self) -> None:
+        """By a write to config space, and so behind Linux's back."""
+        self.touch()
+        self.device.reset()
+        self.config.reset()
+
     def _assign(self) -> None:
         free = {True: (self._number + 1) * HIGH_WINDOW_BYTES, False: LOW_WINDOWS + self._number * LOW_WINDOW_BYTES}
+        if any(bar.size > LOW_WINDOW_BYTES and not bar.prefetchable for bar in self.config.bars.values()):
+            free[False] = WIDE_LOW_WINDOWS + self._number * 2 * LOW_WINDOW_BYTES
         resources = {}
         for index, bar in self.config.bars.items():
             size = self.kept.bar_sizes[index]

@@ -19,19 +19,16 @@ from baregpu.mockgpu.pci.storage import Storage
 from baregpu.mockgpu.pci.vfio import UNMAPPED, ContainerFile, Group, GroupFile
 from baregpu.mockgpu.spec import Options
 
-# A Ryzen's root port, and the switch and the audio function that are part of a Navi card.
+# A Ryzen's root port.
 ROOT_PORT = Identity(0x1022, 0x14DB, BRIDGE_CLASS, port_type=pci.PCI_EXP_TYPE_ROOT_PORT)
-UPSTREAM_PORT = Identity(0x1002, 0x1478, BRIDGE_CLASS, port_type=pci.PCI_EXP_TYPE_UPSTREAM)
-DOWNSTREAM_PORT = Identity(0x1002, 0x1479, BRIDGE_CLASS, port_type=pci.PCI_EXP_TYPE_DOWNSTREAM)
 DESKTOP_ROOT_PORT = Identity(0x8086, 0xA70D, BRIDGE_CLASS, port_type=pci.PCI_EXP_TYPE_ROOT_PORT)
 """Of an Intel Core, which Linux does not trust to pass requests between cards."""
-AUDIO = Identity(0x1002, 0xAB30, 0x040300)
 KERNEL_DRIVERS = {0x1002: "amdgpu", 0x10DE: "nvidia"}
 FIRST_GROUP = 14
 
 
 def card_bus(number: int) -> int:
-    """Each GPU takes three buses, for it has a switch."""
+    """Each GPU takes three buses, for it may have a switch."""
     return 3 * (number + 1)
 
 
@@ -71,19 +68,18 @@ class PciKernel:
 
     def _add_card(self, number: int, build: Callable[[Slot], PciDevice]) -> None:
         host, options, bus = self._host, self._options, card_bus(number)
-        port = DESKTOP_ROOT_PORT if options.p2p == "off" else ROOT_PORT
-        root = self._add_plain(f"0000:00:{number + 1:02x}.1", port, None, "pcieport")
-        upstream = self._add_plain(f"0000:{bus - 2:02x}:00.0", UPSTREAM_PORT, root, "pcieport")
-        downstream = self._add_plain(f"0000:{bus - 1:02x}:00.0", DOWNSTREAM_PORT, upstream, "pcieport")
-        audio_driver = "vfio-pci" if self._vfio and options.obstacle != "audio" else "snd_hda_intel"
-        audio = self._add_plain(f"0000:{bus:02x}:00.1", AUDIO, downstream, audio_driver)
-
         address = f"0000:{bus:02x}:00.0"
         domain = Domain(UNMAPPED) if self._iommu == "on" else self.memory.domain
         device = host.cards[number] = build(
             Slot(host, address, options, Bus(address, host.log, domain), self._storage(address))
         )
-        card = CardFunction(device, number, downstream)
+        root = DESKTOP_ROOT_PORT if options.p2p == "off" else ROOT_PORT
+        bridge = self._add_plain(f"0000:00:{number + 1:02x}.1", root, None, "pcieport")
+        for its_bus, port in enumerate(device.switch, bus - len(device.switch)):
+            bridge = self._add_plain(f"0000:{its_bus:02x}:00.0", port, bridge, "pcieport")
+        audio_driver = "vfio-pci" if self._vfio and options.obstacle != "audio" else "snd_hda_intel"
+        audio = [self._add_plain(f"0000:{bus:02x}:00.1", device.audio, bridge, audio_driver)] if device.audio else []
+        card = CardFunction(device, number, bridge)
         self._cards.append(card)
         if options.obstacle == "driver":
             card.driver = KERNEL_DRIVERS[card.config.identity.vendor]
@@ -99,7 +95,7 @@ class PciKernel:
             self._rival_locks[-1].take()
         if self._iommu:
             fake = self._iommu == "noiommu"
-            self._add_group(Group(FIRST_GROUP + number, card, [card] if fake else [card, audio], fake=fake))
+            self._add_group(Group(FIRST_GROUP + number, card, [card] if fake else [card, *audio], fake=fake))
 
     def _add_plain(self, address: str, who: Identity, parent: Function | None, driver: str) -> Function:
         storage = self._storage(address)

@@ -6,6 +6,7 @@ import ctypes
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+from baregpu.autogen import pci_regs
 from baregpu.core.registers import WORD_BITS, WORD_BYTES
 from baregpu.mockgpu.amd.card import SMALL_BAR_BYTES, VENDOR_ID, Card
 from baregpu.mockgpu.amd.pci.asic import ASICS
@@ -13,7 +14,7 @@ from baregpu.mockgpu.amd.pci.core import Core, Counters
 from baregpu.mockgpu.amd.pci.doorbells import DOORBELL_BYTES, Doorbells
 from baregpu.mockgpu.amd.pci.firmware import firmware_files
 from baregpu.mockgpu.pci.bus import DmaWindow
-from baregpu.mockgpu.pci.config import Bar, Identity
+from baregpu.mockgpu.pci.config import AUDIO_CLASS, BRIDGE_CLASS, Bar, Identity
 from baregpu.mockgpu.pci.device import BUS_FAULTS, PciDevice, Slot
 from baregpu.mockgpu.pci.journal import new_journal
 from baregpu.mockgpu.pci.vram import Vram
@@ -38,6 +39,12 @@ FAULTS = (
 
 
 class AmdDevice(PciDevice):
+    switch = (
+        Identity(VENDOR_ID, 0x1478, BRIDGE_CLASS, port_type=pci_regs.PCI_EXP_TYPE_UPSTREAM),
+        Identity(VENDOR_ID, 0x1479, BRIDGE_CLASS, port_type=pci_regs.PCI_EXP_TYPE_DOWNSTREAM),
+    )
+    audio = Identity(VENDOR_ID, 0xAB30, AUDIO_CLASS)
+
     def __init__(self, card: Card, slot: Slot) -> None:
         self.card, self.asic = card, ASICS[card.chip.name]
         self.counters = Counters()

@@ -11,6 +11,7 @@ class Handover(NamedTuple):
     """The bus address of the array of LibosMemoryRegionInitArgument. Nobody has read it yet."""
     reserved: range
     """The top of VRAM, from the heap outside WPR2 on, which is not the driver's to use."""
+    frts_offset: int
 
 
 class Processor(Protocol):
