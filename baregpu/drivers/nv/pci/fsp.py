@@ -30,6 +30,7 @@ CHANNEL = fsp.FSP_EMEM_CHANNEL_RM
 PORT, DATA = regs.PFSP_EMEMC.at(CHANNEL), regs.PFSP_EMEMD.at(CHANNEL)
 COMMAND_HEAD, COMMAND_TAIL = regs.PFSP_QUEUE_HEAD.at(CHANNEL), regs.PFSP_QUEUE_TAIL.at(CHANNEL)
 REPLY_HEAD, REPLY_TAIL = regs.PFSP_MSGQ_HEAD.at(CHANNEL), regs.PFSP_MSGQ_TAIL.at(CHANNEL)
+CONFIDENTIAL = regs.PGC6_AON_SECURE_SCRATCH_GROUP_20_CC
 ERRORS = [regs.PFSP_FALCON_COMMON_SCRATCH_GROUP_2.at(index) for index in range(4)]
 
 
@@ -44,7 +45,7 @@ class FspQueue:
         return read(COMMAND_HEAD) == read(COMMAND_TAIL) and read(REPLY_HEAD) == read(REPLY_TAIL)
 
     def call(self, kind: int, payload: bytes, name: str) -> None:
-        self._send(_headers(kind) + payload)
+        self._send(HEADERS.pack(fsp.MCTP_HEADER.encode(SOM=1, EOM=1), _message_header(kind)) + payload)
         packet = self._receive(name)
         packet_header, message_header = HEADERS.unpack_from(packet)
         reply = fsp.NVDM_PAYLOAD_COMMAND_RESPONSE.from_buffer_copy(packet, HEADERS.size)
@@ -97,6 +98,9 @@ class Fsp(Loader):
     def prepare(self, firmware: Firmware, meta: gsp.GspFwWprMeta, vram_bytes: int, libos: int) -> None:
         assert firmware.fmc is not None
         model, memory, fmc = self._model, self._memory, firmware.fmc
+        mode = self._mmio.read(CONFIDENTIAL) if model is GH100 else 0
+        if CONFIDENTIAL["MODE_ENABLED"].decode(mode) and not refused(mode):  # gpuIsCCEnabledInHw_GH100
+            raise DeviceUnavailable("it is in confidential-computing mode; turn that off with NVIDIA's gpu-admin-tools")
         layout.ask_for_sizes(meta, model, vram_bytes)
         arguments = gsp.GSP_FMC_BOOT_PARAMS()
         loading, running = arguments.bootGspRmParams, arguments.gspRmParams
@@ -158,10 +162,6 @@ class Fsp(Loader):
         """The FMC takes WPR2 down by itself."""
         control = self.gsp[regs.PRISCV_RISCV_CPUCTL]
         self._mmio.wait(control, what="the GSP's halt", seconds=RISCV_SECONDS, HALTED="TRUE")
-
-
-def _headers(kind: int) -> bytes:
-    return HEADERS.pack(fsp.MCTP_HEADER.encode(SOM=1, EOM=1), _message_header(kind))
 
 
 def _message_header(kind: int, others: int = 0) -> int:

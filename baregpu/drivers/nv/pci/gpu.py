@@ -224,7 +224,8 @@ class Gpu:
     def _release(self, stopped: bool, *, keep_mapped: bool) -> None:
         self._released = True
         if hasattr(self, "mmio"):
-            self.mmio.lost = self.mmio.lost or "the card was shut down"
+            with self.mmio.lock:  # Another thread may be writing page tables through the BAR.
+                self.mmio.lost = self.mmio.lost or "the card was shut down"
         if hasattr(self, "libos"):
             del self.libos  # A report must not read its logs any more.
         self.function.release(stopped=stopped, keep_mapped=keep_mapped)

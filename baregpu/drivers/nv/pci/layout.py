@@ -26,8 +26,10 @@ SCRUBBED_BYTES = 256 * MIB
 
 def vram_bytes(mmio: Mmio) -> int:
     value = mmio.read(regs.USABLE_FB_SIZE_IN_MB)
-    if value * MIB <= SCRUBBED_BYTES or refused(value):
-        raise DeviceUnavailable(f"the card gives the size of its VRAM as {value:#x} MiB")
+    if refused(value):
+        raise DeviceUnavailable(f"the card does not tell the size of its VRAM ({value:#x}); power-cycle the machine")
+    if value * MIB <= SCRUBBED_BYTES:
+        raise DeviceUnavailable(f"its {value} MiB of VRAM leave no room beside the GSP's firmware")
     return value * MIB
 
 
@@ -79,7 +81,7 @@ def choose_places(meta: gsp.GspFwWprMeta, model: Model, size: int, vga_workspace
     meta.gspFwWprStart = _below(meta.gspFwHeapOffset, ctypes.sizeof(meta), MIB)
     meta.nonWprHeapSize = model.non_wpr_heap_bytes
     meta.gspFwRsvdStart = meta.nonWprHeapOffset = meta.gspFwWprStart - meta.nonWprHeapSize
-    if not size - SCRUBBED_BYTES <= meta.gspFwRsvdStart < size:
+    if size - meta.gspFwRsvdStart > SCRUBBED_BYTES:
         raise DeviceUnavailable(f"the GSP's image and heap do not fit the last {format_bytes(SCRUBBED_BYTES)} of VRAM")
 
 
