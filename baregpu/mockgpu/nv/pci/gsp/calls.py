@@ -11,7 +11,7 @@ from baregpu.autogen import nv_rm as rm
 from baregpu.autogen import nv_rpc as rpc
 from baregpu.autogen import nv_status as nv
 from baregpu.mockgpu.nv.card import Card
-from baregpu.mockgpu.nv.pci.gsp import facts, spaces
+from baregpu.mockgpu.nv.pci.gsp import facts, sensors, spaces  # noqa: F401  # sensors registers its controls
 from baregpu.mockgpu.nv.pci.gsp.arguments import parse
 from baregpu.mockgpu.nv.pci.gsp.channels import FirmwareChannel, GraphicsObject
 from baregpu.mockgpu.nv.pci.gsp.manager import CONTROLS, INTERNAL_CLIENT, Manager
@@ -206,7 +206,7 @@ def _update_bar_directory(manager: Manager, payload: bytes) -> bytes:
 def _unload(manager: Manager, payload: bytes) -> bytes:
     if parse(gsp.rpc_unloading_guest_driver_v1F_07, payload).bInPMTransition:
         raise not_modelled("suspending")
-    manager.stop_channels()
+    manager.stop_work()
     return payload
 
 

@@ -113,7 +113,8 @@ def _describe_buffers(subdevice: Subdevice, params: Any) -> None:
     )
     for entry in table:
         entry.size = entry.alignment = ABSENT
-    for kind in KINDS.values():
+    # nouveau takes the page pool's size from another entry than NVIDIA's driver, and that works.
+    for kind in (*KINDS.values(), KINDS["PAGEPOOL"]._replace(engine="GRAPHICS_PAGEPOOL")):
         entry = table[getattr(internal, prefix + kind.engine)]
         entry.size, entry.alignment = kind.size(subdevice.adapter.card), kind.alignment
 

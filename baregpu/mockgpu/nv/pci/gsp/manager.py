@@ -21,6 +21,7 @@ from baregpu.mockgpu.nvrm.objects import Client, Device, Handler, Resource, Site
 from baregpu.mockgpu.nvrm.process import Process
 from baregpu.mockgpu.nvrm.status import Failed
 from baregpu.mockgpu.nvrm.usermode import TOKEN_CHANNEL_MASK
+from baregpu.mockgpu.worker import Worker
 
 if TYPE_CHECKING:
     from baregpu.mockgpu.nv.pci.gsp.channels import FirmwareChannel
@@ -59,6 +60,8 @@ class Manager(Process):
         self.channels: dict[int, FirmwareChannel] = {}
         self.contexts: weakref.WeakKeyDictionary[Group, dict[int, Buffer]] = weakref.WeakKeyDictionary()
         self.has_golden_context = False
+        self.shared_data: int | None = None
+        self.poller: Worker | None = None
         client = Client(self, None, INTERNAL_CLIENT)
         client.insert()
         device = Device(Site(client, INTERNAL_DEVICE, rm.NV01_DEVICE_0), None)
@@ -98,14 +101,21 @@ class Manager(Process):
         for channel in list(self.channels.values()):
             channel.lose_memory(addresses)
 
-    def stop_channels(self) -> None:
+    def stop_polling(self) -> None:
+        if self.poller:
+            self.poller.stop()
+            self.poller.join()
+
+    def stop_work(self) -> None:
+        """On return nothing touches memory unasked."""
+        self.stop_polling()
         for channel in self.channels.values():
             channel.hardware.stop()
         for channel in self.channels.values():
             channel.hardware.join()
 
     def release(self) -> None:
-        self.stop_channels()
+        self.stop_work()
         for client in list(self.clients.values()):
             client.free()
         super().release()
