@@ -83,7 +83,7 @@ class PciDevice(ABC):
 
     @abstractmethod
     def reset(self) -> None:
-        """A reset of the function or of its bus, as vfio-pci does when its user has gone. Linux saves and restores config space."""
+        """A reset of the function or of its bus, as when vfio-pci's user has gone. It leaves config space alone."""
 
     @abstractmethod
     def attach(self) -> None:

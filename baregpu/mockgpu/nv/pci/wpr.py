@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from baregpu.autogen import nv_gsp
 from baregpu.autogen.nv_gsp import GspFwWprMeta
-from baregpu.core.units import KIB, MIB, align_down
+from baregpu.core.units import KIB, MIB
 from baregpu.mockgpu.nv.pci import signing
 from baregpu.mockgpu.nv.pci.board import WPR_GRANULE
 from baregpu.mockgpu.nv.pci.core import Core
@@ -83,11 +83,11 @@ def lay_out(meta: GspFwWprMeta, frts: range, vram_bytes: int) -> None:
         )
     meta.fbSize, meta.vgaWorkspaceOffset = vram_bytes, vram_bytes - meta.vgaWorkspaceSize
     meta.frtsOffset, meta.gspFwWprEnd = frts.start, frts.stop
-    meta.bootBinOffset = align_down(frts.start - meta.sizeOfBootloader, PAGE_BYTES)
-    meta.gspFwOffset = align_down(meta.bootBinOffset - meta.sizeOfRadix3Elf, 64 * KIB)
-    meta.gspFwHeapOffset = align_down(meta.gspFwOffset - meta.gspFwHeapSize, MIB)
+    meta.bootBinOffset = _align_down(frts.start - meta.sizeOfBootloader, PAGE_BYTES)
+    meta.gspFwOffset = _align_down(meta.bootBinOffset - meta.sizeOfRadix3Elf, 64 * KIB)
+    meta.gspFwHeapOffset = _align_down(meta.gspFwOffset - meta.gspFwHeapSize, MIB)
     meta.gspFwWprStart = meta.gspFwHeapOffset - MIB
-    meta.gspFwRsvdStart = meta.nonWprHeapOffset = align_down(meta.gspFwWprStart - meta.nonWprHeapSize, MIB)
+    meta.gspFwRsvdStart = meta.nonWprHeapOffset = _align_down(meta.gspFwWprStart - meta.nonWprHeapSize, MIB)
 
 
 def check_layout(core: Core, meta: GspFwWprMeta) -> None:
@@ -147,3 +147,7 @@ def _check_aligned(pages: list[int]) -> None:
     for page in pages:
         if page % PAGE_BYTES:
             raise Refused(f"the radix-3 table names {page:#x}, which is no page (kgspCreateRadix3)")
+
+
+def _align_down(value: int, alignment: int) -> int:
+    return value - value % alignment
