@@ -1,6 +1,10 @@
-"""The driver reads Debian's GSP firmware as tinygrad and pyelftools do. Needs apt with a Debian mirror."""
+"""The driver reads Debian's GSP firmware as tinygrad and pyelftools do, and boots the mock with it.
+
+Needs apt with a Debian mirror.
+"""
 
 import hashlib
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -13,6 +17,7 @@ from baregpu.core.units import GIB, MIB
 from baregpu.drivers.nv.pci.images import files
 from baregpu.host import firmware
 from baregpu.host.linux import LinuxHost
+from tests.machines import run_python
 from tests.mutations import fuzz
 from tests.nv.pci import samples
 from tests.nv.pci.test_parsers import PARSERS
@@ -20,6 +25,16 @@ from tests.outside.debian_firmware import NVIDIA_FIRMWARE, firmware_folder
 
 FOLDERS = [family.folder for family in files.FAMILIES.values()]
 TINYGRADS_CHIPS = ["ga102", "ad102", "gb202"]
+PROGRAM = """
+    import json
+    import numpy as np
+    import baregpu as bg
+    from baregpu.machine import host
+
+    values = np.arange(1000, dtype=np.float32)
+    np.testing.assert_array_equal((bg.asarray(values, device="nv:0") * 2).numpy(), values * 2)
+    print(json.dumps([entry for entry in host().cards[0].journal if entry.kind in ("firmware", "refusal")]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +118,18 @@ def test_fwsec_as_tinygrad_patches_it(tinygrad):
     theirs, image = tinygrad("NV_FLCN", "prep_ucode", "ad102", mmio=words, vram_size=24 * GIB)
     ours = samples.parse_rom(flash).fwsec.frts(theirs.frts_offset, MIB)
     assert ours.signed(max(ours.signatures)) == image
+
+
+@pytest.mark.parametrize(("card", "chip"), [("sm_89", "ad102"), ("sm_90", "gh100"), ("sm_120", "gb202")])
+def test_the_card_boots_with_the_real_files(root, load, card, chip):
+    journal = json.loads(run_python(PROGRAM, MOCKGPU=f"{card}:pci", MOCKGPU_OPTIONS=f"firmware={root}"))
+    assert [name for kind, name, _ in journal if kind == "refusal"] == []
+    loaded, ours = {name: size for _, name, size in journal}, load(chip)
+    assert loaded["gsp"] == len(ours.gsp.image) > 60 * MIB  # no stand-in
+    if ours.fmc:
+        assert loaded["fmc"] == len(ours.fmc.image)
+    else:
+        assert loaded["booter_load"] == ours.booters.load.code.size
 
 
 def test_each_small_file_is_known_by_its_digest(root):
