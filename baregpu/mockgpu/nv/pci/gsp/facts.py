@@ -8,7 +8,6 @@ from baregpu.autogen import nv_gsp_rm as internal
 from baregpu.autogen import nv_rm as rm
 from baregpu.autogen import nv_rpc as rpc
 from baregpu.autogen import nv_status as nv
-from baregpu.core.units import MIB
 from baregpu.mockgpu.nv.pci.gsp import manager as handles
 from baregpu.mockgpu.nv.pci.gsp.manager import Manager, control
 from baregpu.mockgpu.nvrm import engines, objects, queries
@@ -17,7 +16,6 @@ from baregpu.mockgpu.nvrm.objects import Subdevice
 from baregpu.mockgpu.nvrm.status import Failed, put_text
 
 METHOD_BUFFER_BYTES = 0x5000
-FRTS_BYTES = MIB
 # A driver must ask for vectors and register bases, so these are made up.
 GSP_VECTOR, NO_VECTOR = 0x9B, 0xFFFFFFFF
 RUNLISTS, RUNLIST_BYTES = 0xC00000, 0x400
@@ -47,7 +45,7 @@ def static_info(manager: Manager) -> gsp.GspStaticConfigInfo:
     info.hInternalClient, info.hInternalDevice = handles.INTERNAL_CLIENT, handles.INTERNAL_DEVICE
     info.hInternalSubdevice = handles.INTERNAL_SUBDEVICE
     info.fwWprLayoutOffset.nonWprHeapOffset = manager.handover.reserved.start
-    info.fwWprLayoutOffset.frtsOffset = max(manager.core.wpr2.stop - FRTS_BYTES, 0)
+    info.fwWprLayoutOffset.frtsOffset = manager.handover.frts_offset
     return info
 
 

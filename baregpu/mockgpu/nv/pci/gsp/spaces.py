@@ -59,10 +59,10 @@ def set_page_directory(device: Device, params: Any) -> None:
     space = device.client.find(params.hVASpace, DriverSpace)
     if not space.external:
         raise not_modelled("a new page directory for a space that is not IS_EXTERNALLY_OWNED")
-    entries, _ = ROOTS[manager_of(device).core.asic.mmu_version]
-    if params.numEntries != entries:
-        reason = f"the top directory has {entries} entries, not {params.numEntries} (gvaspaceExternalRootDirCommit)"
-        raise Failed(nv.NV_ERR_INVALID_ARGUMENT, reason)
+    entries, shift = ROOTS[manager_of(device).core.asic.mmu_version]
+    if params.numEntries > entries or params.numEntries << shift < space.limit:
+        reason = f"the top directory has {entries} entries; {params.numEntries} are too many, or too few for the space"
+        raise Failed(nv.NV_ERR_INVALID_ARGUMENT, f"{reason} (gvaspaceExternalRootDirCommit)")
     in_vram = internal.NV0080_CTRL_DMA_SET_PAGE_DIRECTORY_FLAGS.named(params.flags)["APERTURE"] == "VIDMEM"
     space.bind(Aperture.VRAM if in_vram else Aperture.SYSTEM, params.physAddress)
 
