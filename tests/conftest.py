@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from tests.machines import DEVICES, ENGINES, MOCK_MACHINE
+from tests.machines import BARE_NVIDIA_CARDS, DEVICES, ENGINES, MOCK_MACHINE
 
 os.environ["MOCKGPU"] = MOCK_MACHINE
 for name in ("MOCKGPU_OPTIONS", "BAREGPU_DEVICE", "BAREGPU_DEBUG"):
@@ -29,9 +29,9 @@ def short_collections():
     gc.freeze()
 
 
-@pytest.fixture(params=DEVICES, ids=DEVICES.get)
+@pytest.fixture(params=[name for name, card in DEVICES.items() if card not in BARE_NVIDIA_CARDS], ids=DEVICES.get)
 def device(request):
-    """Each device of the test process in turn, opened."""
+    """Each device of the test process in turn, opened. Only the conformance suite adds the bare NVIDIA cards."""
     import baregpu as bg
 
     return bg.device(request.param)

@@ -10,11 +10,13 @@ ROOT = Path(__file__).parent.parent
 
 AMD_CARDS = ["gfx1100", "gfx1201", "gfx1100:pci", "gfx1201:pci", "gfx942"]
 NVIDIA_CARDS = ["sm_90", "sm_86", "sm_89", "sm_120"]
-MOCK_MACHINE = ",".join([*AMD_CARDS, *NVIDIA_CARDS, "a630"])
+BARE_NVIDIA_CARDS = ["sm_89:pci", "sm_90:pci", "sm_120:pci"]
+"""They compute as those above do, so only tests about transports take them."""
+MOCK_MACHINE = ",".join([*AMD_CARDS, *NVIDIA_CARDS, *BARE_NVIDIA_CARDS, "a630"])
 DEVICES = {
     "cpu": "cpu",
     **{f"amd:{number}": card for number, card in enumerate(AMD_CARDS)},
-    **{f"nv:{number}": card for number, card in enumerate(NVIDIA_CARDS)},
+    **{f"nv:{number}": card for number, card in enumerate(NVIDIA_CARDS + BARE_NVIDIA_CARDS)},
     "cuda:0": "cuda",
     "qcom:0": "a630",
 }

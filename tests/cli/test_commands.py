@@ -87,7 +87,7 @@ def test_smi_reads_every_card_through_either_transport(cli):
     )
     for card in cards:
         assert card["mock"]
-        if card["name"].startswith("amd"):
+        if card["name"].startswith("amd") or DEVICES.get(card["name"], "").endswith(":pci"):
             assert min(card["core_mhz"], card["memory_mhz"], card["temperature_c"], card["power_w"]) > 0
         used = 0 if card["name"].startswith("cuda") else card["memory_used_bytes"]  # libcuda would need a context
         assert 0 <= used < card["memory_total_bytes"]

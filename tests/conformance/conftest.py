@@ -15,6 +15,11 @@ device = bg.device()
 """
 
 
+@pytest.fixture(params=DEVICES, ids=DEVICES.get)
+def device(request):
+    return bg.device(request.param)
+
+
 @pytest.fixture(params=GPUS, ids=DEVICES.get)
 def gpu(request):
     return bg.device(request.param)

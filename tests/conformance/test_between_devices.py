@@ -12,7 +12,7 @@ from tests.conformance.kernels import WORDS, add, assert_works, filled, holding,
 from tests.machines import DEVICES
 
 NBYTES = 4 * WORDS
-KINDS = ["cpu", *(name for name in ("amd:0", "amd:2", "nv:0", "cuda:0", "qcom:0") if name in DEVICES)]
+KINDS = ["cpu", *(name for name in ("amd:0", "amd:2", "nv:0", "nv:4", "cuda:0", "qcom:0") if name in DEVICES)]
 """One device for each way of getting and mapping host memory."""
 UNMAPPED = np.uint64(0x7000_0000)
 

@@ -30,9 +30,9 @@ class PciTransport(BareMemoryTransport[Channel], Transport):
         self.gpu = gpu = Gpu(host, info)
         gpu.start()
         self.memory = gpu.memory
-        with gpu.stage("RM's objects"):
+        with gpu.stage("make RM's objects"):
             self._objects = FirmwareGpu(gpu.rpc, gpu.static_info)
-        with gpu.stage("golden context"):
+        with gpu.stage("make the golden context"):
             fifo = Fifo(self._objects, gpu.memory)
             usermode = gpu.function.map_registers(REGISTER_BAR, USERMODE, nv_rm.NVC361_NV_USERMODE__SIZE)
         self.card = self._objects.card

@@ -1,0 +1,73 @@
+"""What the conformance suite cannot see of a bare card: probing, RM's calls, sensors and failures of the firmware."""
+
+import re
+
+import numpy as np
+import pytest
+
+import baregpu as bg
+from baregpu.drivers.nv import probe
+from baregpu.drivers.nv.pci.fifo import CHANNEL_IDS
+from tests.conformance.kernels import assert_works, launch, spin
+from tests.machines import BARE_NVIDIA_CARDS
+
+
+@pytest.fixture
+def open_bare(open_gpu):
+    opened = []
+    yield lambda *machine: opened.append(open_gpu(*machine)) or opened[-1]
+    for device in opened:
+        device.close()
+
+
+def test_bare_cards_are_numbered_after_those_of_the_kernel_driver(machine):
+    host = machine("sm_120:pci,sm_90,sm_89:pci,sm_86", "")
+    found = [(each.name, each.chip, each.bare, each.problem) for each in probe(host)]
+    chips = [("sm_90", False), ("sm_86", False), ("sm_120", True), ("sm_89", True)]
+    assert found == [(f"nv:{number}", *facts, None) for number, facts in enumerate(chips)]
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [("obstacle=permission", "sudo"), ("obstacle=busy", "fuser"), ("firmware=missing", "570.144")],
+)
+def test_an_obstacle_is_named_and_stops_the_opening(machine, options, remedy):
+    (found,) = probe(machine("sm_89:pci", options))
+    assert remedy in found.problem
+    with pytest.raises(bg.DeviceUnavailable, match=re.escape(remedy)):
+        found.open()
+
+
+@pytest.mark.parametrize("spec", BARE_NVIDIA_CARDS)
+def test_both_transports_find_the_same_card(open_gpu, open_bare, spec):
+    assert open_bare(spec).card == open_gpu(spec.removesuffix(":pci")).card
+
+
+def test_recoveries_outlast_the_channel_ids_and_leak_nothing(open_bare, monkeypatch):
+    monkeypatch.setattr("baregpu.drivers.nv.pci.fifo.CHANNEL_IDS", CHANNEL_IDS[:3])
+    device, free = open_bare("sm_120:pci"), []
+    for address in range(0x1000, 0x5000, 0x1000):
+        with pytest.raises(bg.DeviceFault, match="Xid 31") as fault:
+            device.submit(launch(device.commands(), spin, np.uint64(address), 1)).wait(30)
+        assert fault.value.address == address
+        assert_works(device)
+        free.append(device.free_bytes(host=False))
+    assert free[1] == free[-1] and "was shut down: Xid 31" in "\n".join(device.report())
+
+
+def test_the_trace_shows_records_and_calls(open_bare, monkeypatch, capsys):
+    monkeypatch.setenv("BAREGPU_DEBUG", "rpc")
+    open_bare("sm_90:pci")
+    trace = capsys.readouterr().err
+    steps = ("-> GSP_SET_SYSTEM_INFO", "<- EVENT_GSP_INIT_DONE", "GPU_PROMOTE_CTX", "RM_ALLOC of HOPPER_COMPUTE_A")
+    assert sorted(steps, key=trace.index) == list(steps)
+
+
+def test_a_closed_card_says_so(open_bare):
+    device = open_bare("sm_89:pci")
+    assert_works(device)
+    device.close()
+    for use in (lambda: device.alloc(4), device.sensors):
+        with pytest.raises(bg.DeviceUnavailable, match="was shut down"):
+            use()
+    assert device.report()
