@@ -26,6 +26,7 @@ FAULTS = (
     "gfw-silent",  # The card's own firmware never finishes its boot.
     "gsp-silent",  # From the Nth RPC on, the GSP does not answer. Without N, it never finishes its boot.
     "gsp-checksum",  # From the Nth RPC on, its messages have a wrong checksum.
+    "gsp-slow",  # From the Nth RPC on, it answers later, from a thread of its own.
     "rpc-refused",  # From the Nth on, RPCs fail.
 )
 SEC2_FAULTS = (
