@@ -32,6 +32,7 @@ FAULTS = (
 SEC2_FAULTS = (
     "vbios",  # The flash is blank.
     "scrub-silent",  # A falcon never comes out of its reset.
+    "sequencer-early",  # The GSP suspends for its sequencer before the driver has seen it active.
     "dma-silent",  # A falcon's DMA never ends.
     *(f"{stage}-{how}" for stage in ("fwsec", "booter", "resume", "unload") for how in ("silent", "refused")),
 )

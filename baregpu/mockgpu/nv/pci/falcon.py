@@ -121,8 +121,7 @@ class Falcon:
         add(DMA_COMMAND, self._poll_dma, self._transfer)
         add(CPUCTL, lambda: CPUCTL.encode(HALTED=not self[BUSY], ALIAS_EN=self[ALIASED]), partial(self._start, False))
         add(regs.PFALCON_FALCON_CPUCTL_ALIAS, lambda: 0, partial(self._start, True))
-        riscv = regs.PRISCV_RISCV_CPUCTL
-        add(riscv, lambda: riscv.encode(ACTIVE_STAT=self[RISCV_ACTIVE], HALTED=not self[RISCV_ACTIVE]), ignore)
+        add(regs.PRISCV_RISCV_CPUCTL, self._riscv_status, ignore)
         add(IRQSTAT, write=ignore)
         add(IRQMASK, write=ignore)
         add(regs.PFALCON_FALCON_IRQSCLR, lambda: 0, lambda bits: self.__setitem__(IRQSTAT, self[IRQSTAT] & ~bits))
@@ -131,6 +130,9 @@ class Falcon:
 
     def _configuration(self) -> int:
         return HWCFG2.encode(RISCV=1, RESET_READY=1, MEM_SCRUBBING=self._poll_scrubbing())
+
+    def _riscv_status(self) -> int:
+        return regs.PRISCV_RISCV_CPUCTL.encode(ACTIVE_STAT=self[RISCV_ACTIVE], HALTED=not self[RISCV_ACTIVE])
 
     def _write_engine(self, value: int) -> None:
         self.before_use()

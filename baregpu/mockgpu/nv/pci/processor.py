@@ -23,6 +23,7 @@ HELPER_CONTEXT = falcon.TRANSCFG.encode(MEM_TYPE="PHYSICAL")
 POLL_MICROSECONDS = 100_000
 
 ASLEEP = "is suspended"
+SEEN = "has been seen active"
 HELPED = "has run the sequencer's program"
 MASKED = "is hidden from the CPU"
 LOCKDOWN = "polls until lockdown ends"
@@ -79,7 +80,7 @@ class GspProcessor(Falcon):
 
     def suspend(self) -> None:
         self.stop()
-        self[MAILBOX0], self[ASLEEP], self[LOCKDOWN] = SUSPENDED, True, 0
+        self[MAILBOX0], self[ASLEEP], self[SEEN], self[LOCKDOWN] = SUSPENDED, True, True, 0
         self._core.record("stage", "GSP suspended")
         if self._core.asic.has_fsp:  # FMC takes WPR2 down and halts by itself (kgspTeardown_GH100).
             self[RISCV_ACTIVE], self._core.wpr2 = False, range(0)
@@ -88,6 +89,7 @@ class GspProcessor(Falcon):
         """It uses every opcode. The mask and the value of its REG_MODIFY are equal, since tinygrad swaps them."""
         self._resumed = resumed
         self[MAILBOX0], self[ASLEEP], self[HELPED] = SUSPENDED, True, False
+        self[SEEN] = self._core.injected("sequencer-early")
         mailbox, idle = self.base + MAILBOX0.offset, falcon.DMA_COMMAND["IDLE"].mask
         poll, write = nv_gsp.GSP_SEQ_BUF_OPCODE_REG_POLL, nv_gsp.GSP_SEQ_BUF_OPCODE_REG_WRITE
         steps = (
@@ -139,6 +141,12 @@ class GspProcessor(Falcon):
             raise Refused(f"the GSP must be fresh from a reset ({source})")
         if not self.mailboxes:
             raise Refused(f"the GSP's mailboxes lack the address of its LibOS arguments ({source})")
+
+    def _riscv_status(self) -> int:
+        """A suspended core is not active. On real cards tinygrad's one look comes before it suspends."""
+        hidden = self[ASLEEP] and self[SEEN]
+        self[SEEN] = True
+        return super()._riscv_status() & ~(regs.PRISCV_RISCV_CPUCTL["ACTIVE_STAT"].mask * hidden)
 
     def _reset(self) -> None:
         if self[RISCV_ACTIVE] and not self.sequencing:
