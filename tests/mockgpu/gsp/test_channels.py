@@ -137,3 +137,22 @@ def test_a_pending_vector_interrupts_once_until_it_is_cleared(rig):
     rig.mmio.write32(LEAF, bit)
     channel.run(interrupt)
     assert counters.interrupts == 2
+
+
+def test_the_global_buffers_must_outlive_the_golden_channel(rig):
+    used = rig.next_free
+    rig.golden()
+    rig.vram[used : rig.next_free] = bytes(rig.next_free - used)
+    Channel(rig, 2).start().submit([0])
+    assert recovery(rig).chid == 2
+    assert "FECS_EVENT has lost" in rig.log
+
+
+def test_a_context_must_outlive_its_channel(rig):
+    channel = Channel(rig.golden(), 2)
+    main = rig.next_free
+    channel.start().run()
+    rig.vram[main : main + PAGE] = bytes(PAGE)
+    rig.free(channel.handle)
+    assert recovery(rig).chid == 2
+    assert "must be freed before its context: MAIN" in rig.log

@@ -1,6 +1,7 @@
 """The GSP's start, and the records in its queues."""
 
 import struct
+import threading
 
 import pytest
 
@@ -132,3 +133,12 @@ def test_injected_faults(cold):
     assert not corrupt.receive().intact
     with pytest.raises(Failure, match="INVALID_STATE"):
         refusing.control(SUBDEVICE, QUERY)
+
+
+def test_a_slow_gsp_answers_from_another_thread(cold, monkeypatch):
+    rig, timers = cold(options="fault=gsp-slow@6").boot(), []
+    monkeypatch.setattr(threading.Timer, "start", lambda timer: timers.append(timer))
+    rig.send("FREE", bytes(16))
+    assert not rig.drain()
+    threading.Thread.start(*timers)
+    until(lambda: rig.drain() == ["FREE"])

@@ -10,7 +10,7 @@ from baregpu.autogen import nv_rpc as rpc
 from baregpu.autogen import nv_status as nv
 from baregpu.mockgpu.nv.failures import Failure, LaunchError, Xid
 from baregpu.mockgpu.nv.pci.gsp import facts
-from baregpu.mockgpu.nv.pci.gsp.context import check_context
+from baregpu.mockgpu.nv.pci.gsp.context import check_context, make_golden_context
 from baregpu.mockgpu.nv.pci.gsp.manager import control, manager_of
 from baregpu.mockgpu.nv.pci.gsp.spaces import DriverSpace
 from baregpu.mockgpu.nv.pci.physical import Aperture, Unreachable
@@ -66,6 +66,12 @@ class FirmwareChannel(GpuChannel):
             self.hardware.join()
 
     def destroy(self) -> None:
+        """The engine saves its context as the channel leaves."""
+        if self._checked_context and not self.hardware.stopped:
+            try:
+                check_context(self, golden=False)
+            except Failed as failure:
+                self._fail(LaunchError(f"the channel must be freed before its context: {failure}"))
         super().destroy()
         del self._manager.channels[self.id]
 
@@ -154,11 +160,10 @@ class GraphicsObject(ComputeObject):
 
     def __init__(self, site: Site, params: rm.NV_GR_ALLOCATION_PARAMETERS | None) -> None:
         manager = manager_of(site.parent)
-        if not manager.has_golden_context:
-            assert isinstance(site.parent, GpuChannel)
-            check_context(site.parent, golden=True)
+        assert isinstance(site.parent, GpuChannel)
+        buffers = manager.global_buffers or make_golden_context(site.parent)
         super().__init__(site, params)
-        manager.has_golden_context = True
+        manager.global_buffers = buffers
 
 
 @control(rm.NVA06C_CTRL_CMD_GPFIFO_SCHEDULE, nv_570.NVA06C_CTRL_GPFIFO_SCHEDULE_PARAMS)

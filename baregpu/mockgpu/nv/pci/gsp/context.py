@@ -10,7 +10,7 @@ from baregpu.core.units import KIB, align_up
 from baregpu.mockgpu.nv.card import Card
 from baregpu.mockgpu.nv.pci.gsp.manager import Manager, control, manager_of
 from baregpu.mockgpu.nv.pci.gsp.spaces import DriverSpace
-from baregpu.mockgpu.nv.pci.physical import Aperture
+from baregpu.mockgpu.nv.pci.physical import Aperture, Unreachable
 from baregpu.mockgpu.nvrm import engines
 from baregpu.mockgpu.nvrm.channels import GpuChannel
 from baregpu.mockgpu.nvrm.gpu import BIG_PAGE, PAGE
@@ -77,7 +77,8 @@ def required_bytes(name: str, card: Card) -> int:
 
 def check_context(channel: GpuChannel, *, golden: bool) -> None:
     """Raise Failed unless the engine could load the channel's context."""
-    buffers = manager_of(channel).contexts.get(channel.group, {})
+    manager = manager_of(channel)
+    buffers = manager.contexts.get(channel.group, {})
     whose = "the golden context, which the first graphics object makes," if golden else "the channel's context"
     for name, kind in KINDS.items():
         buffer, needed = buffers.get(_id(name), Buffer()), golden or name in PRIVATE
@@ -87,6 +88,20 @@ def check_context(channel: GpuChannel, *, golden: bool) -> None:
             raise Failed(nv.NV_ERR_INVALID_STATE, f"{whose} needs {name} promoted with a virtual address {SOURCE}")
         if buffer.virtual:
             _check_mapping(channel, name, buffer)
+    for number, buffer in (*(manager.global_buffers or {}).items(), *buffers.items()):
+        try:
+            intact = not buffer.physical or manager.mmu.memory.read(*buffer.physical, len(STATE)) == STATE
+        except Unreachable:
+            intact = False
+        if not intact:
+            raise Failed(nv.NV_ERR_INVALID_STATE, f"{NAMES[number]} has lost what the firmware wrote to it {SOURCE}")
+
+
+def make_golden_context(channel: GpuChannel) -> dict[int, Buffer]:
+    """Gives the buffers that must outlive the channel (r535_gr_oneinit)."""
+    check_context(channel, golden=True)
+    buffers = manager_of(channel).contexts[channel.group]
+    return {_id(name): buffers[_id(name)] for name in KINDS if name not in PRIVATE}
 
 
 def _check_mapping(channel: GpuChannel, name: str, buffer: Buffer) -> None:

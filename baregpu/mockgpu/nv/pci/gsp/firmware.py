@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import TYPE_CHECKING
 
 from baregpu.autogen import nv_regs as regs
@@ -15,6 +16,8 @@ from baregpu.mockgpu.pci.core import ALL_ONES
 
 if TYPE_CHECKING:
     from baregpu.mockgpu.nv.pci.gsp.session import Session
+
+SLOW_SECONDS = 0.005
 
 
 class Gsp:
@@ -47,7 +50,11 @@ class Gsp:
 
     def _notify(self, value: int) -> None:
         """Drivers queue their first RPCs before the boot, so that nobody listens is no mistake."""
-        if self.session:
+        if not self.session:
+            return
+        if self._core.injected("gsp-slow", self._core.counters.rpcs + 1):
+            threading.Timer(SLOW_SECONDS, self.session.serve).start()
+        else:
             self._core.afterwards(self.session.serve)
 
     def _ring(self, token: int) -> None:

@@ -59,7 +59,8 @@ class Manager(Process):
         """Of BAR1 and BAR2."""
         self.channels: dict[int, FirmwareChannel] = {}
         self.contexts: weakref.WeakKeyDictionary[Group, dict[int, Buffer]] = weakref.WeakKeyDictionary()
-        self.has_golden_context = False
+        self.global_buffers: dict[int, Buffer] | None = None
+        """Those that all contexts use, once the golden context is made."""
         self.shared_data: int | None = None
         self.poller: Worker | None = None
         client = Client(self, None, INTERNAL_CLIENT)

@@ -1,7 +1,6 @@
 """The page of shared data, which the firmware refreshes while polling is on (gpu_user_shared_data.c, cl00de.h)."""
 
 import ctypes
-from functools import partial
 
 from baregpu.autogen import nv_rpc as rpc
 from baregpu.autogen import nv_status as nv
@@ -24,7 +23,7 @@ class Poller(Worker):
 
     def __init__(self, manager: Manager, address: int, mask: int, milliseconds: int) -> None:
         core = manager.core
-        super().__init__("GSP sensors", partial(core.transact, core.refuse, "GSP's shared data"))
+        super().__init__("GSP sensors", lambda error: core.transact(core.refuse, "GSP's shared data", error))
         self._manager, self._address, self._mask = manager, address, mask
         self._seconds = max(milliseconds, SHORTEST_PERIOD_MILLISECONDS) / 1000
         self.start()
