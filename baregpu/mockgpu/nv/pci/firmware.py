@@ -36,7 +36,9 @@ def firmware_files(asic: Asic, *, foreign: bool) -> Mapping[str, Callable[[], by
         makers["fmc"] = partial(_fmc, source)
     else:
         makers |= {name: partial(_booter, source, name) for name in signing.BOOTERS}
-    return {f"nvidia/{asic.name}/gsp/{name}-{signing.VERSION}.bin": make for name, make in makers.items()}
+    files = {f"nvidia/{asic.name}/gsp/{name}-{signing.VERSION}.bin": make for name, make in makers.items()}
+    # In linux-firmware, every later chip's GSP file is a link to this one.
+    return files | {f"nvidia/ga102/gsp/gsp-{signing.VERSION}.bin": makers["gsp"]}
 
 
 def _words(*values: int) -> bytes:
