@@ -17,7 +17,7 @@ from baregpu.drivers.nv.pci.images import vbios
 from baregpu.drivers.nv.pci.images.files import Firmware
 from baregpu.drivers.nv.pci.images.program import FalconProgram
 from baregpu.drivers.nv.pci.loader import OWN_BOOT_SECONDS, Loader, Step
-from baregpu.drivers.nv.pci.mmio import Mmio, refused
+from baregpu.drivers.nv.pci.mmio import Mmio
 from baregpu.drivers.nv.pci.models import Model
 from baregpu.drivers.nv.pci.sequencer import Sequencer
 
@@ -43,9 +43,7 @@ class Booter(Loader):
         mmio.wait(progress, what=what, seconds=OWN_BOOT_SECONDS, PROGRESS="COMPLETED")
 
     def sign_of_use(self) -> str | None:
-        control = self.gsp[regs.PRISCV_RISCV_CPUCTL]
-        value = self._mmio.read(control)
-        return "the GSP runs" if control["ACTIVE_STAT"].decode(value) and not refused(value) else None
+        return "the GSP runs" if self.gsp.riscv_runs() else None
 
     def prepare(self, firmware: Firmware, meta: gsp.GspFwWprMeta, vram_bytes: int, libos: int) -> None:
         assert firmware.booters is not None
@@ -86,7 +84,7 @@ class Booter(Loader):
         """Each revoked version of a program has burnt one more bit of its fuse, which so selects the signature."""
         offset = fuses.offset + (program.ucode_id - 1) * WORD_BYTES
         fuse = NvRegister(fuses.name.replace("UCODE1", f"UCODE{program.ucode_id}"), offset, fuses.places, {})
-        return Staged(name, program, self._memory.put(program.signed(self._mmio.field(fuse, "DATA").bit_length())))
+        return Staged(name, program, self._memory.put(program.signed(self._mmio.fact(fuse, "DATA").bit_length())))
 
     def _raise_wpr2(self) -> None:
         self._run_fwsec(self._frts, FRTS_STATUS, FRTS_ERROR)

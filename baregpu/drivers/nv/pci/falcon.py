@@ -10,7 +10,7 @@ from baregpu.autogen import nv_regs as regs
 from baregpu.core.errors import DeviceTimeout
 from baregpu.core.nvidia_bits import NvRegister
 from baregpu.drivers.nv.pci.images.program import BLOCK_BYTES, FalconProgram, Segment
-from baregpu.drivers.nv.pci.mmio import Mmio
+from baregpu.drivers.nv.pci.mmio import Mmio, refused
 from baregpu.host.pci.mmio import halves
 
 RESET_READY_SECONDS = 150e-6
@@ -20,6 +20,8 @@ PROGRAM_SECONDS = 10.0
 """nova-core allows 2 s, and NVIDIA's driver at least 4 s."""
 RISCV_SECONDS = 5.0
 DMA_CONTEXT = 0
+SUSPENDED = 0x80000000
+"""What the GSP's operating system leaves in mailbox 0."""
 
 
 class Staged(NamedTuple):
@@ -98,9 +100,22 @@ class Falcon:
         self._mmio.wait(self[regs.PFALCON_FALCON_CPUCTL], what=what, seconds=PROGRAM_SECONDS, HALTED="TRUE")
 
     def await_riscv(self, app_version: int) -> None:
-        mmio, what = self._mmio, f"the start of {self.name}'s RISC-V core"
-        mmio.write(self[regs.PFALCON_FALCON_OS], app_version)
-        mmio.wait(self[regs.PRISCV_RISCV_CPUCTL], what=what, seconds=RISCV_SECONDS, ACTIVE_STAT="ACTIVE")
+        """It may already have suspended itself again, to wait for the sequencer (kgspBootstrap_TU102 of driver 580)."""
+        self._mmio.write(self[regs.PFALCON_FALCON_OS], app_version)
+        self._mmio.wait_until(
+            self[regs.PRISCV_RISCV_CPUCTL],
+            lambda _: self.riscv_runs() or self.mailbox() == SUSPENDED,
+            what=f"the start of {self.name}'s RISC-V core",
+            seconds=RISCV_SECONDS,
+        )
+
+    def await_suspension(self) -> None:
+        mailbox, what = self[regs.PFALCON_FALCON_MAILBOX0], f"{self.name}'s suspension"
+        self._mmio.wait_until(mailbox, lambda value: value == SUSPENDED, what=what, seconds=RISCV_SECONDS)
+
+    def riscv_runs(self) -> bool:
+        value = self._mmio.read(self[regs.PRISCV_RISCV_CPUCTL])
+        return bool(regs.PRISCV_RISCV_CPUCTL["ACTIVE_STAT"].decode(value)) and not refused(value)
 
     def mailbox(self) -> int:
         return self._mmio.read(self[regs.PFALCON_FALCON_MAILBOX0])

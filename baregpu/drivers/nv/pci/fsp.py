@@ -91,6 +91,8 @@ class Fsp(Loader):
 
     def await_own_boot(self) -> None:
         self._mmio.wait(self._progress, what="the FSP's secure boot", seconds=OWN_BOOT_SECONDS, STATUS="SUCCESS")
+        if self._model is GH100 and self._mmio.fact(CONFIDENTIAL, "MODE_ENABLED"):  # gpuIsCCEnabledInHw_GH100
+            raise DeviceUnavailable("it is in confidential-computing mode; turn that off with NVIDIA's gpu-admin-tools")
 
     def sign_of_use(self) -> str | None:
         return None if self._queue.is_idle() else "a message waits at the FSP"
@@ -98,9 +100,6 @@ class Fsp(Loader):
     def prepare(self, firmware: Firmware, meta: gsp.GspFwWprMeta, vram_bytes: int, libos: int) -> None:
         assert firmware.fmc is not None
         model, memory, fmc = self._model, self._memory, firmware.fmc
-        mode = self._mmio.read(CONFIDENTIAL) if model is GH100 else 0
-        if CONFIDENTIAL["MODE_ENABLED"].decode(mode) and not refused(mode):  # gpuIsCCEnabledInHw_GH100
-            raise DeviceUnavailable("it is in confidential-computing mode; turn that off with NVIDIA's gpu-admin-tools")
         layout.ask_for_sizes(meta, model, vram_bytes)
         arguments = gsp.GSP_FMC_BOOT_PARAMS()
         loading, running = arguments.bootGspRmParams, arguments.gspRmParams
@@ -151,7 +150,8 @@ class Fsp(Loader):
             if low := self.gsp.mailbox():
                 # Until the FMC clears them, the mailboxes hold its argument. Anything else is its error.
                 both = mmio.read(self.gsp[regs.PFALCON_FALCON_MAILBOX1]) << WORD_BITS | low
-                if both != self._chain.gspBootArgsSysmemOffset and self.gsp.mailbox() == low:
+                early = both == self._chain.gspBootArgsSysmemOffset or refused(low)
+                if not early and self.gsp.mailbox() == low:  # or it cleared them between our two reads
                     raise DeviceUnavailable(f"the FMC failed with error {low:#x}")
                 return False
             return not register["RISCV_BR_PRIV_LOCKDOWN"].decode(value)

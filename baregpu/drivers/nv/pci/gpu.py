@@ -22,10 +22,6 @@ from baregpu.host.interface import Host
 from baregpu.host.pci.claim import claim
 from baregpu.host.pci.sysfs import PciInfo
 
-SUSPENDED = 0x80000000
-"""In the GSP's mailbox 0."""
-SUSPEND_SECONDS = 5.0
-
 
 class Gpu:
     """Each attribute appears in the step that makes it."""
@@ -86,7 +82,7 @@ class Gpu:
             address = self.function.info.address
             remedy = "try again, and if that fails" if stopped else "it could not be reset, so"
             advice = f"; {mailboxes}; {remedy} power-cycle the machine" if mailboxes else ""
-            failure = DeviceUnavailable(f"PCI {address} did not boot, at the step {name!r}: {error}{advice}")
+            failure = DeviceUnavailable(f"PCI {address} did not boot, at the step {self.steps[-1]!r}: {error}{advice}")
             failure.add_note("\n".join(lines))
             raise failure from error
 
@@ -140,24 +136,26 @@ class Gpu:
         try:
             self.loader.await_own_boot()
         except DeviceTimeout:
-            if not self._sign_of_use():
+            if not self._flush_page.is_set():
                 raise
-        if sign := self._sign_of_use():
-            self.notes.append(f"the card was reset, because {sign}")
+            self._reset("its own firmware is stuck")
+        if sign := ("WPR2 is up" if layout.wpr2(self.mmio) is not None else self.loader.sign_of_use()):
             self._reset(sign)
+        elif self._flush_page.is_set():
+            # Nothing runs, and nvidia leaves its page set too. So a card that cannot be reset is worth a try.
+            self._reset("a flush page is set", needed=False)
         self.function.reclaim_abandoned_memory()
 
-    def _sign_of_use(self) -> str | None:
-        if layout.wpr2(self.mmio) is not None:
-            return "WPR2 is up"
-        return self.loader.sign_of_use() or ("a flush page is set" if self._flush_page.is_set() else None)
-
-    def _reset(self, sign: str) -> None:
+    def _reset(self, sign: str, *, needed: bool = True) -> None:
         self._begin("reset the card")
         try:
             self.function.reset()
         except DeviceUnavailable as error:
-            raise DeviceUnavailable(f"it needs a reset, because {sign}, but {error}; power-cycle the machine") from None
+            if needed:
+                raise DeviceUnavailable(f"{sign}, but {error}; power-cycle the machine") from None
+            self.notes.append(f"{sign}, but {error}")
+            return
+        self.notes.append(f"the card was reset, because {sign}")
         self.loader.await_own_boot()
         if layout.wpr2(self.mmio) is not None:
             methods = f"{self.function.info.folder}/reset_method"
@@ -207,8 +205,7 @@ class Gpu:
     def _suspend(self) -> None:
         self.mmio.check_on_bus()
         self.rpc.unload()
-        mailbox, what = self.loader.gsp[regs.PFALCON_FALCON_MAILBOX0], "the GSP's suspension"
-        self.mmio.wait_until(mailbox, lambda value: value == SUSPENDED, what=what, seconds=SUSPEND_SECONDS)
+        self.loader.gsp.await_suspension()
 
     def _await_no_wpr2(self) -> None:
         self.mmio.wait(regs.PFB_PRI_MMU_WPR2_ADDR_HI, what="the end of WPR2", VAL=0)

@@ -25,9 +25,7 @@ SCRUBBED_BYTES = 256 * MIB
 
 
 def vram_bytes(mmio: Mmio) -> int:
-    value = mmio.read(regs.USABLE_FB_SIZE_IN_MB)
-    if refused(value):
-        raise DeviceUnavailable(f"the card does not tell the size of its VRAM ({value:#x}); power-cycle the machine")
+    value = mmio.fact(regs.USABLE_FB_SIZE_IN_MB, "VALUE")
     if value * MIB <= SCRUBBED_BYTES:
         raise DeviceUnavailable(f"its {value} MiB of VRAM leave no room beside the GSP's firmware")
     return value * MIB
@@ -35,7 +33,7 @@ def vram_bytes(mmio: Mmio) -> int:
 
 def wpr2(mmio: Mmio) -> range | None:
     """None while it is down. The upper register holds the start of the last protected unit."""
-    last = mmio.field(regs.PFB_PRI_MMU_WPR2_ADDR_HI, "VAL")
+    last = mmio.fact(regs.PFB_PRI_MMU_WPR2_ADDR_HI, "VAL")
     if not last:
         return None
     return range(mmio.field(regs.PFB_PRI_MMU_WPR2_ADDR_LO, "VAL") << WPR_ADDRESS_SHIFT, last << WPR_ADDRESS_SHIFT)

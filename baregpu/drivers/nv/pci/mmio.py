@@ -34,6 +34,13 @@ class Mmio(BaseMmio):
     def field(self, register: NvRegister, name: str) -> int:
         return register[name].decode(self.read(register))
 
+    def fact(self, register: NvRegister, name: str) -> int:
+        """As `field`, where to take an error code for data would mislead the boot."""
+        value = self.read(register)
+        if refused(value):
+            raise DeviceUnavailable(f"the card refuses to show {register.name} ({value:#x}); power-cycle the machine")
+        return register[name].decode(value)
+
     def write(self, register: NvRegister, value: int = 0, /, **fields: int | str) -> None:
         """`value`, with these fields replaced."""
         if fields:
