@@ -104,6 +104,9 @@ class ConfigSpace:
             return
         mask = self._writable(offset & ~3) >> 8 * (offset & 3) & (1 << 8 * width) - 1
         self._store(offset, width, self.stored(offset, width) & ~mask | value & mask)
+        for index, control in self._size_controls.items():
+            if offset & ~3 == control:  # The address bits below the new size read as zeros from now on.
+                self._store(_bar_offset(index), 8, self.stored(_bar_offset(index), 8) & (-self.bar_size(index) | 0xF))
         self._changed()
         for listener in self.write_listeners:
             listener(offset, width, value)
