@@ -19,6 +19,8 @@ PEERS = [
     ("gfx1100:pci*2", "iommu", AMD, True),
     ("sm_90*2", "container=gvisor,nvidia=570", NV, False),
     ("sm_89*2", "p2p=patched", NV, False),
+    ("sm_90:pci,sm_120:pci", "", NV, False),
+    ("sm_89:pci*2", "iommu", NV, False),
     ("sm_89*2", "p2p=patched", CUDA, False),
 ]
 """Each with whether a write must be followed by an HDP flush."""
@@ -30,6 +32,7 @@ STRANGERS = [
     ("sm_89*2", "", NV),
     ("sm_89*2", "", CUDA),
     ("sm_90*2", "p2p=off", NV),
+    ("gfx1100:pci,sm_89:pci", "", ("amd:0", "nv:0")),
 ]
 
 
@@ -139,6 +142,8 @@ def pass_round(devices, rounds):
         ("sm_89*2", NV + CUDA),
         ("sm_90*2", NV + CUDA),
         ("gfx1100,gfx1100:pci,sm_89", ["amd:0", "nv:0", "amd:1", "cpu", "cuda:0", "amd:0"]),
+        ("gfx1100:pci,sm_89:pci,sm_120:pci", ["nv:0", "nv:1", "cpu", "amd:0", "nv:0"]),
+        ("gfx1100,sm_90:pci*2", ["nv:0", "amd:0", "cpu", "nv:1", "nv:0"]),
     ],
 )
 def test_signals_between_devices_satisfy_the_sanitizer(spec, names):
