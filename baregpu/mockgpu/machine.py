@@ -34,6 +34,8 @@ def create_host(spec: str, options: str) -> MockHost:
     if not bare and (variants.fault or variants.obstacle):
         chip = next((gpu.chip for gpu in gpus if gpu.chip in BARE_CHIPS), BARE_CHIPS[0])
         raise Error(f"MOCKGPU_OPTIONS: `fault` and `obstacle` need a bare card; write MOCKGPU={chip}:pci")
+    if (variants.fuses == "old" or variants.boot == "nvidia") and set(bare.values()).isdisjoint(NVIDIA_CHIPS):
+        raise Error("MOCKGPU_OPTIONS: `fuses` and `boot=nvidia` need a bare NVIDIA card; write MOCKGPU=sm_89:pci")
     host = MockHost()
     host.fabric.options = variants
     if variants.sanitize or variants.seed is not None:

@@ -3,6 +3,7 @@
 from baregpu.core.units import GIB, MIB
 from baregpu.host.pci import sysfs
 from baregpu.host.pci.claim import claim
+from baregpu.mockgpu.amd.pci.device import AmdDevice
 from baregpu.mockgpu.host import MockHost
 from baregpu.mockgpu.pci.config import Bar, Identity
 from baregpu.mockgpu.pci.device import PciDevice
@@ -16,6 +17,8 @@ ONES = 0xFFFFFFFF
 
 
 class Toy(PciDevice):
+    switch, audio = AmdDevice.switch, AmdDevice.audio
+
     def __init__(self, slot):
         self.vram = slot.storage.memory("vram", VRAM_BYTES)
         self.words = slot.storage.memory("registers", 4096).view().cast("Q")

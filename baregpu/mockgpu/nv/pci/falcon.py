@@ -149,7 +149,8 @@ class Falcon:
 
     def _clear(self) -> None:
         """The choice of core outlives a reset: drivers make it anew after each (kflcnSwitchToFalcon)."""
-        for key in (*self._cleared, *LATCHES, IRQSTAT, IRQMASK):
+        keys: list[NvRegister | str] = [*self._cleared, *LATCHES, IRQSTAT, IRQMASK]
+        for key in keys:
             self[key] = 0
         self[DMACTL] = DMACTL.encode(REQUIRE_CTX=1)
         self.memory.scrub()
