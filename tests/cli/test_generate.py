@@ -3,13 +3,13 @@ import json
 import pytest
 
 import baregpu as bg
-from baregpu.machine import mocked
 from tests.machines import BARE_NVIDIA_CARDS, DEVICES, ROOT
 from tests.models import tiny, tiny_llama
 
 RECORDED = json.loads((ROOT / "tests/models/greedy_tokens.json").read_text())
 """What transformers generates; tests/outside/test_transformers.py checks that it still does."""
 CHIPS = [name for name, card in DEVICES.items() if name.startswith(("amd:", "nv:", "qcom:")) and ":" not in card]
+BARE = [name for name, card in DEVICES.items() if card in BARE_NVIDIA_CARDS]
 
 
 def label(case):
@@ -30,10 +30,9 @@ def test_gpt2_gives_transformers_tokens_on_each_chip(cli, device):
     check_recorded(cli, device, RECORDED[0], 4)
 
 
-@pytest.mark.parametrize("spec", BARE_NVIDIA_CARDS)
-def test_a_cold_bare_card_boots_and_gives_transformers_tokens(cli, spec):
-    with mocked(spec, ""):
-        check_recorded(cli, bg.device("nv:0"), RECORDED[0], 2)
+@pytest.mark.parametrize("device", BARE, ids=DEVICES.get, indirect=True)
+def test_a_bare_nvidia_card_gives_transformers_tokens(cli, device):
+    check_recorded(cli, device, RECORDED[0], 2)
 
 
 @pytest.mark.parametrize("case", [RECORDED[1], RECORDED[4]], ids=label)

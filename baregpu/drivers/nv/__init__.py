@@ -33,25 +33,28 @@ def probe(host: Host) -> list[Candidate]:
     """The kernel driver's cards come first, so that a bare card beside them does not change their numbers."""
     cards = [info for info in sysfs.scan(host, NVIDIA_VENDOR_ID) if info.class_code >> 16 == DISPLAY_BASE_CLASS]
     others = [info for info in cards if info.driver != KERNEL_DRIVER]
-    held = [(_chip(info.device), f"PCI {info.address}") for info in cards if info.driver == KERNEL_DRIVER]
-    if not cards and host.exists(CONTROL_NODE):
-        held = [("unknown", CONTROL_NODE)]
-    found = _through_kernel_driver(host, held)
+    held = [info for info in cards if info.driver == KERNEL_DRIVER]
+    found = _through_kernel_driver(host)
+    if isinstance(found, str):
+        problem = found
+        found = [_held_candidate(info, f"nv:{number}", problem) for number, info in enumerate(held)]
+        if not cards and host.exists(CONTROL_NODE):
+            found = [_unusable("nv:0", "unknown", CONTROL_NODE, problem)]
     return found + [_bare_candidate(host, info, f"nv:{number}") for number, info in enumerate(others, len(found))]
 
 
-def _through_kernel_driver(host: Host, held: list[tuple[str, str]]) -> list[Candidate]:
-    """`held` describes its cards, for when it cannot be asked."""
+def _through_kernel_driver(host: Host) -> list[Candidate] | str:
+    """Its cards, or why it cannot be asked."""
     if not host.exists(CONTROL_NODE):
-        return _unusable(held, missing(CONTROL_NODE, "-u -c 0"))
+        return missing(CONTROL_NODE, "-u -c 0")
     if not host.may_open(CONTROL_NODE):
-        return _unusable(held, denied(CONTROL_NODE))
+        return denied(CONTROL_NODE)
     from baregpu.drivers.nv.rm import probing
 
     try:
         nodes = probing.gpu_nodes(host)
     except DeviceUnavailable as error:
-        return _unusable(held, str(error))
+        return str(error)
     return [_candidate(host, node, f"nv:{number}", probing.obstacle(host, node)) for number, node in enumerate(nodes)]
 
 
@@ -88,8 +91,16 @@ def _bare_candidate(host: Host, info: sysfs.PciInfo, name: str) -> Candidate:
     return Candidate(name, _chip(info.device), description, open_device, problem, bare=True)
 
 
-def _unusable(cards: list[tuple[str, str]], problem: str) -> list[Candidate]:
+def _held_candidate(info: sysfs.PciInfo, name: str, problem: str) -> Candidate:
+    from baregpu.drivers.nv.pci import models
+
+    if models.model_of(info):
+        problem += f"; or free it for bare PCIe with `echo {info.address} | sudo tee {info.folder}/driver/unbind`"
+    return _unusable(name, _chip(info.device), f"PCI {info.address}", problem)
+
+
+def _unusable(name: str, chip: str, description: str, problem: str) -> Candidate:
     def refuse() -> Device:
         raise DeviceUnavailable(problem)
 
-    return [Candidate(f"nv:{number}", *facts, refuse, problem) for number, facts in enumerate(cards)]
+    return Candidate(name, chip, description, refuse, problem)

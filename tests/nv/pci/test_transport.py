@@ -29,7 +29,12 @@ def test_bare_cards_are_numbered_after_those_of_the_kernel_driver(machine):
 
 @pytest.mark.parametrize(
     ("options", "remedy"),
-    [("obstacle=permission", "sudo"), ("obstacle=busy", "fuser"), ("firmware=missing", "570.144")],
+    [
+        ("obstacle=driver", "driver/unbind"),
+        ("obstacle=permission", "sudo"),
+        ("obstacle=busy", "fuser"),
+        ("firmware=missing", "570.144"),
+    ],
 )
 def test_an_obstacle_is_named_and_stops_the_opening(machine, options, remedy):
     (found,) = probe(machine("sm_89:pci", options))
@@ -71,3 +76,24 @@ def test_a_closed_card_says_so(open_bare):
         with pytest.raises(bg.DeviceUnavailable, match="was shut down"):
             use()
     assert device.report()
+
+
+def test_events_are_read_while_the_program_leaves_the_card_alone(open_bare, monkeypatch):
+    monkeypatch.setattr("baregpu.drivers.nv.pci.transport.LISTEN_SECONDS", 0.01)
+    device = open_bare("sm_89:pci")
+    submission = device.submit(launch(device.commands(), spin, np.uint64(0x1000), 1))
+    device.host.clock.wait_until(lambda: device.transport.gpu.rpc.events.errors, seconds=30, what="the report")
+    with pytest.raises(bg.DeviceFault):
+        submission.wait()
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("rpc-refused", "refused RM_FREE"), ("gsp-checksum", "wrong checksum")])
+def test_a_channel_that_cannot_be_stopped_takes_the_card_with_it(open_bare, fault, reason):
+    sound = open_bare("sm_90:pci")
+    sound.queue("compute")
+    device = open_bare("sm_90:pci", f"fault={fault}@{sound.host.cards[0].counters.rpcs + 1}")
+    with pytest.raises(bg.Error):
+        device.submit(device.commands().wait(device.signal(), 1)).wait(0.01)
+    with pytest.raises(bg.DeviceUnavailable, match=f"{reason}.*restart the process"):
+        device.alloc(4)
+    assert device.host.cards[0].counters.resets == 1

@@ -14,7 +14,7 @@ from baregpu.drivers.nv.pci.fifo import ChannelMemory, Fifo
 from baregpu.drivers.nv.pci.rpc import Rpc
 from baregpu.drivers.nv.rm import groups
 from baregpu.drivers.nv.rm.groups import GP_GET, GP_PUT, GRAPHICS
-from baregpu.drivers.nv.rm.interface import Handle
+from baregpu.drivers.nv.rm.interface import Handle, RmError
 from baregpu.drivers.nv.transport import GPFIFO_ENTRY_BYTES, Channel
 from baregpu.hcq.ranges import Run
 from baregpu.host.clock import Clock
@@ -87,10 +87,12 @@ class PciChannel(Channel):
         self._open()
 
     def stop(self) -> None:
-        """To free a group takes it off its engine, by a reset of that if it does not yield."""
+        """First off its engine, by a reset of that if it does not yield, as nvidia-uvm does (nvGpuOpsStopChannel)."""
         fifo = self._services.fifo
         if self._group is not None and self._id is not None:
             try:
+                with contextlib.suppress(RmError):  # It may have failed already, and to free it is what counts.
+                    fifo.gpu.rm.control(self._channel, "NVA06F_CTRL_CMD_STOP_CHANNEL", bImmediate=1)
                 fifo.gpu.rm.free(fifo.gpu.device, self._group)
             except DeviceUnavailable as error:
                 self._services.abandon(f"a channel could not be stopped: {error}")
@@ -132,5 +134,5 @@ class PciChannel(Channel):
                 RUNLIST_ID=gpu.runlists[self._engine],
                 RUNLIST_DOORBELL=int(gpu.card.generation.chip is SM_120),
             )
-            self._group, self._id = group, number
+            self._group, self._channel, self._id = group, channel, number
             undo.pop_all()

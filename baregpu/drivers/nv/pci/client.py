@@ -8,7 +8,7 @@ from baregpu.autogen import nv_gsp_rm, nv_rpc
 from baregpu.autogen.nv_abi import Abi
 from baregpu.core.errors import DeviceUnavailable
 from baregpu.drivers.nv.pci.events import name_of, parse
-from baregpu.drivers.nv.pci.rpc import LONG_SECONDS, Rpc
+from baregpu.drivers.nv.pci.rpc import CALL_SECONDS, LONG_SECONDS, Rpc
 from baregpu.drivers.nv.rm.interface import Handle, Rm, Server, check
 
 OWN_CLIENT = Handle(0xC1D00000)
@@ -54,7 +54,8 @@ class RpcClient(Rm):
     def send_control(self, target: Handle, command: int, parameters: ctypes.Structure) -> int:
         size = ctypes.sizeof(parameters)
         header = gsp.rpc_gsp_rm_control_v03_00(hClient=self.client, hObject=target, cmd=command, paramsSize=size)
-        reply = self._rpc.exchange(gsp.NV_VGPU_MSG_FUNCTION_GSP_RM_CONTROL, bytes(header) + bytes(parameters))
+        seconds = LONG_SECONDS if command == self.abi.NVA06F_CTRL_CMD_STOP_CHANNEL else CALL_SECONDS
+        reply = self._rpc.exchange(gsp.NV_VGPU_MSG_FUNCTION_GSP_RM_CONTROL, bytes(header) + bytes(parameters), seconds)
         if status := parse(type(header), reply).status or reply.result:
             return int(status)
         body = reply.payload[ctypes.sizeof(header) :]

@@ -79,7 +79,7 @@ class ChannelMemory:
 
 
 class Fifo:
-    """What all channels share. It lasts until the firmware is unloaded."""
+    """What all channels share. Its memory lasts until the firmware is unloaded."""
 
     def __init__(self, gpu: FirmwareGpu, memory: Memory) -> None:
         self.gpu = gpu
@@ -103,6 +103,13 @@ class Fifo:
 
     def return_id(self, number: int) -> None:
         self._ids_in_use.discard(number)
+
+    def close(self) -> None:
+        """Once its channels have stopped. The firmware is left with no object of ours."""
+        rm = self.gpu.rm
+        rm.control(self.gpu.device, "NV0080_CTRL_CMD_DMA_UNSET_PAGE_DIRECTORY", hVASpace=self.space)
+        rm.free(self.gpu.device, self.space)
+        rm.free(rm.client, rm.client)
 
     def _make_golden_context(self, buffers: list[ContextBuffer]) -> None:
         """The first compute object makes the firmware run the engine's initialisation, and keep the result.

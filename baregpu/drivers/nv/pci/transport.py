@@ -66,6 +66,7 @@ class PciTransport(BareMemoryTransport[Channel], Transport):
     def _stop_channels(self) -> None:
         for channel in self._channels:
             channel.stop()
+        self._services.fifo.close()
 
     def _listen(self) -> None:
         """The firmware also speaks while the program does not use the card, and must find room in its queue."""
