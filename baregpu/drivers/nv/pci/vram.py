@@ -11,22 +11,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from baregpu.autogen import nv_regs as regs
-from baregpu.autogen import pci_regs as pci
 from baregpu.core.errors import DeviceUnavailable, Error
 from baregpu.core.registers import WORD_BYTES
 from baregpu.core.units import CpuAddress, align_up, format_bytes
 from baregpu.drivers.nv.pci.mmio import Mmio
+from baregpu.drivers.nv.pci.models import vram_bar
 from baregpu.hcq.ranges import Run
 from baregpu.host.memory import Mapping
 from baregpu.host.pci.function import PciFunction
 from baregpu.native.fence import memory_fence
 
 PROBE_BYTES = 16
-
-
-def vram_bar(function: PciFunction) -> int:
-    """The number that PCI gives NVIDIA's BAR1. Where BAR0 has 64 bits, as on an H100, it takes two numbers."""
-    return 2 if function.config.read(pci.PCI_BASE_ADDRESS_0, 4) & pci.PCI_BASE_ADDRESS_MEM_TYPE_64 else 1
 
 
 class Vram:
@@ -55,7 +50,7 @@ class Vram:
             status = regs.VIRTUAL_FUNCTION_PRIV_BIND_STATUS
             mmio.write(regs.PBUS_BAR1_BLOCK, MODE="PHYSICAL", TARGET="VID_MEM")
         mmio.wait(status, what="the binding of BAR1", BAR1_PENDING=0, BAR1_OUTSTANDING=0)
-        number = vram_bar(self.function)
+        number = vram_bar(self.function.info)
         self.bar = self.function.map_memory(number)
         self.bar_address = self.function.info.bars[number].address
         self._bytes = self.bar.view()
