@@ -3,15 +3,12 @@
 usage: python -m tests.am.pci.deaths CHIP OPTIONS STRIDE
 """
 
-import glob
-import os
-import signal
+import functools
 import sys
-import tempfile
-import traceback
 
 from baregpu.drivers.am.pci.gpu import Gpu
 from tests.am.pci.machines import Machines, assert_computes, counters
+from tests.deaths import sweep
 
 
 def live(chip, options):
@@ -22,19 +19,6 @@ def live(chip, options):
     card.close()
     assert counters(card).refusals == 0, card.host.kernel_log()
     machines.end_processes()
-
-
-def in_child(chip, options):
-    """Its exit code."""
-    if pid := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    signal.alarm(60)
-    try:
-        live(chip, options)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
 
 
 def ends_of_steps(chip, options):
@@ -53,22 +37,6 @@ def ends_of_steps(chip, options):
     return ends
 
 
-def main(chip, options, stride):
-    """With a stride of 0, N lies in the middle of each step."""
-    ends = ends_of_steps(chip, options)
-    middles = {(start + end + 1) // 2 for start, end in zip([0, *ends], ends, strict=False) if start < end}
-    points = range(1, ends[-1], stride) if stride else sorted(middles)
-    killed = 0
-    for writes in points:
-        with tempfile.TemporaryDirectory() as state:
-            # The count of a whole life varies a little with the interrupts, so the last points may come too late.
-            first = in_child(chip, f"{options},state={state},fault=die@{writes}")
-            assert first in (0, -signal.SIGKILL), f"before write {writes}"
-            killed += first != 0
-            assert in_child(chip, f"{options},state={state}") == 0, f"after a death at write {writes}"
-            assert not glob.glob(f"{state}/*/shm/*"), "DMA memory was not given back"
-    print(killed)
-
-
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    chip, options, stride = sys.argv[1:]
+    print(sweep(functools.partial(live, chip), options, ends_of_steps(chip, options), int(stride)))

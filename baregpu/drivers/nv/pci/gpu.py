@@ -135,9 +135,9 @@ class Gpu:
         """Bus mastering has been off since the claim, so whatever still runs cannot reach host memory."""
         try:
             self.loader.await_own_boot()
-        except DeviceTimeout:
+        except DeviceTimeout as error:
             if not self._flush_page.is_set():
-                raise
+                raise DeviceUnavailable(f"{error}; check its power cables, and power-cycle the machine") from None
             self._reset("its own firmware is stuck")
         if sign := ("WPR2 is up" if layout.wpr2(self.mmio) is not None else self.loader.sign_of_use()):
             self._reset(sign)
