@@ -1,6 +1,6 @@
 """Kills a process after the Nth register write, from its boot to its unload. Run as a program, since it forks.
 
-usage: python -m tests.nv.pci.deaths CHIP OPTIONS STRIDE
+usage: python -m tests.nv.pci.deaths OPTIONS CHIP:STRIDE...
 """
 
 import functools
@@ -34,5 +34,6 @@ def ends_of_steps(chip, options):
 
 
 if __name__ == "__main__":
-    chip, options, stride = sys.argv[1:]
-    print(sweep(functools.partial(live, chip), options, ends_of_steps(chip, options), int(stride)))
+    options, *plans = sys.argv[1:]
+    for chip, stride in (plan.split(":") for plan in plans):
+        print(sweep(functools.partial(live, chip), options, ends_of_steps(chip, options), int(stride)), flush=True)

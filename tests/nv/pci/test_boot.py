@@ -14,7 +14,6 @@ from baregpu.drivers.nv.pci.falcon import Falcon
 from baregpu.drivers.nv.pci.gpu import Gpu
 from baregpu.drivers.nv.pci.sequencer import Sequencer
 from tests.conformance.kernels import assert_works
-from tests.machines import run_command
 from tests.nv.pci.machines import ADA, BLACKWELL, CHIPS, HOPPER, counters, only_on
 
 FSP_CHIPS = HOPPER, BLACKWELL
@@ -234,8 +233,10 @@ def test_a_card_that_falls_off_the_bus_later(machines):
     assert "off the bus" in "\n".join(card.report())
 
 
-def test_the_trace_names_steps_registers_and_fields():
-    program = "import baregpu; baregpu.device('nv:0')"
-    trace = run_command(["-c", program], MOCKGPU="sm_89:pci", BAREGPU_DEBUG="mmio").stderr
+@only_on(ADA)
+def test_the_trace_names_steps_registers_and_fields(machines, monkeypatch, capfd):
+    monkeypatch.setenv("BAREGPU_DEBUG", "mmio")
+    machines.boot_on(machines.host())
+    trace = capfd.readouterr().err
     assert re.search(r"\[mmio\] \S+ write SEC2_FALCON_DMATRFCMD = 0x\w+ SEC=0x1 IMEM=0x1 SIZE=0x6", trace)
-    assert "step: clear the flush page" in trace  # at exit
+    assert "step: run the booter" in trace

@@ -98,10 +98,14 @@ def test_an_interrupted_boot_stops_the_card(machines, monkeypatch):
     assert not host.open_files
 
 
-def test_a_process_may_die_in_any_step(machines):
-    result = run_command(["-m", "tests.nv.pci.deaths", machines.chip, "", "0"], timeout=300)
+def test_a_process_may_die_anywhere():
+    """In each of Ada's steps. On the others, before, during and after the chain of trust."""
+    result = run_command(
+        ["-m", "tests.nv.pci.deaths", "", f"{ADA}:0", f"{HOPPER}:112", f"{BLACKWELL}:111"], timeout=300
+    )
     assert result.returncode == 0, result.stderr
-    assert int(result.stdout) >= 8
+    ada, hopper, blackwell = map(int, result.stdout.split())
+    assert ada >= 12 and min(hopper, blackwell) >= 4
 
 
 @only_on(BLACKWELL)
