@@ -4,14 +4,13 @@ Needs the extra `bench`, libLLVM 19 for tinygrad's compiler, and apt with a Debi
 """
 
 import tomllib
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
 from tests.machines import run_command
 from tests.outside.debian_firmware import firmware_folder
-from tests.outside.journals import CHIPS, differences, named, run_ours, run_peer, run_tinygrad
+from tests.outside.journals import CHIPS, assert_explained, differences, named, run_ours, run_peer, run_tinygrad
 from tests.outside.peer.__main__ import RESULT_CHECKS
 
 EXPLANATIONS = tomllib.loads(Path(__file__).with_name("boot_differences.toml").read_text())["difference"]
@@ -60,10 +59,7 @@ def test_the_drivers_take_turns_on_one_card(chip, tmp_path):
 def test_every_difference_between_the_boots_is_explained(chip):
     options = f"firmware={firmware_folder()}"
     lines = differences(chip, run_ours(chip, options), run_tinygrad(chip, options))
-    patterns = [pattern for entry in EXPLANATIONS for key in ("both", chip) for pattern in entry.get(key, [])]
-    unexplained = [line for line in lines if not any(fnmatchcase(line, pattern) for pattern in patterns)]
-    stale = [pattern for pattern in patterns if not any(fnmatchcase(line, pattern) for line in lines)]
-    assert not unexplained + stale, "\n".join(["Unexplained:", *unexplained, "Stale:", *stale])
+    assert_explained(lines, EXPLANATIONS, chip)
 
 
 @pytest.mark.parametrize("attempt", ["os.system('true')", "urllib.request.urlopen('data:,text')"])
