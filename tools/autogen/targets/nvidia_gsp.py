@@ -81,7 +81,9 @@ GSP = Target(
     ),
     (
         Constants(
-            rf"{FUNCTIONS}|{EVENTS}|GSP_(FW|SEQ|DMA)_\w+|LIBOS_\w+|GPU_STATE_FLAGS_\w+|NV_RPC_UPDATE_PDE_BAR_\w+"
+            rf"{FUNCTIONS}|{EVENTS}|GSP_(SEQ|DMA)_\w+|LIBOS_\w+|GPU_STATE_FLAGS_\w+|NV_RPC_UPDATE_PDE_BAR_\w+"
+            # Not the least sizes of the heap: nouveau's are those of a build that measures coverage.
+            r"|GSP_FW_(?!HEAP_SIZE_OVERRIDE)\w+"
             r"|NV2080_CTRL_GPU_SET_POWER_STATE_\w+"
         ),
         Names("FUNCTION_NAMES", rf"{FUNCTIONS}|(?!\w+FIRST_EVENT){EVENTS}"),
