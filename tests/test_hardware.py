@@ -22,7 +22,7 @@ def test_a_step_that_crashes_names_the_signal():
 
 def test_a_bare_card_is_never_opened(tmp_path):
     report = tmp_path / "report.md"
-    result = run_command(["-m", "tools.hardware", "--report", report], MOCKGPU="gfx1100:pci")
+    result = run_command(["-m", "tools.hardware", "--report", report], MOCKGPU="gfx1100:pci,sm_90:pci")
     assert result.returncode == 1 and "No GPU could be checked" in result.stdout
     assert "can reset it" in report.read_text() and "mock machine" in report.read_text()
     assert "open the device" not in report.read_text()
