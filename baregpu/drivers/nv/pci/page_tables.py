@@ -136,14 +136,15 @@ class TablePool(TableMemory):
         self._vram.store_entries(address, entries)
 
     def flush(self) -> None:
-        """With a barrier, which waits for accesses that the old entries let through (kgmmuInvalidateTlb_GM107)."""
+        """In kgmmuInvalidateTlb_GM107's order. The barrier is tinygrad's: NVIDIA's driver needs it only on Turing."""
         mmio, invalidate = self._vram.mmio, regs.VIRTUAL_FUNCTION_PRIV_MMU_INVALIDATE
         root = regs.VIRTUAL_FUNCTION_PRIV_MMU_INVALIDATE_PDB
         upper, lower = divmod(next(iter(self._tables)) >> PAGE_SHIFT, 1 << root["ADDR"].width)
         self._vram.flush()
+        mmio.wait(invalidate, what="an earlier TLB invalidation", TRIGGER=0)  # Ctrl-C may have ended its wait.
         mmio.write(root, APERTURE="VID_MEM", ADDR=lower)
         mmio.write(regs.VIRTUAL_FUNCTION_PRIV_MMU_INVALIDATE_UPPER_PDB, ADDR=upper)
-        mmio.write(invalidate, ALL_VA=1, SYS_MEMBAR=1, ACK="GLOBALLY", TRIGGER=1)
+        mmio.write(invalidate, ALL_VA=1, SYS_MEMBAR=1, TRIGGER=1)
         mmio.wait(invalidate, what="the TLB invalidation", TRIGGER=0)
 
 
