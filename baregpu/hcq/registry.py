@@ -29,6 +29,8 @@ class Candidate:
     """Reads them without opening the device. Where that cannot be done, leave it out and offer `Device.sensors`."""
     bare: bool = False
     """No kernel driver holds the card, so opening it boots it, and may reset it."""
+    spare: bool = False
+    """It was kept from a kernel driver that holds other cards, so it is the default only if no other GPU is usable."""
 
 
 @dataclass
@@ -64,10 +66,18 @@ class Registry:
 
     def _default_name(self) -> str:
         if self.opened.first_usable is None:
-            # One family at a time: probing for cuda starts libcuda, which is slow and does not survive a fork.
-            found = (candidate for family in FAMILIES for candidate in self.probe(family))
-            self.opened.first_usable = next(candidate.name for candidate in found if candidate.problem is None)
+            self.opened.first_usable = self._first_usable()
         return self.opened.first_usable
+
+    def _first_usable(self) -> str:
+        spares = []
+        # One family at a time: probing for cuda starts libcuda, which is slow and does not survive a fork.
+        for candidate in (each for family in FAMILIES for each in self.probe(family) if each.problem is None):
+            if candidate.spare:
+                spares.append(candidate.name)
+            elif candidate.name != "cpu":
+                return candidate.name
+        return spares[0] if spares else "cpu"
 
     def _open(self, name: str) -> Device:
         for device in list(self.opened.devices.values()):

@@ -17,7 +17,7 @@ from baregpu.host.interface import Host
 from baregpu.host.pci import sysfs
 
 AMDGPU = f"{sysfs.DRIVERS}/amdgpu"
-AMD_VENDOR_ID = 0x1002
+AMD_VENDOR_ID, NVIDIA_VENDOR_ID = 0x1002, 0x10DE
 GPU_BASE_CLASSES = (0x03, 0x12)
 """Display controllers, and the accelerators that have no display."""
 OTHER_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/kgsl-3d0")
@@ -33,13 +33,21 @@ def probe(host: Host) -> list[Candidate]:
         for info in sysfs.scan(host, AMD_VENDOR_ID)
         if info.class_code >> 16 in GPU_BASE_CLASSES and info.address not in offered
     ]
-    mixed = any(info.driver != "amdgpu" for info in others) or any(map(host.exists, OTHER_DRIVERS))
+    mixed = any(info.driver != "amdgpu" for info in others) or (bool(nodes) and _has_other_vendors(host))
     found: list[tuple[str, Callable[[str], Candidate]]] = [
         *((node.pci_address, functools.partial(_kfd_candidate, host, node, mixed)) for node in nodes),
         *((info.address, functools.partial(_candidate_without_kfd, host, info)) for info in others),
     ]
     found.sort(key=lambda entry: entry[0])
     return [describe(f"amd:{number}") for number, (_, describe) in enumerate(found)]
+
+
+def _has_other_vendors(host: Host) -> bool:
+    """A bare NVIDIA card shows only on the bus."""
+    return any(map(host.exists, OTHER_DRIVERS)) or any(
+        info.class_code >> 16 in GPU_BASE_CLASSES and info.driver in (None, sysfs.VFIO_DRIVER)
+        for info in sysfs.scan(host, NVIDIA_VENDOR_ID)
+    )
 
 
 def _kfd_candidate(host: Host, node: topology.Node, mixed: bool, name: str) -> Candidate:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from baregpu.core.errors import DeviceUnavailable
+from baregpu.drivers.nv import cards
 from baregpu.drivers.nv.rm.files import CONTROL_NODE, denied, missing
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import Candidate
@@ -17,9 +18,6 @@ from baregpu.host.pci import sysfs
 if TYPE_CHECKING:
     from baregpu.drivers.nv.rm.probing import Node
 
-NVIDIA_VENDOR_ID = 0x10DE
-DISPLAY_BASE_CLASS = 0x03
-KERNEL_DRIVER = "nvidia"
 DEVICE_IDS = {
     "sm_86": (range(0x2200, 0x2300), range(0x2400, 0x2600)),
     "sm_89": (range(0x2680, 0x2900),),
@@ -31,16 +29,18 @@ DEVICE_IDS = {
 
 def probe(host: Host) -> list[Candidate]:
     """The kernel driver's cards come first, so that a bare card beside them does not change their numbers."""
-    cards = [info for info in sysfs.scan(host, NVIDIA_VENDOR_ID) if info.class_code >> 16 == DISPLAY_BASE_CLASS]
-    others = [info for info in cards if info.driver != KERNEL_DRIVER]
-    held = [info for info in cards if info.driver == KERNEL_DRIVER]
+    on_bus = cards.scan(host)
+    others = [info for info in on_bus if info.driver != cards.KERNEL_DRIVER]
+    held = [info for info in on_bus if info.driver == cards.KERNEL_DRIVER]
     found = _through_kernel_driver(host)
     if isinstance(found, str):
         problem = found
         found = [_held_candidate(info, f"nv:{number}", problem) for number, info in enumerate(held)]
-        if not cards and host.exists(CONTROL_NODE):
+        if not on_bus and host.exists(CONTROL_NODE):
             found = [_unusable("nv:0", "unknown", CONTROL_NODE, problem)]
-    return found + [_bare_candidate(host, info, f"nv:{number}") for number, info in enumerate(others, len(found))]
+    return found + [
+        _bare_candidate(host, info, f"nv:{number}", spare=bool(held)) for number, info in enumerate(others, len(found))
+    ]
 
 
 def _through_kernel_driver(host: Host) -> list[Candidate] | str:
@@ -49,6 +49,8 @@ def _through_kernel_driver(host: Host) -> list[Candidate] | str:
         return missing(CONTROL_NODE, "-u -c 0")
     if not host.may_open(CONTROL_NODE):
         return denied(CONTROL_NODE)
+    if cards.module_must_stay_unloaded(host):
+        return "the nvidia module is not loaded"
     from baregpu.drivers.nv.rm import probing
 
     try:
@@ -75,7 +77,7 @@ def _candidate(host: Host, node: Node, name: str, problem: str | None) -> Candid
     return Candidate(name, chip, f"PCI {node.pci_address}, NVIDIA's driver {node.version}", open_device, problem)
 
 
-def _bare_candidate(host: Host, info: sysfs.PciInfo, name: str) -> Candidate:
+def _bare_candidate(host: Host, info: sysfs.PciInfo, name: str, *, spare: bool) -> Candidate:
     from baregpu.drivers.nv.pci import models
 
     model, problem = models.model_of(info), models.obstacle(host, info)
@@ -88,7 +90,7 @@ def _bare_candidate(host: Host, info: sysfs.PciInfo, name: str) -> Candidate:
         return PciDevice(host, name, info)
 
     description = f"{model.name}, PCI {info.address}, bare PCIe" if model else f"PCI {info.address}"
-    return Candidate(name, _chip(info.device), description, open_device, problem, bare=True)
+    return Candidate(name, _chip(info.device), description, open_device, problem, bare=True, spare=spare)
 
 
 def _held_candidate(info: sysfs.PciInfo, name: str, problem: str) -> Candidate:

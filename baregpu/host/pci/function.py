@@ -126,6 +126,9 @@ class PciFunction:
         """A function-level reset, or one of its bus if it is alone there. Mappings stay, and bus mastering is off."""
         self.set_bus_master(False)
         with self._doing("Linux cannot reset it"):
+            # Nothing keeps a driver from a function that is used through sysfs, and Linux would reset it all the same.
+            if (driver := sysfs.link_name(self.host, f"{self.info.folder}/driver")) != self.info.driver:
+                raise DeviceUnavailable(f"{self._name} is not reset, since the kernel driver {driver} has taken it")
             self._access.reset()
             self.config.check_responds()
         self.keep_link_awake()

@@ -6,6 +6,7 @@ import functools
 from baregpu.core.chips import CHIPS
 from baregpu.core.errors import DeviceUnavailable, Error
 from baregpu.core.units import format_bytes
+from baregpu.drivers.nv import cards
 from baregpu.drivers.nv.cuda.api import LIBRARY, Api, Attribute, CallFailed, Status
 from baregpu.hcq.device import Device
 from baregpu.hcq.registry import Candidate
@@ -19,6 +20,8 @@ NO_GPU = (Status.CUDA_ERROR_NO_DEVICE, Status.CUDA_ERROR_STUB_LIBRARY)
 
 def probe(host: Host) -> list[Candidate]:
     """libcuda's devices, in its own order. This initialises the library, but makes no context."""
+    if cards.module_must_stay_unloaded(host):
+        return []
     try:
         api = Api(host)
         api.call("cuInit", 0)
