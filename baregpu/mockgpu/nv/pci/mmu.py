@@ -17,7 +17,8 @@ DIRECTORY, UPPER_DIRECTORY = (
     regs.VIRTUAL_FUNCTION_PRIV_MMU_INVALIDATE_PDB,
     regs.VIRTUAL_FUNCTION_PRIV_MMU_INVALIDATE_UPPER_PDB,
 )
-HOPPER_WINDOW_MASK = (1 << 25) - 1
+BAR1_LOW = regs.VIRTUAL_FUNCTION_PRIV_FUNC_BAR1_BLOCK_LOW_ADDR
+BAR1_HIGH = regs.VIRTUAL_FUNCTION_PRIV_FUNC_BAR1_BLOCK_HIGH_ADDR
 BAR1_IS_VIRTUAL = "BAR1 is virtual"
 FLUSHES = (
     *(regs.UFLUSH_FB_FLUSH, regs.UFLUSH_L2_FLUSH_DIRTY),
@@ -52,9 +53,12 @@ class Mmu:
         for register in () if hopper else FLUSHES:
             core.registers.add_constant(register.name, register.offset, 0)
         if hopper:
-            self._add_binding(regs.VIRTUAL_FUNCTION_PRIV_FUNC_BAR1_BLOCK_LOW_ADDR)
-            high = regs.VIRTUAL_FUNCTION_PRIV_FUNC_BAR1_BLOCK_HIGH_ADDR
-            add(high.name, high.offset)
+            # The high word starts the bind (kbusBar1InstBlkBind_GH100), but tinygrad does without it on Blackwell.
+            if core.card.chip.name == "sm_90":
+                add(BAR1_LOW.name, BAR1_LOW.offset)
+            else:
+                self._add_binding(BAR1_LOW)
+            add(BAR1_HIGH.name, BAR1_HIGH.offset, write=self._bind_by_high_word)
             # tinygrad writes the older register on real Blackwell cards too, and no harm comes of it.
             add(regs.PBUS_BAR1_BLOCK.name, regs.PBUS_BAR1_BLOCK.offset, write=ignore)
         else:
@@ -109,6 +113,10 @@ class Mmu:
             raise Refused("the mock does not model page tables of the driver's own for BAR1")
         self._core.state[register.name], self._core.state[BAR1_IS_VIRTUAL] = value, False
 
+    def _bind_by_high_word(self, value: int) -> None:
+        self._core.state[BAR1_HIGH.name] = value
+        self._bind(BAR1_LOW, self._core.state[BAR1_LOW.name])
+
     def _invalidate(self, value: int) -> None:
         fields, state = INVALIDATE.decode(value), self._core.state
         if not fields["TRIGGER"] or fields["HUBTLB_ONLY"]:  # The engines' own TLBs would keep their entries.
@@ -126,7 +134,7 @@ class Mmu:
     def _behind_window(self, offset: int) -> int:
         value = self._core.state[self._window.name]
         if self._core.asic.has_fsp:
-            return ((value & HOPPER_WINDOW_MASK) << regs.NV_XAL_EP_BAR0_WINDOW_BASE_SHIFT) + offset
+            return (self._window["BASE"].decode(value) << regs.NV_XAL_EP_BAR0_WINDOW_BASE_SHIFT) + offset
         if self._window["TARGET"].decode(value):
             raise Refused("the mock's PRAMIN window shows only VRAM")
         return (self._window["BASE"].decode(value) << regs.NV_PBUS_BAR0_WINDOW_BASE_SHIFT) + offset
