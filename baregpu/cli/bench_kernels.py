@@ -78,6 +78,11 @@ class Trial:
         return 2 * size / 1e9 / seconds
 
 
+def is_small(device: Device) -> bool:
+    """Whether a large card's problems would take it too long, or not fit."""
+    return machine.is_mock(device.name) or device.chip.vendor in ("cpu", "qcom")
+
+
 def numpy_gflops(workload: Workload) -> float:
     """Of a matmul in float32, on the host."""
     a, b = (each.astype(np.float32) for each in workload.inputs)
@@ -85,7 +90,7 @@ def numpy_gflops(workload: Workload) -> float:
 
 
 def run(options: argparse.Namespace, devices: Sequence[Device]) -> None:
-    problems = [problem_of(options, cpu=each.name == "cpu", mock=machine.is_mock(each.name)) for each in devices]
+    problems = [problem_of(options, cpu=each.name == "cpu", small=is_small(each)) for each in devices]
     results = []
     for problem, device in zip(problems, devices, strict=True):
         try:

@@ -58,10 +58,10 @@ PLAIN_MATMUL = Problem("matmul", (1024,) * 3, "float32")
 """The same on every device, so that any two can be compared."""
 
 
-def problem_of(options: argparse.Namespace, *, cpu: bool, mock: bool) -> Problem:
+def problem_of(options: argparse.Namespace, *, cpu: bool, small: bool) -> Problem:
     """The defaults depend on the device, but for a matmul with no dtype."""
     name, choices = options.name, BENCHMARKS[options.name]
-    default = choices.cpu_shape if cpu else choices.mock_shape if mock else choices.card_shape
+    default = choices.cpu_shape if cpu else choices.mock_shape if small else choices.card_shape
     usual = "float32" if cpu else "float16"
     if name == "matmul" and options.dtype is None:
         default, usual = PLAIN_MATMUL.shape, PLAIN_MATMUL.dtype

@@ -32,8 +32,8 @@ def test_a_real_device_gives_rates_and_no_counts(cli, words):
 
 def test_a_plain_matmul_is_float32_at_1024_on_every_device(cli):
     options = _parser().parse_args(["bench", "matmul"])
-    for cpu, mock in [(True, False), (False, True), (False, False)]:
-        assert problem_of(options, cpu=cpu, mock=mock) == Problem("matmul", (1024,) * 3, "float32")
+    for cpu, small in [(True, False), (False, True), (False, False)]:
+        assert problem_of(options, cpu=cpu, small=small) == Problem("matmul", (1024,) * 3, "float32")
     for result in cli.json("bench", "matmul", "--shape=8", "--device=cpu,amd:0")["results"]:
         assert (result["size"], result["dtype"], result["mock"]) == (8, "float32", result["device"] != "cpu")
         assert result["gflops"] == pytest.approx(2 * 8**3 / 1e3 / result["time_us"]) and result["numpy_gflops"] > 0

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from baregpu import machine
-from baregpu.cli.bench_kernels import Trial
+from baregpu.cli.bench_kernels import Trial, is_small
 from baregpu.cli.bench_problems import BENCHMARKS, Problem
 from baregpu.cli.bench_workloads import workload_of
 from baregpu.core.errors import Error
@@ -67,7 +67,7 @@ def timed(name: str, *, small: bool) -> list[Problem]:
 def measure(device: Device, name: str) -> Iterator[Figures]:
     """It goes on after a wrong result, since which other ones are right tells much about the cause."""
     mock, wrong = machine.is_mock(device.name), 0
-    small = mock or device.name == "cpu"
+    small = is_small(device)
     awkward, large = AWKWARD if small else AWKWARD + LARGE_AND_AWKWARD, timed(name, small=small)
     for problem in [*(each for each in awkward if each.name == name), *large]:
         print(problem, end=": ")
