@@ -9,6 +9,7 @@ from baregpu.core.units import GIB, KIB, MIB
 from baregpu.drivers.nv.pci.page_tables import Page, TablePool
 from baregpu.drivers.nv.pci.vram import Vram
 from baregpu.hcq.buffer import Buffer
+from baregpu.host.pci import link
 from tests.conformance.kernels import WORDS, add, assert_works, filled, holding, launch, words
 from tests.nv.pci.machines import CHIPS
 
@@ -154,6 +155,23 @@ def test_without_an_iommu_host_memory_is_pinned_in_a_file(card):
     assert not card.host.exists(region.dma.file)
 
 
+def test_all_that_the_firmware_may_write_would_outlive_the_process(card):
+    """Queues and logs too. The mock moves a page that is not pinned, so a card that works has only pinned ones."""
+    assert_works(card)
+    memories = [memory for memory, owned in card.transport.memory.function._memories.items() if owned]
+    assert len(memories) > 3
+    assert all(card.host.exists(memory.file) for memory in memories)
+
+
+def test_the_link_sleeps_unless_the_driver_prevents_it(machines, monkeypatch):
+    assert_works(machines.open("aspm"))
+    monkeypatch.setattr(link, "keep_awake", lambda *_: None)
+    host = machines.host("aspm", doomed=True)
+    with pytest.raises(bg.DeviceUnavailable, match="off the bus"):
+        machines.open_on(host)
+    assert "ASPM L1" in host.kernel_log()[0]
+
+
 def test_an_iommu_stops_dma_to_memory_that_is_not_the_card_s(machines):
     card = machines.open("iommu")
     assert_works(card)
@@ -198,6 +216,23 @@ def test_without_peer_access_a_copy_goes_through_the_host(options):
         assert not to_peers.any()
         assert (to_host >= array.nbytes).all()
         np.testing.assert_array_equal(x.numpy(), array)
+
+
+@pytest.mark.mockgpu("sm_89:pci*4")
+@pytest.mark.parametrize("host", [False, True])
+def test_a_peer_cannot_write_to_memory_that_its_owner_gave_back(mockgpu, host):
+    owner, peer = bg.device("nv:0"), bg.device("nv:1")
+    buffer = owner.alloc(2 * MIB, host=host)
+    peer.submit(peer.commands("copy").copy(buffer[:NBYTES], filled(peer, 5))).wait(30)
+    assert words(buffer[:NBYTES]) == [5] * WORDS
+    address = buffer.allocation.region.windows[peer].address
+    store(peer, address)
+    commands = launch(peer.commands(), add, np.uint64(address), filled(peer), 7)
+    buffer.free()
+    owner.drop_caches()
+    with pytest.raises(bg.DeviceFault) as fault:
+        peer.submit(commands).wait(30)
+    assert address <= fault.value.address < address + NBYTES
 
 
 @pytest.mark.mockgpu("sm_89:pci*4")
