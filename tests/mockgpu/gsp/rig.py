@@ -149,7 +149,8 @@ class Rig:
             self.resume()
         assert self.drain()[-1] == "GSP_INIT_DONE"
         self.events.clear()
-        self.mmio.write32(0xB80F60 if self.device.asic.has_fsp else 0x1704, 0)  # BAR 1 is physical again.
+        for register in (0xB80F60, 0xB80F64) if self.device.asic.has_fsp else (0x1704,):
+            self.mmio.write32(register, 0)  # BAR 1 is physical again.
         self.alloc(0, 0, binding("NV0000_ALLOC_PARAMETERS")(), CLIENT)
         self.alloc(CLIENT, nv_rm.NV01_DEVICE_0, nv_rm.NV0080_ALLOC_PARAMETERS(), DEVICE)
         self.alloc(DEVICE, nv_rm.NV20_SUBDEVICE_0, nv_rm.NV2080_ALLOC_PARAMETERS(), SUBDEVICE)
