@@ -4,6 +4,7 @@
 # Header: src/common/sdk/nvidia/inc/ctrl/ctrl2080/ctrl2080gpu.h
 # Header: src/common/sdk/nvidia/inc/ctrl/ctrl2080/ctrl2080ce.h
 # Header: src/common/sdk/nvidia/inc/ctrl/ctrl2080/ctrl2080internal.h
+# Header: src/common/sdk/nvidia/inc/ctrl/ctrla06c.h
 # Header: src/nvidia/kernel/inc/vgpu/rpc_headers.h
 # Header: src/nvidia/generated/g_sdk-structures.h
 # Header: src/nvidia/generated/g_rpc-structures.h
@@ -24,6 +25,7 @@ from typing import Any
 
 from baregpu.core.nvidia_bits import NamedBits
 
+NV2080_CTRL_CMD_CE_UPDATE_CLASS_DB = 0x20802A06
 NV2080_CTRL_CMD_CE_GET_PHYSICAL_CAPS = 0x20802A07
 NV2080_CTRL_CMD_CE_GET_ALL_PHYSICAL_CAPS = 0x20802A0B
 NV2080_CTRL_CMD_INTERNAL_STATIC_KGR_GET_INFO = 0x20800A2A
@@ -31,6 +33,7 @@ NV2080_CTRL_CMD_INTERNAL_GPU_GET_SMC_MODE = 0x20800A4C
 NV2080_CTRL_CMD_INTERNAL_BUS_FLUSH_WITH_SYSMEMBAR = 0x20800A70
 NV2080_CTRL_CMD_INTERNAL_INIT_USER_SHARED_DATA = 0x20800AFE
 NV2080_CTRL_CMD_INTERNAL_USER_SHARED_DATA_SET_DATA_POLL = 0x20800AFF
+NVA06C_CTRL_CMD_INTERNAL_PROMOTE_FAULT_METHOD_BUFFERS = 0xA06C010A
 NV_VGPU_MSG_SIGNATURE_VALID = 0x43505256
 NV_VGPU_MSG_RESULT_SUCCESS = 0
 NV_VGPU_MSG_RESULT_RPC_UNKNOWN_FUNCTION = 0xFF100001
@@ -68,6 +71,7 @@ RUSD_POLL_POWER = 8
 RUSD_POLL_THERMAL = 0x10
 
 CONTROL_NAMES = {
+    0x20802A06: "NV2080_CTRL_CMD_CE_UPDATE_CLASS_DB",
     0x20802A07: "NV2080_CTRL_CMD_CE_GET_PHYSICAL_CAPS",
     0x20802A0B: "NV2080_CTRL_CMD_CE_GET_ALL_PHYSICAL_CAPS",
     0x20800A2A: "NV2080_CTRL_CMD_INTERNAL_STATIC_KGR_GET_INFO",
@@ -75,6 +79,7 @@ CONTROL_NAMES = {
     0x20800A70: "NV2080_CTRL_CMD_INTERNAL_BUS_FLUSH_WITH_SYSMEMBAR",
     0x20800AFE: "NV2080_CTRL_CMD_INTERNAL_INIT_USER_SHARED_DATA",
     0x20800AFF: "NV2080_CTRL_CMD_INTERNAL_USER_SHARED_DATA_SET_DATA_POLL",
+    0xA06C010A: "NVA06C_CTRL_CMD_INTERNAL_PROMOTE_FAULT_METHOD_BUFFERS",
 }
 
 RESULT_NAMES = {
@@ -119,6 +124,18 @@ NV2080_CTRL_GPU_INITIALIZE_CTX = NamedBits("NV2080_CTRL_GPU_INITIALIZE_CTX", {
 })
 
 
+class NV2080_CTRL_CE_UPDATE_CLASS_DB_PARAMS(ctypes.Structure):
+    """NV2080_CTRL_CE_UPDATE_CLASS_DB_PARAMS"""
+
+    stubbedCeMask: int
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("stubbedCeMask", ctypes.c_uint32),
+    )
+
+
 class NV2080_CTRL_INTERNAL_GPU_GET_SMC_MODE_PARAMS(ctypes.Structure):
     """NV2080_CTRL_INTERNAL_GPU_GET_SMC_MODE_PARAMS"""
 
@@ -140,6 +157,43 @@ class NV2080_CTRL_INTERNAL_INIT_USER_SHARED_DATA_PARAMS(ctypes.Structure):
     _layout_ = "ms"
     _fields_ = (
         ("physAddr", ctypes.c_uint64),
+    )
+
+
+class NV2080_CTRL_INTERNAL_MEMDESC_INFO(ctypes.Structure):
+    """NV2080_CTRL_INTERNAL_MEMDESC_INFO"""
+
+    base: int
+    size: int
+    alignment: int
+    addressSpace: int
+    cpuCacheAttrib: int
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("base", ctypes.c_uint64),
+        ("size", ctypes.c_uint64),
+        ("alignment", ctypes.c_uint64),
+        ("addressSpace", ctypes.c_uint32),
+        ("cpuCacheAttrib", ctypes.c_uint32),
+    )
+
+
+class NVA06C_CTRL_INTERNAL_PROMOTE_FAULT_METHOD_BUFFERS_PARAMS(ctypes.Structure):
+    """NVA06C_CTRL_INTERNAL_PROMOTE_FAULT_METHOD_BUFFERS_PARAMS"""
+
+    methodBufferMemdesc: ctypes.Array[NV2080_CTRL_INTERNAL_MEMDESC_INFO]
+    bar2Addr: ctypes.Array[ctypes.c_uint64]
+    numValidEntries: int
+    __slots__ = ()
+    _pack_ = 1
+    _layout_ = "ms"
+    _fields_ = (
+        ("methodBufferMemdesc", NV2080_CTRL_INTERNAL_MEMDESC_INFO * 2),
+        ("bar2Addr", ctypes.c_uint64 * 2),
+        ("numValidEntries", ctypes.c_uint32),
+        ("_pad84", ctypes.c_uint8 * 4),
     )
 
 

@@ -33,6 +33,13 @@ def test_channels_run_on_their_whole_token_only(cold, chip):
     assert copy.word(2) == 5
 
 
+def test_a_copy_engine_without_hardware_has_no_class(rig):
+    stubbed = rig.golden().control(SUBDEVICE, "NV2080_CTRL_CMD_CE_UPDATE_CLASS_DB").stubbedCeMask
+    with pytest.raises(Failure, match="INVALID_CLASS"):
+        Channel(rig, 10, nv_rm.NV2080_ENGINE_TYPE_COPY0 + stubbed.bit_length() - 1).start()
+    assert "has no hardware" in rig.log
+
+
 @pytest.mark.parametrize("missing", BUFFERS)
 def test_the_golden_context_needs_each_buffer(rig, missing):
     rig.default_space = rig.space()

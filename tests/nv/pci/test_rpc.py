@@ -164,7 +164,7 @@ def test_events_never_fill_the_queue(firmware):
         firmware.say(gsp.NV_VGPU_MSG_EVENT_RC_TRIGGERED, fault)
     firmware.assert_answers(b"behind them")
     events = firmware.rpc.events
-    assert events.locked_down and events.errors == {7: (31, 0x1_0000_2000)} and events.log[0].startswith("Xid 13")
+    assert events.errors == {7: (31, 0x1_0000_2000)} and events.log[0].startswith("Xid 13")
 
 
 def test_the_sequencer_runs_before_the_start_is_done(firmware):

@@ -68,6 +68,16 @@ def test_the_trace_shows_records_and_calls(open_bare, monkeypatch, capsys):
     assert sorted(steps, key=trace.index) == list(steps)
 
 
+def test_a_copy_channel_is_made_as_by_nvidias_kernel_driver(open_bare, monkeypatch, capsys):
+    """The fifth copy engine, 0xd, would be the first choice, but the mock's firmware gives it no hardware."""
+    device = open_bare("sm_90:pci")
+    monkeypatch.setenv("BAREGPU_DEBUG", "rpc")
+    device.transport.open_channel("copy", 4096)
+    trace = capsys.readouterr().err
+    steps = ("CHANNEL_GROUP_A", "METHOD_BUFFERS numValidEntries=0x2", "GPFIFO_A", "COPY_A version=0x1 engineType=0xe")
+    assert sorted(steps, key=trace.index) == list(steps)
+
+
 def test_a_closed_card_says_so(open_bare):
     device = open_bare("sm_89:pci")
     assert_works(device)

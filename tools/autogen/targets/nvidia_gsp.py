@@ -137,8 +137,9 @@ GSP_CONTROLS = Target(
 MORE_CONTROLS = (
     r"NV2080_CTRL_(CMD_)?(INTERNAL_(STATIC_KGR_GET_INFO|BUS_FLUSH_WITH_SYSMEMBAR|GPU_GET_SMC_MODE"
     r"|INIT_USER_SHARED_DATA)"
-    r"|CE_GET_(ALL_)?PHYSICAL_CAPS)"
+    r"|CE_GET_(ALL_)?PHYSICAL_CAPS|CE_UPDATE_CLASS_DB)"
 )
+METHOD_BUFFERS = r"NVA06C_CTRL_(CMD_)?INTERNAL_PROMOTE_FAULT_METHOD_BUFFERS"
 # The one size here that differs in 570. It is redefined between the header that has it and those that use it.
 GR_INFO_OF_570 = """
 #include "ctrl/ctrl0080/ctrl0080gr.h"
@@ -163,17 +164,20 @@ DATA_POLL = "NV2080_CTRL_CMD_INTERNAL_USER_SHARED_DATA_SET_DATA_POLL"
 RPC = Target(
     "What nouveau's headers leave out of the GSP's protocol, from branch 550.",
     NVIDIA_INTERNALS,
-    tuple(f"{SDK}/ctrl/ctrl2080/ctrl2080{name}.h" for name in ("gpu", "ce", "internal")),
+    (*(f"{SDK}/ctrl/ctrl2080/ctrl2080{name}.h" for name in ("gpu", "ce", "internal")), f"{SDK}/ctrl/ctrla06c.h"),
     (
         Constants(
             r"NV_VGPU_MSG_(SIGNATURE_VALID|RESULT_(SUCCESS|RPC_\w+))|NV_VGPU_PTEDESC_IDR_\w+|MSGQ_\w+|ADDR_\w+"
             r"|GSP_SEQ_BUF_REG_SAVE_\w+|REGISTRY_TABLE_ENTRY_TYPE_\w+|LIBOS_MEMORY_REGION_\w+"
-            rf"|{MORE_CONTROLS}|{DATA_POLL}|RUSD_POLL_\w+"
+            rf"|{MORE_CONTROLS}|{METHOD_BUFFERS}|{DATA_POLL}|RUSD_POLL_\w+"
         ),
-        Names("CONTROL_NAMES", f"{MORE_CONTROLS}|{DATA_POLL}"),
+        Names("CONTROL_NAMES", f"{MORE_CONTROLS}|{METHOD_BUFFERS}|{DATA_POLL}"),
         Names("RESULT_NAMES", r"NV_VGPU_MSG_RESULT_(RPC|VMIOP)_\w+"),
         Words("NV_VGPU_MSG_HEADER_VERSION NV2080_CTRL_GPU_INITIALIZE_CTX"),
-        Records(rf"rpc_\w+|{MORE_CONTROLS}_PARAMS|RUSD_SENSORS|NV2080_CTRL_RUSD_POLL_PARAMS", aliases=True),
+        Records(
+            rf"rpc_\w+|({MORE_CONTROLS}|{METHOD_BUFFERS})_PARAMS|RUSD_SENSORS|NV2080_CTRL_RUSD_POLL_PARAMS",
+            aliases=True,
+        ),
     ),
     include=(SDK,),
     prelude=GR_INFO_OF_570,

@@ -81,7 +81,7 @@ class PciChannel(Channel):
 
     def start(self) -> None:
         vram, own = self._services.fifo.memory.vram, self._own
-        for run in (own.instance, own.userd, own.methods, *(buffer.run for buffer in self._buffers)):
+        for run in (own.instance, own.userd, *own.methods, *(buffer.run for buffer in self._buffers)):
             vram.clear(run)
         vram.flush()
         self._open()
@@ -120,7 +120,9 @@ class PciChannel(Channel):
             undo.callback(fifo.return_id, number)
             self._services.rpc.events.errors.pop(number, None)
             parameters = self._own.parameters(number, self._engine, self._gpfifo)
-            group, channel = groups.open_group(gpu, fifo.space, parameters, undo)
+            group = groups.open_group(gpu, fifo.space, self._engine, undo)
+            self._own.promote_methods(group)
+            channel = groups.add_channel(gpu, fifo.space, group, parameters)
             # In two steps, as RM and then nvidia-uvm do it (kgrobjPromoteContext, nvGpuOpsBindChannelResources).
             if self._buffers:
                 fifo.contexts.promote(channel, self._buffers, physical=True)

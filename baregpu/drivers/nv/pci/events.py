@@ -43,8 +43,6 @@ class Events:
 
     def __init__(self) -> None:
         self.initialised = False
-        self.locked_down = False
-        """Meanwhile most of the GSP's registers cannot be read."""
         self.sequencer: Callable[[bytes], None] | None = None
         self.errors: dict[int, ChannelError] = {}
         """By channel id. The first one is kept, as later ones follow from it."""
@@ -60,8 +58,6 @@ class Events:
                 if self.sequencer is None:
                     raise DeviceUnavailable("the GSP asks for the CPU sequencer outside its boot")
                 self.sequencer(record.payload)
-            case gsp.NV_VGPU_MSG_EVENT_GSP_LOCKDOWN_NOTICE:
-                self.locked_down = any(record.payload[:1])
             case gsp.NV_VGPU_MSG_EVENT_OS_ERROR_LOG:
                 entry = parse(gsp.rpc_os_error_log_v17_00, record)
                 text = bytes(entry.errString).partition(b"\0")[0].decode(errors="replace")

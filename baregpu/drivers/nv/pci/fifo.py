@@ -22,6 +22,8 @@ RAMFC_BYTES = 0x200
 """The part of the instance block that holds the channel's state."""
 USERD_BYTES = 0x200
 USERDS_PER_PAGE = 8
+RUN_QUEUES = 2
+"""Of a group (kfifoGetNumRunqueues). Our channels use the first."""
 UNCACHED = 1
 """NV_MEMORY_UNCACHED"""
 DIRECTORY_IN_VRAM = 1
@@ -44,8 +46,19 @@ class ChannelMemory:
         self._gpu = gpu
         self.instance = take(INSTANCE_BYTES)
         self.userd = take(USERD_BYTES, visible=True)
-        self.methods = take(gpu.method_buffer_bytes)
+        self.methods = [take(gpu.method_buffer_bytes) for _ in range(RUN_QUEUES)]
         """Where a copy engine keeps its methods when it faults."""
+
+    def promote_methods(self, group: Handle) -> None:
+        """As the kernel half does for each group that a client makes (kernel_channel_group_api.c)."""
+        size, name = self._gpu.method_buffer_bytes, "NVA06C_CTRL_CMD_INTERNAL_PROMOTE_FAULT_METHOD_BUFFERS"
+        buffers = tuple(
+            nv_rpc.NV2080_CTRL_INTERNAL_MEMDESC_INFO(
+                base=run.address, size=size, alignment=1, addressSpace=nv_rpc.ADDR_FBMEM, cpuCacheAttrib=UNCACHED
+            )
+            for run in self.methods
+        )
+        self._gpu.rm.control(group, name, methodBufferMemdesc=buffers, numValidEntries=len(buffers))
 
     def parameters(self, number: int, engine: int, ring: Run, *, privileged: bool = False) -> Any:
         """The place of a USERD among all is how the firmware is told the channel's id."""
@@ -74,7 +87,7 @@ class ChannelMemory:
             instanceMem=in_vram(self.instance, INSTANCE_BYTES),
             ramfcMem=in_vram(self.instance, RAMFC_BYTES),
             userdMem=in_vram(self.userd, USERD_BYTES),
-            mthdbufMem=in_vram(self.methods, self._gpu.method_buffer_bytes),
+            mthdbufMem=in_vram(self.methods[0], self._gpu.method_buffer_bytes),
         )
 
 

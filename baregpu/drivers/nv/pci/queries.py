@@ -56,9 +56,10 @@ class FirmwareGpu(Gpu):
         return [entries[getattr(self.rm.abi, f"NV2080_CTRL_GR_INFO_INDEX_{name}")].data for name in names]
 
     def _copy_abilities(self) -> dict[int, int]:
-        """kernel_ce.c"""
-        abilities, first = {}, names.RM_ENGINE_TYPE_COPY0
-        for engine in sorted(self.runlists.keys() & range(first, first + COPY_ENGINES)):
+        """The table of engines also lists those to which the firmware has given no hardware (kernel_ce.c)."""
+        abilities, stubbed = {}, self.ask("CE_UPDATE_CLASS_DB").stubbedCeMask
+        backed = {names.RM_ENGINE_TYPE_COPY0 + index for index in range(COPY_ENGINES) if not stubbed >> index & 1}
+        for engine in sorted(self.runlists.keys() & backed):
             found = self._ask_if_supported("CE_GET_PHYSICAL_CAPS", ceEngineType=engine)
             # Blackwell lists copy engines for graphics on runlists of their own, which do not work (r535/fifo.c).
             if found and bool(found.capsTbl[0] & BESIDE_GRAPHICS) == (self.runlists[engine] == self.runlists[GRAPHICS]):

@@ -72,7 +72,8 @@ class RmChannel(Channel):
             engineType=self._engine,
         )
         with contextlib.ExitStack() as undo:
-            group, self._channel = groups.open_group(gpu, space.handle, parameters, undo)
+            group = groups.open_group(gpu, space.handle, self._engine, undo)
+            self._channel = groups.add_channel(gpu, space.handle, group, parameters)
             groups.add_engines(gpu, self._channel, self._engine)
             space.register(self._channel)
             undo.callback(space.unregister, self._channel)

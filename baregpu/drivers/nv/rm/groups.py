@@ -14,20 +14,25 @@ MEMORY_FAULT = nv_rm.ROBUST_CHANNEL_FIFO_ERROR_MMU_ERR_FLT
 ERRORS = {number: name for name, number in reversed(vars(nv_rm).items()) if name.startswith("ROBUST_CHANNEL_")}
 
 
-def open_group(gpu: Gpu, space: Handle, parameters: Any, undo: contextlib.ExitStack) -> tuple[Handle, Handle]:
-    """A group, and the channel in it that these NV_CHANNEL_ALLOC_PARAMS describe."""
-    rm, abi, engine = gpu.rm, gpu.rm.abi, parameters.engineType
+def open_group(gpu: Gpu, space: Handle, engine: int, undo: contextlib.ExitStack) -> Handle:
+    rm, abi = gpu.rm, gpu.rm.abi
     group = rm.alloc(
         gpu.device,
         abi.KEPLER_CHANNEL_GROUP_A,
         abi.NV_CHANNEL_GROUP_ALLOCATION_PARAMETERS(hVASpace=space, engineType=engine),
     )
     undo.callback(rm.free, gpu.device, group)
-    if engine == GRAPHICS:
+    return group
+
+
+def add_channel(gpu: Gpu, space: Handle, group: Handle, parameters: Any) -> Handle:
+    """The one that these NV_CHANNEL_ALLOC_PARAMS describe."""
+    rm, abi = gpu.rm, gpu.rm.abi
+    if parameters.engineType == GRAPHICS:
         flags = abi.NV_CTXSHARE_ALLOCATION_FLAGS.encode(SUBCONTEXT="ASYNC")
         context = abi.NV_CTXSHARE_ALLOCATION_PARAMETERS(hVASpace=space, flags=flags)
         parameters.hContextShare = rm.alloc(group, abi.FERMI_CONTEXT_SHARE_A, context)
-    return group, rm.alloc(group, gpu.card.generation.channel_class, parameters)
+    return rm.alloc(group, gpu.card.generation.channel_class, parameters)
 
 
 def add_engines(gpu: Gpu, channel: Handle, engine: int) -> None:

@@ -13,12 +13,11 @@ from baregpu.autogen import nv_status as nv
 from baregpu.mockgpu.nv.card import Card
 from baregpu.mockgpu.nv.pci.gsp import facts, sensors, spaces  # noqa: F401  # sensors registers its controls
 from baregpu.mockgpu.nv.pci.gsp.arguments import parse
-from baregpu.mockgpu.nv.pci.gsp.channels import FirmwareChannel, GraphicsObject
+from baregpu.mockgpu.nv.pci.gsp.channels import FirmwareChannel, FirmwareCopyObject, GraphicsObject
 from baregpu.mockgpu.nv.pci.gsp.manager import CONTROLS, INTERNAL_CLIENT, Manager
 from baregpu.mockgpu.nv.pci.gsp.queues import Record
 from baregpu.mockgpu.nv.pci.physical import Aperture
 from baregpu.mockgpu.nvrm import objects, server
-from baregpu.mockgpu.nvrm.channels import CopyObject
 from baregpu.mockgpu.nvrm.objects import Client, Device, Resource, class_name
 from baregpu.mockgpu.nvrm.status import Failed, not_modelled
 from baregpu.mockgpu.pci.core import Refused
@@ -137,7 +136,7 @@ def _kind(number: int, card: Card) -> type[Resource]:
         rm.FERMI_VASPACE_A: spaces.DriverSpace,
         card.compute_class: GraphicsObject,
         card.compute_class & CLASS_FAMILY | THREE_D: GraphicsObject,
-        card.copy_class: CopyObject,
+        card.copy_class: FirmwareCopyObject,
     }
     if number in kinds:
         return kinds[number]

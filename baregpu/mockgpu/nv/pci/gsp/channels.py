@@ -16,7 +16,7 @@ from baregpu.mockgpu.nv.pci.gsp.spaces import DriverSpace
 from baregpu.mockgpu.nv.pci.physical import Aperture, Unreachable
 from baregpu.mockgpu.nv.wiring import USERD_BYTES
 from baregpu.mockgpu.nvrm import engines, objects
-from baregpu.mockgpu.nvrm.channels import NOTIFICATION_BYTES, ComputeObject, GpuChannel
+from baregpu.mockgpu.nvrm.channels import NOTIFICATION_BYTES, ComputeObject, CopyObject, GpuChannel
 from baregpu.mockgpu.nvrm.faults import FAULT_TYPES, decode_fault
 from baregpu.mockgpu.nvrm.gpu import PAGE
 from baregpu.mockgpu.nvrm.groups import Group
@@ -30,6 +30,7 @@ INSTANCE_BYTES, RAMFC_BYTES = 0x1000, 0x200
 USERD_POINTER_ALIGNMENT = 0x100
 APERTURES = {rpc.ADDR_SYSMEM: Aperture.SYSTEM, rpc.ADDR_FBMEM: Aperture.VRAM}
 SCOPE_GROUP = 1  # RC_NOTIFIER_SCOPE_TSG
+STUBBED_ENGINE = engines.FIRST_COPY + facts.STUBBED_COPY_ENGINE
 SOURCE = "(r570_chan_alloc)"
 
 
@@ -164,6 +165,31 @@ class GraphicsObject(ComputeObject):
         buffers = manager.global_buffers or make_golden_context(site.parent)
         super().__init__(site, params)
         manager.global_buffers = buffers
+
+
+class FirmwareCopyObject(CopyObject):
+    def __init__(self, site: Site, params: rm.NVB0B5_ALLOCATION_PARAMETERS | None) -> None:
+        if isinstance(site.parent, GpuChannel) and site.parent.group.engine == STUBBED_ENGINE:
+            reason = "this copy engine has no hardware, so it has no class (NV2080_CTRL_CMD_CE_UPDATE_CLASS_DB)"
+            raise Failed(nv.NV_ERR_INVALID_CLASS, reason)
+        super().__init__(site, params)
+
+
+@control(
+    rpc.NVA06C_CTRL_CMD_INTERNAL_PROMOTE_FAULT_METHOD_BUFFERS,
+    rpc.NVA06C_CTRL_INTERNAL_PROMOTE_FAULT_METHOD_BUFFERS_PARAMS,
+)
+def _promote_method_buffers(group: Group, params: Any) -> None:
+    """A group runs without them too: tinygrad promotes none."""
+    buffers, source = params.methodBufferMemdesc, "(kchangrpapiConstruct)"
+    if params.numValidEntries > len(buffers):
+        raise Failed(nv.NV_ERR_INVALID_ARGUMENT, f"a group has only {len(buffers)} run queues {source}")
+    for buffer in buffers[: params.numValidEntries]:
+        if buffer.addressSpace not in APERTURES or buffer.size < facts.METHOD_BUFFER_BYTES:
+            reason = f"a method buffer needs an address space, and {facts.METHOD_BUFFER_BYTES:#x} bytes {source}"
+            raise Failed(nv.NV_ERR_INVALID_ARGUMENT, reason)
+        aperture = APERTURES[buffer.addressSpace]
+        manager_of(group).check_memory("a method buffer", aperture, buffer.base, buffer.size, PAGE)
 
 
 @control(rm.NVA06C_CTRL_CMD_GPFIFO_SCHEDULE, nv_570.NVA06C_CTRL_GPFIFO_SCHEDULE_PARAMS)

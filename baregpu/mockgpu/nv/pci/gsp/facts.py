@@ -20,6 +20,10 @@ METHOD_BUFFER_BYTES = 0x5000
 GSP_VECTOR, NO_VECTOR = 0x9B, 0xFFFFFFFF
 RUNLISTS, RUNLIST_BYTES = 0xC00000, 0x400
 ENGINE_CAPS_BITS = 32
+STUBBED_COPY_ENGINE = 4
+"""Only an update of the mapping tells which logical engines get hardware (kernel_ce.c), so this one is made up."""
+PHYSICAL_COPY_CAPS = b"\x83\x03"
+"""GRCE, SHARED and those for block-linear copies. The kernel's half adds the others (kceAssignCeCaps)."""
 
 
 def non_stall_vector(engine: int) -> int:
@@ -138,11 +142,23 @@ def _get_tpc_mask(subdevice: Subdevice, params: Any) -> None:
 @control(rpc.NV2080_CTRL_CMD_CE_GET_PHYSICAL_CAPS, rm.NV2080_CTRL_CE_GET_CAPS_V2_PARAMS)
 def _get_copy_caps(subdevice: Subdevice, params: Any) -> None:
     objects.CONTROLS[rm.NV2080_CTRL_CMD_CE_GET_CAPS_V2](subdevice, params)
+    _keep_physical(params.capsTbl)
 
 
 @control(rpc.NV2080_CTRL_CMD_CE_GET_ALL_PHYSICAL_CAPS, rm.NV2080_CTRL_CE_GET_ALL_CAPS_PARAMS)
 def _get_all_copy_caps(subdevice: Subdevice, params: Any) -> None:
     objects.CONTROLS[rm.NV2080_CTRL_CMD_CE_GET_ALL_CAPS](subdevice, params)
+    for table in params.capsTbl:
+        _keep_physical(table)
+
+
+def _keep_physical(table: Any) -> None:
+    table[:] = [caps & mask for caps, mask in zip(table, PHYSICAL_COPY_CAPS, strict=True)]
+
+
+@control(rpc.NV2080_CTRL_CMD_CE_UPDATE_CLASS_DB, rpc.NV2080_CTRL_CE_UPDATE_CLASS_DB_PARAMS)
+def _list_stubbed_copy_engines(subdevice: Subdevice, params: Any) -> None:
+    params.stubbedCeMask = 1 << STUBBED_COPY_ENGINE
 
 
 @control(rpc.NV2080_CTRL_CMD_INTERNAL_GPU_GET_SMC_MODE, rpc.NV2080_CTRL_INTERNAL_GPU_GET_SMC_MODE_PARAMS)
