@@ -2,16 +2,17 @@
 
 import atexit
 
-from baregpu.core.errors import DeviceFault, DeviceUnavailable
 from baregpu.drivers.am.device import AmdDevice
 from baregpu.drivers.am.pci.transport import PciTransport
+from baregpu.drivers.am.transport import Channel
+from baregpu.hcq.bare_device import BareDevice
 from baregpu.hcq.buffer import Buffer
 from baregpu.hcq.sensors import Sensors
 from baregpu.host.interface import Host
 from baregpu.host.pci.sysfs import PciInfo
 
 
-class PciDevice(AmdDevice):
+class PciDevice(AmdDevice, BareDevice[Channel]):
     transport: PciTransport
     restarts_together = True
 
@@ -19,18 +20,8 @@ class PciDevice(AmdDevice):
         super().__init__(host, name, PciTransport(host, info))
         atexit.register(self.close)
 
-    def close(self) -> None:
-        """Abandon queued work, stop the card and let others have it."""
-        atexit.unregister(self.close)
-        self.failure = self.failure or DeviceUnavailable(f"{self.name} was shut down, as it is when the process ends")
+    def release_card(self) -> None:
         self.transport.close()
-
-    def poll_fault(self) -> DeviceFault | None:
-        try:
-            return super().poll_fault()
-        except DeviceUnavailable as error:
-            self.failure = DeviceUnavailable(f"{self.name}: {error}")
-            raise
 
     def wait_for_users(self, buffer: Buffer) -> None:
         # A kernel that faults can run to its end, so its output must not pass for a result.
