@@ -11,9 +11,12 @@ import numpy as np
 from baregpu.autogen import a6xx
 from baregpu.autogen import adreno_pm4 as pm4
 from baregpu.core.adreno_image import Texture
+from baregpu.drivers import qcom
 from baregpu.mockgpu.adreno.loads import KINDS, Kind, LoadedState
 from baregpu.mockgpu.adreno.packets import decode_header
 from baregpu.mockgpu.adreno.processor import Processor
+from baregpu.mockgpu.machine import create_host
+from tests.machines import scrap
 from tests.outside import mesa
 
 GRID, BLOCK = (3, 1, 1), (8, 1, 1)
@@ -135,7 +138,19 @@ def run_tinygrad():
     print(json.dumps(seen, default=sorted))
 
 
-def run_ours(device):
+def run_ours():
+    """On a machine of its own: one that has run keeps its decoded packets, and its driver has set the chip up."""
+    host = create_host("a630", "sanitize")
+    try:
+        with tapped() as seen:
+            (candidate,) = qcom.probe(host)
+            _dispatch_twice(candidate.open())
+    finally:
+        scrap(host)
+    return seen
+
+
+def _dispatch_twice(device):
     kernel = mesa.load(device, build_kernel())
     out, texels = device.alloc(RESULT.nbytes), device.alloc(TEXELS.nbytes)
     texels.write(TEXELS.tobytes())

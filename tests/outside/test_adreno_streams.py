@@ -8,9 +8,7 @@ import tomllib
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import baregpu as bg
-from baregpu.machine import mocked
-from tests.outside.adreno_tap import run_ours, tapped
+from tests.outside.adreno_tap import run_ours
 from tests.outside.peer.qcom import run_script
 
 EXPLANATIONS = tomllib.loads(Path(__file__).with_name("adreno_differences.toml").read_text())["difference"]
@@ -31,9 +29,7 @@ def differences(ours, theirs):
 def test_every_difference_is_explained():
     script = "from tests.outside.adreno_tap import run_tinygrad; run_tinygrad()"
     theirs = json.loads(run_script(script, "sanitize").output)
-    with tapped() as ours, mocked("a630", "sanitize"):
-        run_ours(bg.device("qcom:0"))
-    lines = differences(ours, theirs)
+    lines = differences(run_ours(), theirs)
     patterns = [pattern for entry in EXPLANATIONS for pattern in entry["lines"]]
     unexplained = [line for line in lines if not any(fnmatchcase(line, pattern) for pattern in patterns)]
     stale = [pattern for pattern in patterns if not any(fnmatchcase(line, pattern) for line in lines)]
