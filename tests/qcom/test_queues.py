@@ -45,6 +45,14 @@ def test_waits_that_are_over_cost_no_further_command(qcom, requests):
     assert words(out) == [5] * WORDS and len(commands_in(requests)) == 1
 
 
+def test_many_waits_that_are_over_do_not_fill_kgsls_ringbuffer(qcom):
+    gate, done, commands = qcom.signal(1), qcom.signal(), qcom.commands()
+    for value in range(1100):
+        commands.wait(gate, 1).signal(done, value + 1)
+    qcom.submit(commands).wait(30)
+    assert done.value == 1100
+
+
 def test_kgsl_gets_no_more_than_it_takes_without_blocking(qcom, requests, monkeypatch):
     out = filled(qcom)
     commands, stalled = launch(qcom.commands(), add, out, out, 1), qcom.feeder.context.issued

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 
 ENTRY_BYTES = 128
 """A power of two, so that no entry wraps around."""
-MAX_BUFFERS = 1024
-"""Of one command, beyond the pieces of its last stretch. Each takes room in KGSL's ringbuffer."""
+MAX_BUFFERS = 64
+"""Of one command, beyond the pieces of its last stretch. Each takes 4 of the 8,192 words of KGSL's ringbuffer, where 15
+commands may lie. One that needed half of it could wait for room for ever (adreno_ringbuffer_allocspace)."""
 REMEMBERED = 2 * MAX_OUTSTANDING
 MAX_SUSPECTS = 4
 """The most kernels that an error names."""

@@ -18,6 +18,7 @@ from baregpu.mockgpu.user_memory import Caller
 
 MAX_CONTEXTS = 201  # kgsl_context_init refuses once there are more than 200.
 MAX_BUFFERS = 100_000
+RING_WORDS, RING_WORDS_PER_BUFFER = 8192, 4
 MAX_SYNC_POINTS = 32
 MAX_BUFFER_WORDS = 0xFFFFF
 MAX_TIMEOUT_MILLISECONDS = (1 << 31) - 1
@@ -147,6 +148,10 @@ class Submission:
     def _buffers(self, context: Context, args: kgsl.kgsl_gpu_command) -> list[IndirectBuffer]:
         """KGSL reads only their addresses and sizes, and does not look whether anything is mapped there."""
         buffers = read_list(self._user, kgsl.kgsl_command_object, args.cmdlist, args.cmdsize, args.numcmds)
+        # KGSL takes such a command, but it needs that room in one piece, before or after the write pointer.
+        if len(buffers) * RING_WORDS_PER_BUFFER >= RING_WORDS // 2:
+            reason = f"{len(buffers)} IBs take half the ringbuffer, and may wait for room for ever"
+            raise Refusal(errno.ENOSPC, f"{reason} (adreno_ringbuffer_allocspace)")
         for each in buffers:
             if not each.flags & BUFFER_FLAGS:
                 raise Refusal(errno.EINVAL, f"flags {each.flags:#x} name no IB (kgsl_drawobj_cmd_add_cmdlist)")

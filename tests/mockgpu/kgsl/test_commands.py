@@ -79,6 +79,14 @@ def test_a_bad_command_takes_no_timestamp(client, context, data, code, buffer, f
     assert client.submit(context) == 1
 
 
+def test_a_command_must_take_less_than_half_the_ringbuffer(client, context, data):
+    buffers = (kgsl.kgsl_command_object * 1024)(*[client.indirect(store(data.address, 1))] * 1024)
+    with refused("ENOSPC"):
+        client.submit(context, buffer=buffers[0], numcmds=1024)
+    client.run(context, buffer=buffers[0], numcmds=1000)
+    assert data.words[0] == 1
+
+
 def test_a_full_queue_blocks_the_caller(client, context, data, monkeypatch):
     client.submit(context, wait_for(data.address, 1))
     for number in range(1, 15 + 50):
