@@ -88,7 +88,7 @@ def _ternary() -> list[Opcode]:
         half, floating, late = name.endswith("16") and name != "madsh.m16", ".f" in name, name.startswith("mad")
         return Opcode(name, name, TERNARY, 3, half, floating, NEGATE * floating, commutes, late_addend=late)
 
-    commuting = "mad.u16 mad.s16 mad.u24 mad.s24 mad.f16 mad.f32 sad.s16 sad.s32"
+    commuting = "mad.u16 mad.s16 mad.u24 mad.s24 mad.f16 mad.f32"
     return [
         *(opcode(name, commutes=True) for name in commuting.split()),
         *(opcode(name) for name in ("madsh.m16", "sel.b16", "sel.b32")),

@@ -109,7 +109,7 @@ for _suffix, _kind, _sign in (("u", "u", "u"), ("s", "i", "s")):
     )
 for _suffix, _kind in (("f", "f"), ("u", "u"), ("s", "i")):
     _add(_kind, {f"cmps.{_suffix}.{relation}": _comparison(relation) for relation in ir3.COND.values()})
-_add("i", {"absneg.s": lambda x: x} | dict.fromkeys(("sad.s16", "sad.s32"), lambda a, b, c: a + b + c), "-")
+_add("i", {"absneg.s": lambda x: x}, "-")
 _add("i", {"clz.s": lambda x: _leading_zeros(where(x < 0, ~x, x))})
 _add(
     "u",

@@ -18,7 +18,7 @@ from baregpu.mockgpu.ir3.settings import Settings
 
 PROLOGUE = -1
 LATER_CHIPS = frozenset(("dp2acc", "dp4acc", "movs", "getfiberid", "getlast", "brcst.active", "resbase")).union(
-    name for name in ir3.CAT5 if name.startswith(("quad_shuffle", "img_bindless"))
+    name for name in ir3.CAT3 | ir3.CAT5 if name.startswith(("sad.", "quad_shuffle", "img_bindless"))
 )
 ACROSS_LANES = ("bany", "ball", "getone", "movmsk", "shfl")
 _BRANCHES = ("jump", "br", "brao", "braa", "bany", "ball", "getone", "shps")

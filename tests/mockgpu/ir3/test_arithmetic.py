@@ -39,7 +39,6 @@ INTEGERS = {
     "mul.s24 r3.x, r2.x, r2.y": signed24(UX) * signed24(UY),
     "mad.u24 r3.x, r2.x, r2.y, r2.z": (X & 0xFFFFFF) * (Y & 0xFFFFFF) + Z,
     "mull.u r3.x, r2.x, r2.y; madsh.m16 r3.x, r2.x, r2.y, r3.x; madsh.m16 r3.x, r2.y, r2.x, r3.x": X * Y,
-    "sad.s32 r3.x, r2.x, (neg)r2.y, r2.z": X - Y + Z,
     "sel.b32 r3.x, r2.z, r2.x, r2.y": np.where(X, Z, Y),
     "shrg r3.x, 5, r2.x, r2.y": X >> 5 | Y,
     # hr4.x and hr4.y are the halves of r2.x, and hr6.y is the upper half of r3.x.
@@ -159,6 +158,7 @@ def test_a_shared_register_takes_the_first_active_lane(machine):
         ("add.u r8.x, r0.x, 1", r"add.u \[\w{16}\] at 0x\w+28: r8.x lies beyond the thread's 32 full registers"),
         ("add.u r3.x, c8.x, 1", "c8.x lies beyond the 8 vectors of CONSTLEN"),
         ("dp4acc DST=r3.x", "dp4acc .* only later chips"),
+        ("sad.s32 r3.x, r2.x, r2.y, r2.z", "sad.s32 .* only later chips"),
         ("add.u a0.x, r0.x, 1", "only later chips have a scalar ALU"),
         ("(sat)sel.b32 r3.x, r0.x, r0.x, r0.x", r"sel.b32\(sat\)"),
         ("cov.u8f32 r3.x, hr0.x", "cov does not work from u8 to f32"),
