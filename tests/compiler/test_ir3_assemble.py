@@ -134,6 +134,16 @@ def test_masked_loads_go_out_together_and_their_tests_overlap(mockgpu):
     assert not any(each.flags & SY for each in loads) and nops(loads) <= 8
 
 
+def test_no_repetition_reads_the_result_of_another():
+    b = Builder()
+    values, factor = list(b.load("ldl.u32", 2, b.thread)), b.op("add.u", b.thread, 1)
+    for _ in range(6):
+        values.append(b.op("mad.s24", factor, factor, values[-2]))
+    for n in (0, 4):
+        b.do("stl.u32", b.thread, tuple(values[n : n + 4]), offset=4 * n)
+    assert max(each.repeat for each in assemble(b.program).operations if each.opcode.name == "mad.s24") == 1
+
+
 def nested(depth, threads, uniform=False):
     b = Builder(threads)
 

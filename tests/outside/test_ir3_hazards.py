@@ -119,6 +119,19 @@ def test_the_report_names_register_producer_and_remedy(text, detail):
     assert {index: hazard.detail for index, hazard in hazards(words_of(text)).items()} == {1: detail}
 
 
+@pytest.mark.parametrize(
+    ("text", "slots"),
+    [
+        ("(rpt1)add.u r0.y, (r)r0.x, 1", 3),
+        ("(rpt3)mul.f r0.x, (r)r1.x, r0.z", 3),
+        ("(rpt3)mov.u32u32 r0.w, (r)r0.x", 1),
+        ("(rpt1)cov.f16f32 r0.x, (r)hr0.x", 6),
+    ],
+)
+def test_a_repetition_waits_for_an_earlier_one_like_any_instruction(text, slots):
+    assert f"it needs {slots} more delay slot" in hazards(words_of(text))[0].detail
+
+
 def test_halves_alias_only_in_a_merged_file():
     words = words_of("ldg.u32 r1.x, g[r0.x], 1; add.u hr4.x, hr2.x, hr2.y")
     assert list(hazards(words)) == [1]
@@ -131,6 +144,7 @@ def test_halves_alias_only_in_a_merged_file():
         "mov.u32u32 r0.x, 1; rcp r0.x, r0.y; (ss)add.f r1.x, r0.x, r0.x",
         "mov.u32u32 r0.x, 1; mov.u32u32 r0.x, 2; add.u r1.x, r1.y, 1; mov.u32u32 r1.y, 0",
         "mov.u32u32 r0.x, 1; br p0.x, #out; br !p0.x, #out; add.u r1.x, r0.x, 1; out:",
+        "(rpt3)add.u r0.x, (r)r0.y, 1",
         "ldg.u32 r1.x, g[r0.x], 1; jump #out; add.u r2.x, r1.x, 1; out:",
     ],
 )

@@ -20,6 +20,7 @@ from baregpu.mockgpu.ir3.hazards_usage import (
     Sync,
     Usage,
     cells_of,
+    repetitions,
     usage_of,
 )
 from baregpu.mockgpu.ir3.instruction import Instruction
@@ -104,7 +105,7 @@ class _Walk:
         self.program, self.merged = program, merged
         self.targets = {index + each.distance for index, each in enumerate(program) if each.distance is not None}
         self.other_arms = _other_arms(program)
-        self.usages: dict[int, Usage] = {}
+        self.usages: dict[int, list[Usage]] = {}
         self.hazards: dict[int, Hazard] = {}
 
     def run(self, entry: int) -> dict[int, Hazard]:
@@ -123,12 +124,14 @@ class _Walk:
     def _block(self, state: _State, index: int) -> list[int]:
         """Where it may go on."""
         while 0 <= index < len(self.program) and (instruction := self.program[index]).name not in ("", "end"):
-            usage = self.usages[index] = self.usages.get(index) or usage_of(instruction)
-            if usage.flags:
-                state.wait(usage.flags)
-            if hazard := self._unsynced(state, index, usage) or self._undelayed(state, index, usage):
-                self.hazards[index] = hazard
-            self._issue(state, index, usage)
+            if index not in self.usages:
+                self.usages[index] = [usage_of(each) for each in repetitions(instruction)]
+            for usage in self.usages[index]:
+                if usage.flags:
+                    state.wait(usage.flags)
+                if hazard := self._unsynced(state, index, usage) or self._undelayed(state, index, usage):
+                    self.hazards.setdefault(index, hazard)
+                self._issue(state, index, usage)
             if instruction.distance is not None:
                 return [index + instruction.distance, *([] if self._is_always_taken(index) else [index + 1])]
             index += 1

@@ -105,6 +105,26 @@ def usage_of(instruction: Instruction) -> Usage:
     return Usage(reads, writes, result, release, flags, slots)
 
 
+def repetitions(instruction: Instruction) -> list[Instruction]:
+    """Arithmetic with (rptN) acts as so many instructions in a row. Anything else is left whole."""
+    operands = (*instruction.sources, *instruction.destinations)
+    is_plain = FLOW < instruction.category < SPECIAL_FUNCTION and instruction.name not in ("movmsk", *_MOVES)
+    if not (instruction.repeat and is_plain) or any(each.relative for each in operands):
+        return [instruction]
+    if instruction.destinations[0].number >= FIRST_SHARED:  # whose sources stay in use until an (ss)
+        return [instruction]
+
+    def at(step: int, operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+        return tuple(each.after(step * each.advances) for each in operands)
+
+    return [
+        instruction._replace(
+            destinations=at(step, instruction.destinations), sources=at(step, instruction.sources), repeat=0
+        )
+        for step in range(1 + instruction.repeat)
+    ]
+
+
 def _accesses(instruction: Instruction, operand: Operand, cycle: int) -> list[Access]:
     if operand.file not in ("register", "constant"):
         return []

@@ -25,6 +25,9 @@ def _absorb(first: Operation, following: Operation) -> bool:
     # The bits of (nopN) are those that say which sources advance.
     if following.result != first.result + distance or first.nops or following.nops or following.flags:
         return False
+    # The slots would do for a multiply-add's addend, but no repetition of Mesa's reads the result of another.
+    if any(register in following.reads for register in range(first.result, first.result + distance)):
+        return False
     advancing = tuple([one != other for one, other in zip(first.sources, following.sources, strict=True)])
     if following.modifiers != first.modifiers or (first.repeat and advancing != first.advancing):
         return False
