@@ -31,6 +31,7 @@ def test_the_first_copy_engines_share_the_graphics_runlist(rig):
 
 
 QUERY = "NV2080_CTRL_CMD_CE_GET_FAULT_METHOD_BUFFER_SIZE"
+BOOST, Boost = "NV2080_CTRL_CMD_INTERNAL_PERF_BOOST_SET_2X", nv_rpc.NV2080_CTRL_INTERNAL_PERF_BOOST_SET_PARAMS_2X
 REFUSALS = [
     (lambda rig: rig.call("MAP_MEMORY_DMA", b""), "UNKNOWN_FUNCTION", "MAP_MEMORY_DMA"),
     (lambda rig: rig.call("GET_GSP_STATIC_INFO", bytes(8)), "MESSAGE_FORMAT", "GspStaticConfigInfo has"),
@@ -45,6 +46,8 @@ REFUSALS = [
     (lambda rig: rig.control(SUBDEVICE, "NV2080_CTRL_CMD_GR_GET_INFO"), "NOT_SUPPORTED", "pointers"),
     (lambda rig: rig.control(SUBDEVICE, "NV2080_CTRL_CMD_MC_GET_ARCH_INFO"), "NOT_SUPPORTED", "kernel's half"),
     (lambda rig: rig.control(SUBDEVICE, "NV2080_CTRL_CMD_GR_GET_ZCULL_INFO"), "NOT_SUPPORTED", "ZCULL_INFO"),
+    (lambda rig: rig.control(SUBDEVICE, BOOST, Boost(flags=3)), "INVALID_ARGUMENT", "unknown command"),
+    (lambda rig: rig.control(SUBDEVICE, BOOST, Boost(flags=2, duration=3601)), "INVALID_ARGUMENT", "over an hour"),
     (lambda rig: rig.space(numEntries=4), "INVALID_ARGUMENT", "has 2 entries"),
     (lambda rig: rig.space(physAddress=TABLES + 16), "INVALID_ADDRESS", "not aligned"),
     (lambda rig: rig.space(physAddress=RESERVED - PAGE), "INVALID_ADDRESS", "outside the VRAM"),

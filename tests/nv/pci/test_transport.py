@@ -1,13 +1,18 @@
 """What the conformance suite cannot see of a bare card: probing, RM's calls, sensors and failures of the firmware."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 
 import baregpu as bg
+from baregpu.autogen import nv_status
 from baregpu.drivers.nv import probe
+from baregpu.drivers.nv.pci.client import FirmwareAbi
 from baregpu.drivers.nv.pci.fifo import CHANNEL_IDS
+from baregpu.mockgpu.nv.pci.gsp import calls
+from baregpu.mockgpu.nvrm.status import Failed
 from tests.conformance.kernels import assert_works, launch, spin
 from tests.machines import BARE_NVIDIA_CARDS
 
@@ -107,3 +112,45 @@ def test_a_channel_that_cannot_be_stopped_takes_the_card_with_it(open_bare, faul
     with pytest.raises(bg.DeviceUnavailable, match=f"{reason}.*restart the process"):
         device.alloc(4)
     assert device.host.cards[0].counters.resets == 1
+
+
+def test_the_clocks_rise_with_the_first_queue(open_bare):
+    device = open_bare("sm_89:pci")
+    at_rest = device.sensors()
+    device.queue("copy")
+    device.host.clock.wait_until(lambda: device.sensors().core_mhz > at_rest.core_mhz, seconds=30, what="the boost")
+    assert device.sensors().power_w == at_rest.power_w
+
+
+@pytest.fixture
+def answer(monkeypatch):
+    """Changes a control of the mock's firmware. The handler is given the usual one first."""
+
+    def change(name, handler):
+        command = getattr(FirmwareAbi(570), f"NV2080_CTRL_CMD_{name}")
+        layout, usual = calls.CONTROLS[command]
+        monkeypatch.setitem(calls.CONTROLS, command, (layout, partial(handler, usual)))
+
+    return change
+
+
+def test_a_board_that_refuses_the_boost_still_computes(open_bare, answer):
+    def refuse(usual, subdevice, params):
+        raise Failed(nv_status.NV_ERR_NOT_SUPPORTED, "this board has no boost")
+
+    answer("INTERNAL_PERF_BOOST_SET_2X", refuse)
+    device = open_bare("sm_90:pci")
+    assert_works(device)
+    assert device.host.cards[0].counters.refusals == 1
+
+
+def test_engines_on_the_second_page_of_the_table_are_found(open_bare, answer):
+    def others_first(usual, subdevice, params):
+        if params.baseIndex:
+            params.baseIndex -= len(params.entries)
+            usual(subdevice, params)
+        else:
+            params.numEntries, params.bMore = len(params.entries), True
+
+    answer("FIFO_GET_DEVICE_INFO_TABLE", others_first)
+    assert_works(open_bare("sm_90:pci"))

@@ -160,7 +160,8 @@ typedef struct {
     RUSD_POWER averagePower, instantPower; NvU8 unused3[48];
 } RUSD_SENSORS;
 """
-DATA_POLL = "NV2080_CTRL_CMD_INTERNAL_USER_SHARED_DATA_SET_DATA_POLL"
+IRREGULAR_CONTROLS = "NV2080_CTRL_CMD_INTERNAL_(USER_SHARED_DATA_SET_DATA_POLL|PERF_BOOST_SET_2X)"
+"""Their parameters are not called after them."""
 RPC = Target(
     "What nouveau's headers leave out of the GSP's protocol, from branch 550.",
     NVIDIA_INTERNALS,
@@ -169,13 +170,14 @@ RPC = Target(
         Constants(
             r"NV_VGPU_MSG_(SIGNATURE_VALID|RESULT_(SUCCESS|RPC_\w+))|NV_VGPU_PTEDESC_IDR_\w+|MSGQ_\w+|ADDR_\w+"
             r"|GSP_SEQ_BUF_REG_SAVE_\w+|REGISTRY_TABLE_ENTRY_TYPE_\w+|LIBOS_MEMORY_REGION_\w+"
-            rf"|{MORE_CONTROLS}|{METHOD_BUFFERS}|{DATA_POLL}|RUSD_POLL_\w+"
+            rf"|{MORE_CONTROLS}|{METHOD_BUFFERS}|{IRREGULAR_CONTROLS}|RUSD_POLL_\w+"
         ),
-        Names("CONTROL_NAMES", f"{MORE_CONTROLS}|{METHOD_BUFFERS}|{DATA_POLL}"),
+        Names("CONTROL_NAMES", f"{MORE_CONTROLS}|{METHOD_BUFFERS}|{IRREGULAR_CONTROLS}"),
         Names("RESULT_NAMES", r"NV_VGPU_MSG_RESULT_(RPC|VMIOP)_\w+"),
         Words("NV_VGPU_MSG_HEADER_VERSION NV2080_CTRL_GPU_INITIALIZE_CTX"),
         Records(
-            rf"rpc_\w+|({MORE_CONTROLS}|{METHOD_BUFFERS})_PARAMS|RUSD_SENSORS|NV2080_CTRL_RUSD_POLL_PARAMS",
+            rf"rpc_\w+|({MORE_CONTROLS}|{METHOD_BUFFERS})_PARAMS|RUSD_SENSORS|NV2080_CTRL_RUSD_POLL_PARAMS"
+            "|NV2080_CTRL_INTERNAL_PERF_BOOST_SET_PARAMS_2X",
             aliases=True,
         ),
     ),

@@ -20,7 +20,7 @@ from baregpu.hcq.ranges import Run
 PAGE_SIZES = (2 * MIB, 64 * KIB, 4 * KIB)
 SUBCONTEXT_HEADER_BYTES = 64 * 4 * KIB
 ABSENT = (0, 0xFFFFFFFF)
-"""The sizes of a buffer that a chip does not have, as Hopper has none for graphics."""
+"""The sizes of a buffer that a chip does not have."""
 UNCACHED_VRAM = nv_rpc.NV2080_CTRL_GPU_INITIALIZE_CTX.encode(APERTURE="VIDMEM", GPU_CACHEABLE="NO")
 
 

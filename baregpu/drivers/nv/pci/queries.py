@@ -1,5 +1,6 @@
 """What the kernel half of RM answers from its own tables, and the firmware's controls that it fills them from."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -10,6 +11,9 @@ from baregpu.drivers.nv.pci.rpc import Rpc
 from baregpu.drivers.nv.rm.gpu import BESIDE_GRAPHICS, COPY_ENGINES, Gpu
 from baregpu.drivers.nv.rm.groups import GRAPHICS
 from baregpu.drivers.nv.rm.interface import Handle, RmError, check
+
+MOST_ENGINES = 256
+"""NV2080_CTRL_FIFO_GET_DEVICE_INFO_TABLE_MAX_DEVICES. With its video engines, an H100 may need a second page."""
 
 
 class FirmwareGpu(Gpu):
@@ -30,11 +34,13 @@ class FirmwareGpu(Gpu):
     @functools.cached_property
     def runlists(self) -> dict[int, int]:
         """By engine type. The table has RM's own types, which up to the tenth copy engine are the same."""
-        table = self.ask("FIFO_GET_DEVICE_INFO_TABLE")
-        return {
-            entry.engineData[names.ENGINE_INFO_TYPE_RM_ENGINE_TYPE]: entry.engineData[names.ENGINE_INFO_TYPE_RUNLIST]
-            for entry in table.entries[: table.numEntries]
-        }
+        rows = []
+        for first in range(0, MOST_ENGINES, names.NV2080_CTRL_FIFO_GET_DEVICE_INFO_TABLE_MAX_ENTRIES):
+            page = self.ask("FIFO_GET_DEVICE_INFO_TABLE", baseIndex=first)
+            rows += [entry.engineData for entry in page.entries[: page.numEntries]]
+            if not page.bMore:
+                break
+        return {row[names.ENGINE_INFO_TYPE_RM_ENGINE_TYPE]: row[names.ENGINE_INFO_TYPE_RUNLIST] for row in rows}
 
     @functools.cached_property
     def method_buffer_bytes(self) -> int:
@@ -44,6 +50,16 @@ class FirmwareGpu(Gpu):
         """By NV0080_CTRL_FIFO_GET_ENGINE_CONTEXT_PROPERTIES_ENGINE_ID."""
         found = self.ask("INTERNAL_STATIC_KGR_GET_CONTEXT_BUFFERS_INFO", "INTERNAL_STATIC_GR_GET_CONTEXT_BUFFERS_INFO")
         return [buffer.size for buffer in found.engineContextBuffersInfo[0].engine]
+
+    def raise_clocks(self) -> None:
+        """Until our client is freed (kperfBoostSet). A board that refuses still computes."""
+        rm, abi, name = self.rm, self.rm.abi, "NV2080_CTRL_CMD_INTERNAL_PERF_BOOST_SET_2X"
+        parameters = abi.NV2080_CTRL_INTERNAL_PERF_BOOST_SET_PARAMS_2X(
+            flags=abi.NV2080_CTRL_PERF_BOOST_FLAGS.encode(CMD="BOOST_TO_MAX", CUDA="YES", CUDA_PRIORITY="HIGH"),
+            duration=abi.NV2080_CTRL_PERF_BOOST_DURATION_INFINITE,
+        )
+        with contextlib.suppress(RmError):
+            check(name, rm.send_control(self.subdevice, getattr(abi, name), parameters), parameters, rm.server)
 
     def _partition_mode(self) -> int:
         """kernel_mig_manager.c"""

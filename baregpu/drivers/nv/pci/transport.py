@@ -45,6 +45,8 @@ class PciTransport(BareMemoryTransport[Channel], Transport):
         return self.gpu.memory.total_bytes
 
     def open_channel(self, kind: QueueKind, ring_bytes: int) -> Channel:
+        if not self._channels:  # Not in the boot, so that `baregpu smi` shows the clocks of a card at rest.
+            self._objects.raise_clocks()
         channel = PciChannel(self._services, GRAPHICS if kind == "compute" else self._objects.copy_engine, ring_bytes)
         self._channels.append(channel)
         return channel

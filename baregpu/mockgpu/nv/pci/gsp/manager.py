@@ -62,6 +62,7 @@ class Manager(Process):
         self.global_buffers: dict[int, Buffer] | None = None
         """Those that all contexts use, once the golden context is made."""
         self.shared_data: int | None = None
+        self.boosted = False
         self.poller: Worker | None = None
         client = Client(self, None, INTERNAL_CLIENT)
         client.insert()

@@ -2,6 +2,7 @@
 
 import ctypes
 
+from baregpu.autogen import nv_rm as rm
 from baregpu.autogen import nv_rpc as rpc
 from baregpu.autogen import nv_status as nv
 from baregpu.mockgpu.nv.card import timer_nanoseconds
@@ -13,6 +14,7 @@ from baregpu.mockgpu.nvrm.status import Failed
 from baregpu.mockgpu.worker import Worker
 
 # The readings are made up: one set at rest, and the card's limits while a channel has work.
+# A boost raises only the clocks.
 IDLE_CLOCK_MHZ, IDLE_MEMORY_CLOCK_MHZ, IDLE_WATTS, IDLE_CELSIUS, BUSY_CELSIUS = 210, 405, 20, 35, 60
 STEPS_PER_DEGREE = 256  # NvTemp
 SHORTEST_PERIOD_MILLISECONDS = 10
@@ -42,8 +44,9 @@ class Poller(Worker):
         busy = not all(channel.hardware.idle for channel in self._manager.adapter.channels.values())
         readings: dict[str, ctypes.Structure] = {}
         if self._mask & rpc.RUSD_POLL_CLOCK:
-            engine = card.engine_clock_mhz if busy else IDLE_CLOCK_MHZ
-            memory = card.memory_clock_mhz if busy else IDLE_MEMORY_CLOCK_MHZ
+            fast = busy or self._manager.boosted
+            engine = card.engine_clock_mhz if fast else IDLE_CLOCK_MHZ
+            memory = card.memory_clock_mhz if fast else IDLE_MEMORY_CLOCK_MHZ
             readings["clocks"] = rpc.RUSD_CLOCKS(now, engine, memory, engine, engine)
         if self._mask & rpc.RUSD_POLL_THERMAL:
             celsius = BUSY_CELSIUS if busy else IDLE_CELSIUS
@@ -70,3 +73,14 @@ def _set_polling(subdevice: Subdevice, params: rpc.NV2080_CTRL_RUSD_POLL_PARAMS)
     manager.stop_polling()
     if params.polledDataMask:
         manager.poller = Poller(manager, manager.shared_data, params.polledDataMask, params.pollFrequencyMs)
+
+
+@control(rpc.NV2080_CTRL_CMD_INTERNAL_PERF_BOOST_SET_2X, rpc.NV2080_CTRL_INTERNAL_PERF_BOOST_SET_PARAMS_2X)
+def _boost(subdevice: Subdevice, params: rpc.NV2080_CTRL_INTERNAL_PERF_BOOST_SET_PARAMS_2X) -> None:
+    """The mock has two levels of clocks, and keeps a boost until it is cleared."""
+    flags, endless = rm.NV2080_CTRL_PERF_BOOST_FLAGS, params.duration == rm.NV2080_CTRL_PERF_BOOST_DURATION_INFINITE
+    command = flags["CMD"].decode(params.flags)
+    too_long = params.duration > rm.NV2080_CTRL_PERF_BOOST_DURATION_MAX and not endless
+    if too_long or command > flags.value("CMD", "BOOST_TO_MAX"):
+        raise Failed(nv.NV_ERR_INVALID_ARGUMENT, "an unknown command, or a boost of over an hour (ctrl2080perf.h)")
+    manager_of(subdevice).boosted = command != flags.value("CMD", "CLEAR")
