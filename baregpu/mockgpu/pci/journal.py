@@ -6,14 +6,14 @@ from typing import Literal, NamedTuple
 
 JOURNAL_ENTRIES = 1 << 16
 
-Kind = Literal["write", "firmware", "reset", "refusal", "psp", "smu", "stage", "rpc", "event"]
-"""Only AMD's card has "psp" and "smu", and only NVIDIA's has the last three."""
+Kind = Literal["write", "firmware", "reset", "refusal", "psp", "smu", "stage", "rpc", "event", "member"]
+"""Only AMD's card has "psp" and "smu", and only NVIDIA's has the last four."""
 
 
 class Entry(NamedTuple):
     kind: Kind
     name: str
-    """The register, command, message, stage, firmware type or thing reset; for a refusal, its reason."""
+    """The register, command, message, stage, member, firmware type or thing reset; for a refusal, its reason."""
     value: int = 0
     """What was written, the message's argument, or the firmware's size."""
 

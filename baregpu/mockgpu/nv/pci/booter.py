@@ -83,6 +83,7 @@ class Sec2:
             raise Refused("WPR2 holds a GSP's firmware already; it takes an unload or a reset (kgspIsWpr2Up)")
         gsp.need_arguments("kgspBootstrap_TU102")
         meta = wpr.read_meta(self._memory, address)
+        core.record_members(meta)
         wpr.check_layout(core, meta)
         wpr.check_images(core, self._memory, meta)
         core.wpr2 = range(meta.gspFwWprStart, meta.gspFwWprEnd)

@@ -1,7 +1,9 @@
 """What all blocks of a chip share."""
 
+import ctypes
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 from baregpu.mockgpu.nv.card import Card
 from baregpu.mockgpu.nv.pci.asic import ASICS
@@ -29,6 +31,21 @@ class Core(CardCore[Counters]):
         super().__init__(slot, vram, counters, journal)
         self.card, self.asic, self.config = card, ASICS[card.chip.name], config
         self.registers = RegisterFile(self.state)
+
+    def record_members(self, given: Any, name: str = "") -> None:
+        """Each number in a struct that the driver gave, but for inner parts that are all zero, and a union's others."""
+        name = name or type(given).__name__
+        if isinstance(given, ctypes.Array):
+            # A context buffer has no fixed place in its list.
+            parts = [(f"{name}[{getattr(part, 'bufferId', index)}]", part) for index, part in enumerate(given)]
+        else:
+            members = [member for member, *_ in given._fields_[: 1 if isinstance(given, ctypes.Union) else None]]
+            parts = [(name if each[0] == "_" else f"{name}.{each}", getattr(given, each)) for each in members]
+        for label, part in parts:
+            if isinstance(part, int):
+                self.record("member", label, part)
+            elif part and any(bytes(part)):
+                self.record_members(part, label)
 
     @property
     def wpr2(self) -> range:

@@ -106,6 +106,8 @@ class ChainOfTrust:
         if boot.target not in APERTURES or APERTURES.get(rm.target) is not Aperture.SYSTEM or not rm.bootArgsOffset:
             raise Refused(f"its parameters do not name the WPR metadata, and LibOS arguments in host memory ({source})")
         meta = wpr.read_meta(self._memory, boot.gspRmDescOffset, APERTURES[boot.target])
+        core.record_members(parameters)
+        core.record_members(meta)
         wpr.lay_out(meta, core.wpr2, core.vram.size)
         wpr.check_layout(core, meta)
         wpr.check_images(core, self._memory, meta)

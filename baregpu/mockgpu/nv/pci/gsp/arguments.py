@@ -27,7 +27,7 @@ def parse(layout: type[Layout], payload: bytes, *, exact: bool = True) -> Layout
     return layout.from_buffer_copy(payload)
 
 
-def read_arguments(memory: PhysicalMemory, address: int) -> gsp.GSP_ARGUMENTS_CACHED:
+def read_arguments(core: Core, memory: PhysicalMemory, address: int) -> gsp.GSP_ARGUMENTS_CACHED:
     source = "(kgspSetupLibosInitArgs)"
     if address % PAGE:
         raise Refused(f"libos's arguments at {address:#x} do not start a page {source}")
@@ -36,7 +36,9 @@ def read_arguments(memory: PhysicalMemory, address: int) -> gsp.GSP_ARGUMENTS_CA
         region = gsp.LibosMemoryRegionInitArgument.from_buffer_copy(page, offset)
         if not region.id8:
             break
-        regions[region.id8.to_bytes(8, "big").lstrip(b"\0").decode("ascii", "replace")] = region
+        name = region.id8.to_bytes(8, "big").lstrip(b"\0").decode("ascii", "replace")
+        core.record_members(region, f"LibosMemoryRegionInitArgument.{name}")
+        regions[name] = region
     for name in REGIONS:
         if name not in regions:
             raise Refused(f"libos's arguments have no region {name}, with its first letter highest in id8 {source}")
@@ -49,6 +51,7 @@ def read_arguments(memory: PhysicalMemory, address: int) -> gsp.GSP_ARGUMENTS_CA
             memory.window(Aperture.SYSTEM, byte)
     size = min(regions["RMARGS"].size, PAGE)
     arguments = parse(gsp.GSP_ARGUMENTS_CACHED, memory.read(Aperture.SYSTEM, regions["RMARGS"].pa, size), exact=False)
+    core.record_members(arguments)
     if arguments.srInitArguments.bInPMTransition:
         raise Refused("the mock does not model resuming from suspend")
     return arguments
@@ -56,6 +59,7 @@ def read_arguments(memory: PhysicalMemory, address: int) -> gsp.GSP_ARGUMENTS_CA
 
 def check_system_info(core: Core, payload: bytes) -> None:
     info, asic = parse(gsp.GspSystemInfo, payload), core.asic
+    core.record_members(info)
     for field, bar in (("gpuPhysAddr", 0), ("gpuPhysFbAddr", asic.vram_bar), ("gpuPhysInstAddr", asic.instance_bar)):
         if getattr(info, field) != (address := core.config.bar_address(bar)):
             found = f"{field} is {getattr(info, field):#x}, but BAR {bar} lies at {address:#x}"
@@ -64,7 +68,7 @@ def check_system_info(core: Core, payload: bytes) -> None:
         raise Refused(f"PCIDeviceID is {info.PCIDeviceID:#x}, not {ids:#x} (r570_gsp_set_system_info)")
 
 
-def read_registry(payload: bytes) -> dict[str, int | bytes]:
+def read_registry(core: Core, payload: bytes) -> dict[str, int | bytes]:
     table, source = parse(gsp.PACKED_REGISTRY_TABLE, payload, exact=False), "(osPackageRegistry)"
     names = TABLE_BYTES + table.numEntries * ENTRY_BYTES
     if not names <= table.size <= len(payload):
@@ -76,6 +80,7 @@ def read_registry(payload: bytes) -> dict[str, int | bytes]:
         if not names <= entry.nameOffset < end:
             raise Refused(f"the name of entry {index} is no C string behind the entries {source}")
         name = payload[entry.nameOffset : end].decode("ascii", "replace")
+        core.record("member", f"registry.{name}", entry.data)
         has_bytes = entry.type in (rpc.REGISTRY_TABLE_ENTRY_TYPE_BINARY, rpc.REGISTRY_TABLE_ENTRY_TYPE_STRING)
         if entry.type == rpc.REGISTRY_TABLE_ENTRY_TYPE_DWORD:
             registry[name] = entry.data

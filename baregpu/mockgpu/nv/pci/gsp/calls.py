@@ -39,7 +39,7 @@ SHARED_CONTROLS = (
     # The kernel's half passes these on by hand.
     *(rm.NVA06C_CTRL_CMD_BIND, rm.NVA06F_CTRL_CMD_BIND, rm.NVA06C_CTRL_CMD_SET_TIMESLICE),
     *(rm.NVA06F_CTRL_CMD_STOP_CHANNEL, rm.NV906F_CTRL_CMD_RESET_CHANNEL, rm.NV2080_CTRL_CMD_FIFO_DISABLE_CHANNELS),
-    # tinygrad sends these to real cards.
+    # tinygrad sends these to real cards, though it does not read a control's status.
     *(rm.NV2080_CTRL_CMD_PERF_BOOST, rm.NV2080_CTRL_CMD_GR_GET_TPC_MASK, rm.NV83DE_CTRL_CMD_DEBUG_READ_MMU_FAULT_INFO),
 )
 """Where the firmware does what the kernel's half does on the mock."""
@@ -98,17 +98,21 @@ def _split(layout: Any, payload: bytes) -> tuple[Any, bytes]:
     return header, data
 
 
-def _parameters(layout: Any, data: bytes, status: int) -> Any:
+def _parameters(manager: Manager, layout: Any, data: bytes, status: int) -> Any:
     size = ctypes.sizeof(layout) if layout else 0
     if len(data) != size:
         raise Failed(status, f"firmware 570.144 takes {size} bytes of parameters, not {len(data)} (_rmapiRmControl)")
-    return layout.from_buffer_copy(data) if layout else None
+    if not layout:
+        return None
+    params = layout.from_buffer_copy(data)
+    manager.core.record_members(params)
+    return params
 
 
 def _allocate(manager: Manager, payload: bytes) -> bytes:
     header, data = _split(gsp.rpc_gsp_rm_alloc_v03_00, payload)
     if header.hClass in (rm.NV01_ROOT, rm.NV01_ROOT_CLIENT):
-        _parameters(nv_570.NV0000_ALLOC_PARAMETERS, data, nv.NV_ERR_INVALID_PARAM_STRUCT)
+        _parameters(manager, nv_570.NV0000_ALLOC_PARAMETERS, data, nv.NV_ERR_INVALID_PARAM_STRUCT)
         if not header.hClient or header.hClient in manager.clients:
             reason = f"the client handle {header.hClient:#x} is zero or taken (serverAllocClient)"
             raise Failed(nv.NV_ERR_INSERT_DUPLICATE_NAME, reason)
@@ -122,7 +126,7 @@ def _allocate(manager: Manager, payload: bytes) -> bytes:
     layout = (
         getattr(manager.abi, kind.parameters) if kind.parameters and (data or not kind.parameters_optional) else None
     )
-    params = _parameters(layout, data, nv.NV_ERR_INVALID_PARAM_STRUCT)
+    params = _parameters(manager, layout, data, nv.NV_ERR_INVALID_PARAM_STRUCT)
     kind(site, params).insert()
     return bytes(header) + bytes(params or b"")
 
@@ -159,7 +163,7 @@ def _control(manager: Manager, payload: bytes) -> bytes:
         raise Failed(nv.NV_ERR_NOT_SUPPORTED, reason)
     else:
         raise not_modelled("this control")
-    params = _parameters(layout, data, nv.NV_ERR_INVALID_ARGUMENT)
+    params = _parameters(manager, layout, data, nv.NV_ERR_INVALID_ARGUMENT)
     handler(server.control_target(client, header.hObject, command), params)
     return bytes(header) + bytes(params or b"")
 
@@ -180,6 +184,7 @@ def _get_static_info(manager: Manager, payload: bytes) -> bytes:
 
 def _set_page_directory(manager: Manager, payload: bytes) -> bytes:
     call = parse(rpc.rpc_set_page_directory_v1E_05, payload)
+    manager.core.record_members(call.params, internal.NV0080_CTRL_DMA_SET_PAGE_DIRECTORY_PARAMS.__name__)
     spaces.set_page_directory(manager.client(call.hClient).find(call.hDevice, Device), call.params)
     return payload
 

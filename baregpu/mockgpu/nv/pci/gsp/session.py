@@ -44,7 +44,7 @@ class Session:
     ) -> None:
         self._core, self._mmu, self._processor, self._interrupts = core, mmu, processor, interrupts
         try:
-            given = arguments.read_arguments(mmu.memory, handover.libos_arguments)
+            given = arguments.read_arguments(core, mmu.memory, handover.libos_arguments)
             self._queues = Queues(mmu.memory, given.messageQueueInitArguments)
         except Unreachable as error:
             raise Refused(f"its arguments or queues are out of reach: {error} (kgspSetupLibosInitArgs)") from None
@@ -109,7 +109,7 @@ class Session:
         if message.function == SYSTEM_INFO:
             arguments.check_system_info(self._core, message.payload)
         elif message.function == REGISTRY:
-            self.registry |= arguments.read_registry(message.payload)
+            self.registry |= arguments.read_registry(self._core, message.payload)
         else:
             missing = calls.function_name(self._missing[0])
             raise Refused(f"{missing} must come before {calls.describe(message)} (kgspQueueAsyncInitRpcs)")
