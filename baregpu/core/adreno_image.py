@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence, Sized
-from dataclasses import asdict, dataclass, replace
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
 
 import msgpack
@@ -82,8 +82,14 @@ class AdrenoKernel:
     """By texture number: which argument it shows, and how. Each has a sampler of the same number."""
 
 
+@dataclass(frozen=True, slots=True)
+class _Contents:
+    chip: str
+    kernels: Sequence[AdrenoKernel]
+
+
 def pack_image(chip: str, kernels: Sequence[AdrenoKernel]) -> bytes:
-    contents = {"chip": chip, "kernels": [asdict(kernel) for kernel in kernels]}
+    contents = asdict(_Contents(chip, list(kernels)))
     return MAGIC + bytes(msgpack.packb(contents, default=lambda kind: kind.value))
 
 
@@ -92,16 +98,16 @@ def unpack_image(image: bytes) -> tuple[str, list[AdrenoKernel]]:
     if not image.startswith(MAGIC):
         raise ValueError("it is not an Adreno kernel image")
     try:
-        contents = _parse(image[len(MAGIC) :])
-        chip, kernels = contents["chip"], [_kernel(**fields) for fields in contents["kernels"]]
+        contents = _record("the image", _Contents, _parse(image[len(MAGIC) :]))
+        chip, kernels = contents.chip, [_kernel(each) for each in _list("kernels", contents.kernels)]
         if not isinstance(chip, str):
             raise TypeError("the chip's name is no string")
         for kernel in kernels:
             _check(kernel)
         if len({kernel.signature.name for kernel in kernels}) < len(kernels):
             raise ValueError("two kernels have the same name")
-    except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or "it is nested too deeply"
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        cause = str(error) or "it is nested too deeply"
         raise ValueError(f"the Adreno kernel image is damaged ({cause[:200]})") from None
     return chip, kernels
 
@@ -120,10 +126,44 @@ def _parse(data: bytes) -> Any:
     return msgpack.unpackb(data, use_list=False, list_hook=counted, object_hook=counted, **limits)
 
 
-def _kernel(signature: dict[str, Any], textures: Sequence[Any] = (), **rest: Any) -> AdrenoKernel:
-    args = tuple(ArgSlot(slot["offset"], slot["size"], ArgKind(slot["kind"])) for slot in signature["args"])
-    views = tuple((argument, Texture(**fields)) for argument, fields in textures)
-    return AdrenoKernel(signature=replace(Signature(**signature), args=args), textures=views, **rest)
+def _record(what: str, kind: type, values: object) -> Any:
+    """A dataclass from a map of its fields, whose values are not checked yet."""
+    if not isinstance(values, dict):
+        raise TypeError(f"{what} must be a map, not {type(values).__name__}")
+    required = {field.name: field.default is MISSING for field in fields(kind)}
+    for name in (*values, *required):
+        if name not in required:
+            raise ValueError(f"{what} has the unknown field {name!r}")
+        if required[name] and name not in values:
+            raise ValueError(f"{what} lacks {name!r}")
+    return kind(**values)
+
+
+def _list(what: str, items: object) -> tuple[Any, ...]:
+    if not isinstance(items, tuple):
+        raise TypeError(f"{what} must be a list, not {type(items).__name__}")
+    return items
+
+
+def _kernel(values: object) -> AdrenoKernel:
+    kernel: AdrenoKernel = _record("a kernel", AdrenoKernel, values)
+    signature = _record("a signature", Signature, kernel.signature)
+    args = tuple(map(_argument, _list("args", signature.args)))
+    textures = tuple(map(_texture, _list("textures", kernel.textures)))
+    return replace(kernel, signature=replace(signature, args=args), textures=textures)
+
+
+def _argument(values: object) -> ArgSlot:
+    slot = _record("an argument", ArgSlot, values)
+    if slot.kind not in (kinds := [kind.value for kind in ArgKind]):
+        raise ValueError(f"an argument's kind must be one of {kinds}")
+    return ArgSlot(slot.offset, slot.size, ArgKind(slot.kind))
+
+
+def _texture(pair: object) -> tuple[int, Texture]:
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        raise TypeError("each of the textures must be a pair of an argument's number and a map")
+    return pair[0], _record("a texture", Texture, pair[1])
 
 
 def _check(kernel: AdrenoKernel) -> None:
@@ -140,7 +180,9 @@ def _check(kernel: AdrenoKernel) -> None:
     _within("branch_stack", kernel.branch_stack, 0, MAX_BRANCH_STACK)
     _within("private_bytes", kernel.private_bytes, 0, MAX_PRIVATE_BYTES)
     if kernel.thread_id_register is not None:
-        _within("thread_id_register", kernel.thread_id_register, 0, 4 * MAX_VECTORS - 3)
+        # The GPU writes all three, read or not, so Mesa counts them in the footprint (ir3_collect_info).
+        _within("full_vectors beside a thread_id_register", kernel.full_vectors, 1, MAX_VECTORS)
+        _within("thread_id_register", kernel.thread_id_register, 0, 4 * kernel.full_vectors - 3)
     if kernel.group_id_register is not None:
         _within("group_id_register", kernel.group_id_register, 4 * MAX_VECTORS, 4 * (MAX_VECTORS + SHARED_VECTORS) - 3)
     _within("the number of textures", len(kernel.textures), 0, MAX_TEXTURES)

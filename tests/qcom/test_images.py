@@ -49,7 +49,14 @@ def test_an_image_written_as_the_manual_says(qcom):
         ({"wave_size": 96}, "wave_size"),
         ({"branch_stack": 65}, "branch_stack"),
         ({"private_bytes": 65537}, "private_bytes"),
-        ({"thread_id_register": 190}, "thread_id_register"),
+        ({"thread_id_register": 2}, "thread_id_register must be a whole number from 0 to 1"),
+        ({"thread_id_register": 0, "full_vectors": 0}, "full_vectors beside a thread_id_register"),
+        ({"textures": ""}, "textures must be a list"),
+        ({"textures": (TEXTURE,)}, "must be a pair"),
+        ({"signature": 7}, "a signature must be a map"),
+        (signed(args=({"offset": 0, "size": 8},)), "an argument lacks 'kind'"),
+        (signed(args=({"offset": 0, "size": 8, "kind": "read", "align": 8},)), "unknown field 'align'"),
+        (signed(args=(ArgSlot(0, 8, "pointer"),)), "kind must be one of"),
         ({"group_id_register": 0}, "group_id_register"),
         ({"textures": ((0, TEXTURE),) * 17}, "number of textures"),
         (textured(1), "no pointer"),
@@ -81,6 +88,7 @@ def test_a_bad_field_is_named(qcom, changes, cause):
         (pack_image("a630", [KERNEL, KERNEL]), "same name"),
         (pack_image("a630", []), "it has none"),
         (MAGIC + msgpack.packb({"chip": "a630"}), "lacks 'kernels'"),
+        (MAGIC + msgpack.packb({"chip": "a630", "kernels": [], "version": 2}), "unknown field 'version'"),
         (MAGIC + b"\x91" * 100_000, "nested too deeply"),
         (MAGIC + msgpack.packb([[0] * 4096] * 300), "more than 1048576 fields"),
     ],
@@ -107,7 +115,8 @@ def test_random_damage_is_refused_or_harmless(qcom):
 @pytest.mark.parametrize(
     ("changes", "threads"),
     [({"full_vectors": 12}, 1024), ({"full_vectors": 48}, 256), ({"full_vectors": 48, "wave_size": 128}, 256),
-     ({"full_vectors": 20, "half_vectors": 9}, 384), ({"branch_stack": 63}, 256)],
+     ({"full_vectors": 20, "half_vectors": 9}, 384), ({"branch_stack": 63}, 256),
+     ({"branch_stack": 22}, 640)],
 )  # fmt: skip
 def test_a_workgroup_with_a_barrier_must_fit_a_shader_processor(qcom, changes, threads):
     kernel = load(qcom, **changes)

@@ -30,9 +30,10 @@ NO_REGISTER = 0xFC
 
 # A shader processor, as Mesa's ir3_get_reg_dependent_max_waves and its like see one.
 MAX_WAVES = 16
-REGISTER_BANKS = 2
-VECTORS_PER_BANK = 96
-"""For waves of 64 threads."""
+WAVE_GRANULE = 2
+"""A workgroup takes its waves in pairs."""
+FILE_VECTORS = 96
+"""To be divided among the pairs of waves of 64 threads."""
 BRANCH_STACK_ENTRIES = 256
 
 _RANGE = struct.Struct("<7I")
@@ -54,9 +55,9 @@ def read_kernel(image: bytes, name: str, chip: Chip) -> AdrenoKernel:
 
 def resident_threads(source: AdrenoKernel) -> int:
     vectors = max(source.full_vectors + ceil_div(source.half_vectors, 2), 1) * source.wave_size // 64
-    by_registers = VECTORS_PER_BANK // vectors * REGISTER_BANKS
-    by_branches = BRANCH_STACK_ENTRIES // max(align_up(source.branch_stack, 2), 1)
-    return min(MAX_WAVES, by_registers, by_branches) * source.wave_size
+    entries = max(align_up(source.branch_stack, 2), 1)
+    pairs = min(FILE_VECTORS // vectors, BRANCH_STACK_ENTRIES // entries // WAVE_GRANULE)
+    return min(MAX_WAVES, pairs * WAVE_GRANULE) * source.wave_size
 
 
 def _launchable(source: AdrenoKernel) -> Signature:
