@@ -218,7 +218,7 @@ def test_a_command_that_the_gpu_cannot_run_resets_it(qcom, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(pm4, "timestamp", lambda _: (0x70260000).to_bytes(4, "little"))  # wrong parity
         (commands := qcom.commands()).timestamp()
-        with pytest.raises(bg.DeviceFault, match="KGSL has reset it"):
+        with pytest.raises(bg.DeviceFault, match=r"KGSL has reset it.*wrong COUNT_PARITY"):
             qcom.submit(commands).wait(30)
     assert words(kept) == [3] * WORDS
     assert_works(qcom)

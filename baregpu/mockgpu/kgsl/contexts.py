@@ -83,8 +83,8 @@ class Context:
                 action()
 
     def check_usable(self) -> None:
-        if self.invalid:
-            raise Refusal(errno.EDEADLK, f"context {self.id} was invalidated by a fault (_check_context_state)")
+        if self.invalid:  # No Refusal, so that the log still ends with the fault's cause.
+            raise OSError(errno.EDEADLK, f"context {self.id} was invalidated by a fault (_check_context_state)")
         if self.detached:
             raise Refusal(errno.ENOENT, f"context {self.id} was destroyed (_check_context_state)")
 
