@@ -71,6 +71,8 @@ def compare(opcode, *sources):
 
 
 class RandomProgram(Builder):
+    region_weight = 1.2
+
     def __init__(self, seed, steps=60, pressure=20, depth=3):
         super().__init__(shared_bytes=THREADS * ROW_BYTES)
         self.random, self.pressure = random.Random(seed), pressure
@@ -90,7 +92,8 @@ class RandomProgram(Builder):
 
     def steps(self, count, depth, outermost=False):
         kinds = {self.arithmetic: 10, self.floats: 2, self.global_access: 3, self.shared_access: 2, self.texel: 1}
-        kinds |= {self.guarded: 3, self.exchange: 0.3 * outermost, lambda: self.region(depth - 1): 1.2 * (depth > 0)}
+        kinds |= {self.guarded: 3, self.exchange: 0.3 * outermost}
+        kinds[lambda: self.region(depth - 1)] = self.region_weight * (depth > 0)
         for _ in range(count):
             self.values += self.random.choices(list(kinds), kinds.values())[0]()
             while len(self.values) > self.pressure:  # so that every value matters to the result
@@ -191,7 +194,7 @@ class RandomProgram(Builder):
             if rng.random() < 0.3:  # a permutation, whose copies form cycles
                 by_size = {half: [each for each in carried if each.half == half] for half in (False, True)}
                 return [by_size[each.half].pop(rng.randrange(len(by_size[each.half]))) for each in carried]
-            return [self.op("add.u", each, self.pick(each.half), half=each.half) for each in carried]
+            return [self.output(each) for each in carried]
 
         uniform = rng.random() < 0.3
         varying = GroupId(0) if uniform else self.op("and.b", self.op("add.u", self.register(), self.thread), 3)
@@ -201,6 +204,18 @@ class RandomProgram(Builder):
             results = self.branch(compare("cmps.u.ne", varying, 1), initial, fill, uniform)
         self.values = kept
         return results
+
+    def output(self, carried):
+        return self.op("add.u", carried, self.pick(carried.half), half=carried.half)
+
+
+class TangledProgram(RandomProgram):
+    """Has many loops and branches. Their outputs may be numbers, values from outside, or the same value twice."""
+
+    region_weight = 6
+
+    def output(self, carried):
+        return self.pick(carried.half) if self.random.random() < 0.4 else super().output(carried)
 
 
 def _float(function):

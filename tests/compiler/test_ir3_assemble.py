@@ -1,13 +1,14 @@
 """Scheduling, register allocation, branches and waits, on the mock under `sanitize`."""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from baregpu.compiler.ir3.assemble import assemble
 from baregpu.compiler.ir3.machine import Constant, GroupId, Immediate, Instruction, Register, format_machine
-from baregpu.compiler.ir3.opcodes import SY
+from baregpu.compiler.ir3.opcodes import SS, SY
 from baregpu.core.adreno_image import pack_image
 from baregpu.core.errors import CompileError
 from tests.compiler.machine_programs import (
@@ -19,6 +20,7 @@ from tests.compiler.machine_programs import (
     Builder,
     Interpreter,
     RandomProgram,
+    TangledProgram,
     compare,
 )
 
@@ -49,6 +51,13 @@ def check(device, program, max_vectors=48, row_bytes=ROW_BYTES):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_programs(mockgpu, seed, pressure, max_vectors):
     check(mockgpu, RandomProgram(seed * 100 + pressure + max_vectors, 40, pressure).program, max_vectors)
+
+
+@on_a630
+@pytest.mark.parametrize("seed", [*range(6), 83, 185])
+def test_tangled_programs(mockgpu, seed):
+    """In the last two, a loop takes over a value that is both in a register and in memory."""
+    check(mockgpu, TangledProgram(seed, 12, 8).program, 4)
 
 
 def matmul(rows, unrolled=2, threads=64):
@@ -132,6 +141,47 @@ def test_masked_loads_go_out_together_and_their_tests_overlap(mockgpu):
     operations = check(mockgpu, b.program).operations
     loads = operations[: max(index for index, each in enumerate(operations) if each.opcode.name == "ldg.a")]
     assert not any(each.flags & SY for each in loads) and nops(loads) <= 8
+
+
+def test_spills_have_a_limit(monkeypatch):
+    monkeypatch.setattr("baregpu.compiler.ir3.assemble.MAX_PRIVATE_BYTES", 64)
+    with pytest.raises(CompileError, match="'main' spills more than 64 bytes per thread"):
+        assemble(matmul(8), 4)
+
+
+@on_a630
+def test_a_store_does_not_pass_a_load_that_waits_for_its_address(mockgpu):
+    b = Builder()
+    place = b.op("mad.u24", GroupId(0), THREADS, b.thread)
+    zero = b.op("shr.b", b.op("shr.b", *b.load("ldg.a.u32", 1, BASE, place), 16), 16)
+    old = b.load("ldg.a.u32", 1, BASE, b.op("add.u", place, zero))
+    b.do("stg.a.u32", BASE, place, (b.thread,))
+    b.do("stg.a.u32", BASE, b.op("add.u", place, GROUPS * THREADS), old)
+    check(mockgpu, b.program)
+
+
+@on_a630
+@pytest.mark.parametrize("late", ["rcp", "ldl.u32"])
+def test_a_late_result_is_awaited_where_ways_meet(mockgpu, late):
+    b = Builder(shared_bytes=4 * THREADS)
+    place = b.op("mad.u24", GroupId(0), THREADS, b.thread)
+    source = Immediate(0x40000000) if late == "rcp" else b.op("shl.b", b.thread, 2)
+    b.do("stl.u32", b.op("shl.b", b.thread, 2), (place,))
+    b.do("bar")
+    (value,) = b.branch(compare("cmps.u.lt", b.thread, 9), [Immediate(1)], lambda: [b.op(late, source)])
+    b.do("stg.a.u32", BASE, place, (value,))
+    check(mockgpu, b.program)
+
+
+@pytest.mark.parametrize("uniform", [False, True])
+def test_a_barrier_at_the_end_of_a_branch_is_awaited_after_it(uniform):
+    """The sanitizer cannot tell, since Mesa's own code loses these flags."""
+    b = Builder()
+    b.branch(compare("cmps.u.ne", GroupId(0), 1), (), lambda: b.load("bar", 0), uniform)
+    b.do("stl.u32", b.thread, (b.op("add.u", b.thread, 1),))
+    operations = assemble(b.program).operations
+    after = [later for each, later in pairwise(operations) if each.opcode.name == "bar"]
+    assert [(each.flags, each.joins) for each in after] == [(SS | SY, not uniform)]
 
 
 def test_no_repetition_reads_the_result_of_another():
