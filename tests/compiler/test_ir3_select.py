@@ -66,7 +66,7 @@ def test_random_kernels_give_what_the_cpu_does(mockgpu, seed):
 
 def test_operations_that_share_an_instruction(mockgpu):
     kernel = new_kernel()
-    out, source = kernel.pointer(uint32, THREADS * 20, writable=True), kernel.pointer(float32, THREADS * 3)
+    out, source = kernel.pointer(uint32, THREADS * 28, writable=True), kernel.pointer(float32, THREADS * 3)
     x, y, z = (load(source, kernel.thread() * 3 + at) for at in range(3))
     i, j = x.bitcast(uint32), y.bitcast(int32)
     floats = [
@@ -78,15 +78,17 @@ def test_operations_that_share_an_instruction(mockgpu):
         y.like(1.5) - y * 3,
         abs(-z) * -4,
     ]
+    floats += [z - z.like(3) * 0.5, x * abs(y) - z]
     floats += [where(~(x < y), z, x), where(~x.equals(y), z, y), where(i.equals(0), y, z)]
     words = [(i >> 20) & 0x7F, (i << 3) | 5, (i << 7) & j.bitcast(uint32), (i & 0xF00) | (i >> 24)]
+    words += [(~each).cast(uint32) for each in (j < 0, i <= 0x3F800000, y < z, y.equals(z), j.differs(0))]
     words += [where(j < -5, j, j.like(-5)), where(i <= 77, i.like(77), i), (j >> 20) * 3 - (j >> 22) * 1000]
     for number, value in enumerate([*(where(each.equals(each), each, each.like(9)) for each in floats), *words]):
-        kernel.store(out, kernel.thread() * 20 + number, value.bitcast(uint32))
+        kernel.store(out, kernel.thread() * 28 + number, value.bitcast(uint32))
     opcodes = {getattr(each, "opcode", None) for each in selected(kernel)}
-    assert opcodes >= {"mad.f32", "mad.s24", "shrm", "shlm", "shlg", "min.s", "max.u"}
+    assert opcodes >= {"mad.f32", "mad.s24", "shrm", "shlm", "shlg", "min.s", "max.u", "cmps.s.ge", "cmps.u.gt"}
     values = np.random.default_rng(0).choice(np.float32([0, -0.0, 1, -2.5, 3, 7, np.inf, np.nan]), THREADS * 3)
-    arguments = np.zeros(THREADS * 20, np.uint32), values
+    arguments = np.zeros(THREADS * 28, np.uint32), values
     np.testing.assert_array_equal(run(kernel, mockgpu, *arguments), run(kernel, bg.device("cpu"), *arguments))
 
 
@@ -199,6 +201,17 @@ def test_far_terms_of_an_address_cancel(mockgpu, dtype, stride, size):
     far = (kernel.scalar(Var("row", 100)) - 77) * stride
     kernel.store(out, far + kernel.thread(), index_value(kernel.thread() + 1, dtype))
     (result,) = run(kernel, mockgpu, np.zeros(THREADS, dtype.numpy), 77)
+    assert result.tolist() == list(range(1, THREADS + 1))
+
+
+@pytest.mark.parametrize("size", [THREADS, 1 << 34])
+def test_an_offset_whose_terms_are_hidden(mockgpu, size):
+    """Its factors are too long for one multiplication, and the sum that they make is negative without its constant."""
+    kernel = new_kernel()
+    out = kernel.pointer(uint32, size, writable=True)
+    place = kernel.scalar(Var("row", 1 << 24)) * -3 + kernel.thread() + 3 * 1001
+    kernel.store(out, place, index_value(kernel.thread() + 1, uint32))
+    (result,) = run(kernel, mockgpu, np.zeros(THREADS, np.uint32), 1001)
     assert result.tolist() == list(range(1, THREADS + 1))
 
 

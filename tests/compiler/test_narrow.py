@@ -1,6 +1,8 @@
 """The first pass of the Adreno back end is right for any chip that keeps to what Mesa relies on."""
 
 import functools
+import operator
+import random
 
 import numpy as np
 import pytest
@@ -50,6 +52,55 @@ def test_integers(dtype):
     if dtype.kind == "uint":
         high = (a.astype(object) * b.astype(object) >> dtype.bits).astype(a.dtype)
         check(functools.partial(compute, Op.MULTIPLY_HIGH), high, a, b)
+
+
+@pytest.mark.parametrize("dtype", [bg.int64, bg.uint64], ids=str)
+@pytest.mark.parametrize("length", [16, 17, 24, 25, 32, 33])
+def test_short_cuts_end_where_their_operands_stop_fitting(dtype, length):
+    a, b = pairs(dtype, 100)
+    spare = dtype.bits - length
+    for second in (spare, 0):
+        check(lambda x, y, n=second: (x >> spare) * (y >> n), (a >> spare) * (b >> second), a, b)
+    check(lambda x, y: (x >> spare) < (y >> spare), (a >> spare) < (b >> spare), a, b)
+    check(lambda x: compute(Op.FLOOR_DIVIDE, x, x.like(2**spare + 1)), a // (2**spare + 1), a)
+
+
+def integer_step(rng, dtype):
+    """A function of two expressions, and the same of two arrays. Constants lie near the widths that matter."""
+    size = rng.choice([3, 8, 15, 16, 21, 23, 24, 31, 32, 33, 63])
+    number = rng.choice([1, 1, -1]) * rng.choice([2**size + rng.randint(-1, 1), rng.getrandbits(size)])
+    k, count = np.array(number % 2**64, np.uint64).astype(dtype.numpy), rng.randrange(dtype.bits)
+    if rng.random() < 0.15:
+        other = rng.choice(INTEGERS)
+        return lambda x, _: x.cast(other).cast(dtype), lambda a, _: a.astype(other.numpy).astype(a.dtype)
+    if rng.random() < 0.25:
+        plain = rng.choice([lambda x, _: x >> count, lambda x, _: x << count, lambda x, _: abs(x), lambda x, _: -x])
+        return plain, plain
+    if rng.random() < 0.7:
+        ours = theirs = rng.choice(
+            [operator.add, operator.sub, operator.mul, operator.and_, operator.or_, operator.xor]
+        )
+    else:
+        name = rng.choice(["maximum", "minimum", "floor_divide", "remainder"])
+        ours, theirs = functools.partial(compute, Op(name)), getattr(np, name)
+    return (ours, theirs) if rng.random() < 0.5 else (lambda x, _: ours(x, x.like(int(k))), lambda a, _: theirs(a, k))
+
+
+@pytest.mark.parametrize("dtype", [bg.int16, bg.int32, bg.uint32, bg.int64, bg.uint64], ids=str)
+def test_ranges_hold_through_chains_of_operations(dtype):
+    arrays = pairs(dtype, 40)
+    for seed in range(25):
+        rng = random.Random(seed)
+        steps = [(integer_step(rng, dtype), -rng.randint(1, 2), -rng.randint(1, 2)) for _ in range(16)]
+        lengths = rng.sample(range(1, dtype.bits), 2)
+
+        def chain(side, *inputs, steps=steps, lengths=lengths):
+            values = [each >> dtype.bits - length for each, length in zip(inputs, lengths, strict=True)]
+            for functions, first, second in steps:
+                values.append(functions[side](values[first], values[second]))
+            return functools.reduce(operator.add, values)
+
+        check(functools.partial(chain, 0), chain(1, *arrays), *arrays)
 
 
 def quotients(a, b):
@@ -150,3 +201,11 @@ def test_a_count_of_64_bits_takes_laps(monkeypatch, count):
 def test_what_the_back_end_lacks_is_refused_by_name():
     with pytest.raises(CompileError, match="'elementwise' needs quick"):
         evaluate(lambda x: quick(Quick.MAXIMUM, x, constant(0, bg.float32)), np.ones(1, np.float32))
+
+
+def test_a_long_chain_of_sign_changes():
+    def chain(x):
+        return functools.reduce(lambda value, _: -abs(value), range(1000), x) * x
+
+    a = np.float32([-3, 0, 2])
+    check(chain, -abs(a) * a, a)

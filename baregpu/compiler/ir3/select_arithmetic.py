@@ -130,8 +130,7 @@ class ArithmeticSelector:
     def modified(self, value: Value, allowed: int) -> tuple[Scalar, int]:
         modifiers = 0
         while modifier := _MODIFIERS.get(value.op, 0) & allowed:
-            if not modifiers & ABSOLUTE:
-                modifiers ^= modifier
+            modifiers |= modifier
             value = value.operands[0]
         source = self.scalars[value]
         if modifiers and isinstance(source, Immediate):

@@ -61,8 +61,8 @@ class Narrow(enum.StrEnum):
     ADD_F = enum.auto()
     MULTIPLY_F = enum.auto()
     MULTIPLY_ADD_F = enum.auto()  # mad.f32: a * b is rounded before c is added
-    NEGATE_F = enum.auto()  # only ever an operand of this group's codes and of NEGATE_F, so it can be a modifier
-    ABS_F = enum.auto()  # likewise
+    NEGATE_F = enum.auto()  # only ever an operand of the others of this group, so it can be a modifier
+    ABS_F = enum.auto()  # likewise. With both, this one comes first.
     FLOOR_F = enum.auto()
     CEIL_F = enum.auto()
     TRUNC_F = enum.auto()

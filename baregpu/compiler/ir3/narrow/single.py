@@ -105,9 +105,13 @@ class Single:
 
 def _modified(x: Word) -> Word:
     """Signs are changed on the bits, which keeps subnormal numbers. Arithmetic can have that done for nothing."""
-    if x.made_by(Narrow.XOR, SIGN):
-        return _modified(x.operand(0)).apply(Narrow.NEGATE_F)
-    return _modified(x.operand(0)).apply(Narrow.ABS_F) if x.made_by(Narrow.AND, SIZE) else x
+    negated = absolute = False
+    while x.made_by(Narrow.XOR, SIGN) or x.made_by(Narrow.AND, SIZE):
+        absolute |= x.op is Narrow.AND
+        negated ^= not absolute
+        x = x.operand(0)
+    x = x.apply(Narrow.ABS_F) if absolute else x
+    return x.apply(Narrow.NEGATE_F) if negated else x
 
 
 def compare(op: Op, a: Single, b: Single) -> Word:
