@@ -94,14 +94,12 @@ EXTRA = {
         ("umul_low", "ab", exact(lambda _, a, b: (a & 0xFFFF) * (b & 0xFFFF))),
         ("imadsh_mix16", "abc", exact(lambda _, a, b, c: ((a & 0xFFFF) * (b >> 16) << 16) + c)),
         ("umul_2x32_64", "ab", lambda a, b: a.astype(np.uint64) * b),
-        ("iadd3", "abc", lambda a, b, c: a + b + c),
         ("shrm_ir3", "anc", lambda a, n, c: a >> n % 32 & c),
         ("shlm_ir3", "anc", lambda a, n, c: a << n % 32 & c),
         ("shrg_ir3", "anc", lambda a, n, c: a >> n % 32 | c),
         ("shlg_ir3", "anc", lambda a, n, c: a << n % 32 | c),
         ("andg_ir3", "abc", lambda a, b, c: a & b | c),
     ],
-    "uint16": [("iadd3", "abc", lambda a, b, c: a + b + c)],
     "uint64": SCANS,
 }
 FLOAT = [
