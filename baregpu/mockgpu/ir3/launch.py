@@ -123,7 +123,7 @@ class Launch:
 
     def wave_limits(self) -> dict[str, int]:
         """How many waves an SP can hold at once, by each thing that limits them."""
-        stacks = BRANCH_STACK_ENTRIES // max(1, self.branch_stack)
+        stacks = BRANCH_STACK_ENTRIES // max(1, self.branch_stack) // WAVE_GRANULE * WAVE_GRANULE
         return {"waves": MAX_WAVES, "registers": self.waves_in_registers(), "branch stack": stacks}
 
     def waves(self) -> int:

@@ -93,6 +93,12 @@ def test_a_barrier_needs_room_for_the_whole_workgroup(machine):
         machine.lanes("bar", threads=1024, full_vectors=13)
 
 
+def test_branch_stacks_are_taken_by_pairs_of_waves(machine):
+    machine.lanes("bar", threads=640, branch_stack=22)
+    with pytest.raises(IllegalInstruction, match=r"bar .* would hang"):
+        machine.lanes("bar", threads=704, branch_stack=22)
+
+
 def test_a_wave_of_128_refuses_what_crosses_its_halves(machine):
     with pytest.raises(IllegalInstruction, match=r"bany .* two halves"):
         machine.lanes("bany p0.x, #1", wave_size=128)
