@@ -14,8 +14,9 @@ from baregpu.mockgpu.engine.errors import Stopped
 
 # Nothing announces a plain store by the CPU, so waits also poll. Each pause is a fraction of the time
 # already waited: that bounds the added latency, and a long wait costs next to nothing.
-SHORTEST_PAUSE_SECONDS = 50e-6
-LONGEST_PAUSE_SECONDS = 20e-3
+POLLING_PAUSE_SECONDS = (50e-6, 20e-3)
+RESTING_PAUSE_SECONDS = (20e-3, 1.0)
+"""For a queue that expects a `wake`. A test suite leaves hundreds idle, and each look takes the interpreter's lock."""
 PAUSE_FRACTION = 1 / 8
 EXIT_PATIENCE_SECONDS = 5.0
 
@@ -59,12 +60,12 @@ class Worker(ABC):
         if self.stopped:
             raise Stopped
 
-    def sleep_until(self, condition: Callable[[], object], shortest_pause: float = SHORTEST_PAUSE_SECONDS) -> None:
-        """Look at `condition` after each `wake`, and now and then without one."""
+    def sleep_until(self, condition: Callable[[], object], *, announced: bool = False) -> None:
+        """Look at `condition` after each `wake`, and now and then without one: seldom, if its change is announced."""
         began = time.monotonic()
+        shortest, longest = RESTING_PAUSE_SECONDS if announced else POLLING_PAUSE_SECONDS
         while not (self.stopped or condition()):
-            pause = max((time.monotonic() - began) * PAUSE_FRACTION, shortest_pause)
-            self.pause(min(pause, LONGEST_PAUSE_SECONDS))
+            self.pause(min(max((time.monotonic() - began) * PAUSE_FRACTION, shortest), longest))
         self.check_stopped()
 
     def pause(self, seconds: float) -> None:

@@ -24,7 +24,6 @@ from baregpu.mockgpu.amd.symbols import KernelNames
 from baregpu.mockgpu.memory import AddressSpace, MemoryFault
 from baregpu.mockgpu.rdna import IllegalInstruction, Launch
 from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Path
-from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS
 
 if TYPE_CHECKING:
     from baregpu.mockgpu.counts.results import Log
@@ -121,8 +120,7 @@ class AqlProcessor(Pm4Processor):
     def _await_packet(self) -> int:
         """The address of the next packet, once its producer has made it valid."""
         if self.stopped or not self._has_packet():
-            pause = LONGEST_PAUSE_SECONDS if self.wiring.doorbell.announced else SHORTEST_PAUSE_SECONDS
-            self.sleep_until(self._has_packet, pause)
+            self.sleep_until(self._has_packet, announced=self.wiring.doorbell.announced)
             if not self.wiring.doorbell.announced:
                 self.announce(self._rung - 1)
         while not (address := self._valid_slot()):

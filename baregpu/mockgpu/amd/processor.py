@@ -15,7 +15,6 @@ from baregpu.mockgpu.amd.packets import IllegalPacket, Words, check_aligned, dec
 from baregpu.mockgpu.fabric import Fabric, MemoryWorker
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.sanitizer.caches import NO_FLUSH, Flush, Path
-from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS
 
 LENGTH_IN_BODY = -1
 PREFETCH_WORDS = 1024
@@ -193,7 +192,7 @@ class Processor(MemoryWorker):
         try:
             while start < end:
                 if self.stopped or not self.ring:
-                    self.sleep_until(lambda: self.ring, LONGEST_PAUSE_SECONDS)
+                    self.sleep_until(lambda: self.ring, announced=True)
                 header = words[start]
                 if header not in decoded:
                     decoded[header] = self.decode(header)
@@ -221,8 +220,8 @@ class Processor(MemoryWorker):
     def _await_words(self, needed: int) -> Ring:
         while not ((ring := self.ring) and self._pending_words(ring) >= needed):
             self._report()
-            pause = LONGEST_PAUSE_SECONDS if self.wiring.doorbell.announced else SHORTEST_PAUSE_SECONDS
-            self.sleep_until(lambda: (now := self.ring) and self._pending_words(now) >= needed, pause)
+            announced = self.wiring.doorbell.announced
+            self.sleep_until(lambda: (now := self.ring) and self._pending_words(now) >= needed, announced=announced)
             if not self.wiring.doorbell.announced:
                 self.announce(self.wiring.doorbell.read())
         return ring

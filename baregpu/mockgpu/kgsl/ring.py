@@ -12,7 +12,7 @@ from baregpu.mockgpu.adreno import CommandProcessor, describe
 from baregpu.mockgpu.kgsl import memstore
 from baregpu.mockgpu.kgsl.contexts import Command, Context
 from baregpu.mockgpu.memory import Access, FaultReason, MemoryFault
-from baregpu.mockgpu.worker import EXIT_PATIENCE_SECONDS, LONGEST_PAUSE_SECONDS
+from baregpu.mockgpu.worker import EXIT_PATIENCE_SECONDS
 
 if TYPE_CHECKING:
     from baregpu.mockgpu.kgsl.dispatcher import Dispatcher
@@ -41,7 +41,7 @@ class Ring(CommandProcessor):
     def work(self) -> None:
         in_flight = self._dispatcher.in_flight
         while True:
-            self.sleep_until(lambda: in_flight, LONGEST_PAUSE_SECONDS)
+            self.sleep_until(lambda: in_flight, announced=True)
             with self._dispatcher.lock:
                 self.check_stopped()
                 command = in_flight[0]

@@ -8,7 +8,6 @@ from baregpu.mockgpu.fabric import Fabric, MemoryWorker
 from baregpu.mockgpu.memory import AddressSpace
 from baregpu.mockgpu.ptx import Executor, Launch
 from baregpu.mockgpu.sanitizer.caches import Flush, Path
-from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS
 
 DEPTH = 1024
 """A call that finds this much work waiting blocks. libcuda's own limit is not documented."""
@@ -55,7 +54,7 @@ class Stream(MemoryWorker):
 
     def work(self) -> None:
         while True:
-            self.sleep_until(lambda: self._work, LONGEST_PAUSE_SECONDS)
+            self.sleep_until(lambda: self._work, announced=True)
             self.order.reach(self.finished)
             self.order.drain(flush=Flush.ALL)
             self._work.popleft()()

@@ -14,7 +14,6 @@ from baregpu.mockgpu.nv.failures import ClassError, HostError
 from baregpu.mockgpu.nv.host import Host, host_class
 from baregpu.mockgpu.nv.unit import Backlog, Fields, Unit, Words, fields
 from baregpu.mockgpu.nv.wiring import Wiring
-from baregpu.mockgpu.worker import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS
 
 ENTRY = struct.Struct("<II")
 SEGMENT_ADDRESS_BITS = 40
@@ -84,9 +83,9 @@ class Channel(MemoryWorker):
     def work(self) -> None:
         entries = self.wiring.gpfifo_entries
         while True:
-            polls = self._polls
-            pause = SHORTEST_PAUSE_SECONDS if polls else LONGEST_PAUSE_SECONDS
-            self.sleep_until(lambda: self._enabled and self._has_news(), pause)
+            self.sleep_until(lambda: self._polls or self._may_run(), announced=True)
+            if self._polls:
+                self.sleep_until(self._may_run)
             if not self._rung:
                 self.ring()
             self._busy, self._rung = True, False
@@ -98,6 +97,9 @@ class Channel(MemoryWorker):
                 self._run_entry()
             self._backlog.finish()
             self._busy = False
+
+    def _may_run(self) -> bool:
+        return self._enabled and self._has_news()
 
     def _has_news(self) -> bool:
         return self._rung or (self._polls and self._userd.GPPut != self._get)
