@@ -156,6 +156,8 @@ def test_an_unsigned_zero_stays_positive_when_rounding_down(run):
     data[0, 1:] = 2**32 - 1
     out = run("v_cvt_f64_u32 v[6:7], v5; v_cvt_f32_u32 v4, v4", data, float_mode=0xFA)
     assert out[0].tolist() == [0] + [0x4F7FFFFF] * 63 and not out[2:].any()
+    narrow = "v_cvt_f16_u16 v4, v5; v_cvt_f32_ubyte0 v6, v5; v_cvt_f32_ubyte3 v7, v5; v_cvt_f32_i32 v5, v5"
+    assert not run(narrow, np.zeros_like(data), float_mode=0xFA).any()
 
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx1100 wave64", "gfx1201 wave64"])

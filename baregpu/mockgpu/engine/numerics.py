@@ -208,3 +208,11 @@ def cos_turns(x: Value) -> Value:
 def _sine_of_quarter(turn: Value) -> Value:
     angle = turn * math.tau
     return (angle * polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(8)])).to(F32)
+
+
+def pinned(x: Value) -> Value:
+    """LLVM assumes one rounding mode, but cannot move arithmetic past the volatile accesses that it depends on."""
+    builder = x.builder
+    slot = builder.stack_slot(x)
+    builder.emit(f"store volatile {x}, ptr {slot}")
+    return builder.value(f"load volatile {x.type.text(x.lanes)}, ptr {slot}", x.type, x.lanes)

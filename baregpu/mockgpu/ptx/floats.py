@@ -53,7 +53,7 @@ def rounded(rounding: str, function: Callable[..., Value], *operands: Value) -> 
         return function(*operands)
     builder = operands[0].builder
     builder.emit(f"call void @llvm.set.rounding(i32 {_HOST_ROUNDINGS[rounding]})")
-    result = _pinned(function(*map(_pinned, operands)))
+    result = n.pinned(function(*map(n.pinned, operands)))
     builder.emit(f"call void @llvm.set.rounding(i32 {_HOST_ROUNDINGS['rn']})")
     return result
 
@@ -66,11 +66,3 @@ def fma_to_odd(a: Value, b: Value, c: Value) -> Value:
     error = (product - (total - virtual)) + (addend - virtual)
     overshot = (total.signed ^ error.signed) < 0
     return where(error.ne(0), (total.unsigned - overshot.to(U64) | 1).view(F64), total)
-
-
-def _pinned(x: Value) -> Value:
-    """LLVM assumes one rounding mode, but cannot move arithmetic past the volatile accesses that it depends on."""
-    builder = x.builder
-    slot = builder.stack_slot(x)
-    builder.emit(f"store volatile {x}, ptr {slot}")
-    return builder.value(f"load volatile {x.type.text(x.lanes)}, ptr {slot}", x.type, x.lanes)

@@ -25,7 +25,13 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 
 def _convert(target: Type) -> Callable[[Value], Value]:
-    return lambda a: n.to_integer(a, target) if a.type.kind == "f" and target.kind != "f" else a.to(target)
+    def convert(a: Value) -> Value:
+        if a.type == U32 and target.kind == "f":
+            # Before AVX-512, x86 does this by a subtraction, whose zero is negative when rounding down.
+            return abs(n.pinned(a.to(target)))
+        return n.to_integer(a, target) if a.type.kind == "f" and target.kind != "f" else a.to(target)
+
+    return convert
 
 
 def _saturating(operation: str) -> floats.Choice:
